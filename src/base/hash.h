@@ -1,0 +1,26 @@
+/* Fast mixing for hash tables and seeds. Not for cryptography. */
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#define GOLDEN_RATIO UINT64_C(0x9E3779B97F4A7C15)
+
+static inline uint64_t hash_mix(uint64_t word)
+{
+    __uint128_t product = (__uint128_t)word * GOLDEN_RATIO;
+    return (uint64_t)(product >> 64) ^ (uint64_t)product;
+}
+
+static inline uint64_t hash_bytes(const char *bytes, size_t size)
+{
+    uint64_t hash = size;
+    uint64_t word;
+    for (; size >= sizeof word; bytes += sizeof word, size -= sizeof word) {
+        memcpy(&word, bytes, sizeof word);
+        hash = hash_mix(hash ^ word);
+    }
+    word = 0;
+    memcpy(&word, bytes, size);
+    return hash_mix(hash ^ word);
+}

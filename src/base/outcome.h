@@ -1,0 +1,22 @@
+/* How a task ended. All but the first are the kinds of error that scripts see. */
+#pragma once
+
+enum outcome {
+    OUTCOME_OK,
+    OUTCOME_ERROR,
+    OUTCOME_TIMEOUT,
+    OUTCOME_CANCELLED,
+    OUTCOME_MEMORY,
+    OUTCOME_TRANSFER,
+    OUTCOME_REJECTED,
+    OUTCOME_CLOSED,
+    OUTCOME_PENDING,
+    OUTCOME_COUNT
+};
+
+static inline const char *outcome_name(enum outcome outcome)
+{
+    static const char *const names[] = {"ok",       "error",    "timeout", "cancelled", "memory",
+                                        "transfer", "rejected", "closed",  "pending"};
+    return names[outcome];
+}

@@ -1,0 +1,210 @@
+#define _GNU_SOURCE
+#include "base/platform.h"
+
+#include "base/clock.h"
+
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <malloc.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/random.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { HUGE_PAGE = 2 << 20 };
+
+bool platform_sleep(atomic_uint *word, unsigned expected, int64_t deadline)
+{
+    /* Even FOREVER is passed as a time: a wait without one is restarted after a signal handler. */
+    struct timespec until = {deadline / SECOND, deadline % SECOND};
+    return syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE, expected, &until, NULL,
+                   FUTEX_BITSET_MATCH_ANY) == 0 ||
+           errno != EINTR;
+}
+
+void platform_wake(atomic_uint *word)
+{
+    syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, 1, NULL, NULL, 0);
+}
+
+size_t platform_cores(void)
+{
+    cpu_set_t allowed[8];
+    if (sched_getaffinity(0, sizeof allowed, allowed) != 0) {
+        return 1;
+    }
+    return (size_t)CPU_COUNT_S(sizeof allowed, allowed);
+}
+
+/* A word that is not a number, as "max", reads as 0. */
+static void read_numbers(const char *folder, const char *name, long *numbers, int count)
+{
+    char path[PATH_MAX + 32];
+    char line[64];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (!file) {
+        return;
+    }
+    char *next = fgets(line, sizeof line, file);
+    for (int i = 0; next && i < count; i++) {
+        numbers[i] = strtol(next, &next, 10);
+    }
+    fclose(file);
+}
+
+/* A quota anywhere above the group binds it too. */
+static size_t lowest_quota(char *folder, size_t mount_length, size_t lowest)
+{
+    for (;;) {
+        long share[2] = {0, 0};
+        read_numbers(folder, "cpu.max", share, 2);
+        read_numbers(folder, "cpu.cfs_quota_us", &share[0], 1);
+        read_numbers(folder, "cpu.cfs_period_us", &share[1], 1);
+        if (share[0] > 0 && share[1] > 0) {
+            size_t cpus = (size_t)((share[0] + share[1] - 1) / share[1]);
+            lowest = cpus < lowest ? cpus : lowest;
+        }
+        char *parent = strrchr(folder + mount_length, '/');
+        if (!parent) {
+            return lowest;
+        }
+        *parent = '\0';
+    }
+}
+
+size_t platform_cpu_quota(const char *membership, const char *mount)
+{
+    size_t lowest = SIZE_MAX;
+    FILE *file = fopen(membership, "re");
+    if (!file) {
+        return lowest;
+    }
+    /* Lines read "id:controllers:/group"; version 2 names no controllers. */
+    char line[PATH_MAX / 2];
+    while (fgets(line, sizeof line, file)) {
+        char *rest = line;
+        strsep(&rest, ":");
+        const char *controllers = strsep(&rest, ":");
+        const char *group = strsep(&rest, "\n");
+        if (group && (!*controllers || strstr(controllers, "cpu"))) {
+            char folder[PATH_MAX];
+            snprintf(folder, sizeof folder, "%s/%s%s", mount, controllers, group);
+            lowest = lowest_quota(folder, strlen(mount) + 1, lowest);
+        }
+    }
+    fclose(file);
+    return lowest;
+}
+
+size_t platform_cpus(void)
+{
+    size_t cores = platform_cores();
+    size_t quota = platform_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup");
+    return quota < cores ? quota : cores;
+}
+
+void platform_name_thread(const char *name)
+{
+    prctl(PR_SET_NAME, name);
+}
+
+uint64_t platform_entropy(void)
+{
+    uint64_t bits = 0;
+    ssize_t count = getrandom(&bits, sizeof bits, GRND_NONBLOCK);
+    return bits + (uint64_t)count + (uint64_t)clock_now();
+}
+
+static void *with_huge_pages(void *pages, size_t size)
+{
+    if (pages == MAP_FAILED) {
+        return NULL;
+    }
+    if (size >= HUGE_PAGE) {
+        madvise(pages, size, MADV_HUGEPAGE);
+    }
+    return pages;
+}
+
+void *platform_map(size_t size)
+{
+    return with_huge_pages(
+        mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), size);
+}
+
+void *platform_remap(void *pages, size_t old_size, size_t new_size)
+{
+#ifdef TIDEPOOL_THREAD_SANITIZER
+    /* The sanitizer does not see mremap, and would blame a moved mapping's next owner. */
+    void *moved = platform_map(new_size);
+    if (moved) {
+        memcpy(moved, pages, old_size < new_size ? old_size : new_size);
+        platform_unmap(pages, old_size);
+    }
+    return moved;
+#else
+    return with_huge_pages(mremap(pages, old_size, new_size, MREMAP_MAYMOVE), new_size);
+#endif
+}
+
+void platform_unmap(void *pages, size_t size)
+{
+    munmap(pages, size);
+}
+
+bool platform_has_room(size_t size)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) {
+        return true;
+    }
+    /* Read, not probed with a mapping, which would starve other threads while it lasted. */
+    long pages = 0;
+    read_numbers("/proc/self", "statm", &pages, 1);
+    return (size_t)(pages * sysconf(_SC_PAGESIZE)) + size <= limit.rlim_cur;
+}
+
+void platform_trim_heap(void)
+{
+    malloc_trim(0);
+}
+
+int platform_flag_open(void)
+{
+    return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+}
+
+void platform_flag_raise(int flag)
+{
+    eventfd_write(flag, 1);
+}
+
+void platform_flag_lower(int flag)
+{
+    eventfd_t count;
+    eventfd_read(flag, &count);
+}
+
+bool platform_pipe(int ends[2])
+{
+    return pipe2(ends, O_CLOEXEC) == 0;
+}
+
+void platform_pin_library(const char *path)
+{
+    void *library = dlopen(path, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
+    if (library) {
+        dlclose(library);
+    }
+}

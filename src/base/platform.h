@@ -1,0 +1,62 @@
+/* Every call that POSIX lacks. A port rewrites platform.c and nothing else. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Read by a signal handler, so it must not be allocated on first use. */
+#define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
+
+enum { CACHE_LINE = 64 };
+
+/* Sleeps while *word is `expected`; may return for no reason. False if a signal handler ran. */
+bool platform_sleep(atomic_uint *word, unsigned expected, int64_t deadline);
+
+/* Never touches *word, which may be gone by now. */
+void platform_wake(atomic_uint *word);
+
+static inline void platform_pause(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+/* Processors that this thread may run on. */
+size_t platform_cores(void);
+
+/* The same, lowered to the cgroup's quota. */
+size_t platform_cpus(void);
+
+/* The quota in whole processors, or SIZE_MAX. The arguments stand for /proc/self/cgroup and
+ * /sys/fs/cgroup. */
+size_t platform_cpu_quota(const char *membership, const char *mount);
+
+void platform_name_thread(const char *name);
+uint64_t platform_entropy(void);
+
+/* Zeroed pages, or NULL. */
+void *platform_map(size_t size);
+void *platform_remap(void *pages, size_t old_size, size_t new_size);
+void platform_unmap(void *pages, size_t size);
+
+/* False when an address-space limit leaves less than `size` bytes. */
+bool platform_has_room(size_t size);
+
+/* Asks malloc to give free memory back to the system. */
+void platform_trim_heap(void);
+
+/* A descriptor that is readable between raise and lower. -1 on failure. */
+int platform_flag_open(void);
+void platform_flag_raise(int flag);
+void platform_flag_lower(int flag);
+
+/* A pipe whose ends no child process inherits, however another thread times its fork. */
+bool platform_pipe(int ends[2]);
+
+/* Keeps an already loaded library in the process for good. */
+void platform_pin_library(const char *path);

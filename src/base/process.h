@@ -1,0 +1,29 @@
+/* The few locks that the whole process shares, kept usable across fork. */
+#pragma once
+
+#include <stdbool.h>
+
+/* Nothing else is locked while one of these is held. */
+enum process_lock {
+    LOCK_FAMILY,
+    LOCK_UNREAD,
+    LOCK_TRACE,
+    LOCK_BYTECODE,
+    LOCK_SIGNALS,
+    LOCK_REAPER,
+    PROCESS_LOCK_COUNT
+};
+
+void process_lock(enum process_lock lock);
+void process_unlock(enum process_lock lock);
+
+/* Changes in the child of a fork. An object that has threads or a lock notes it at creation. */
+unsigned process_generation(void);
+
+extern unsigned process_forks;
+
+/* True for an object from before a fork: its threads are gone and its lock may be held. */
+static inline bool process_inherited(unsigned generation)
+{
+    return generation != process_forks;
+}

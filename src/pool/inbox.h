@@ -1,0 +1,43 @@
+/* Collects tasks as they finish, at a constant cost for each. One thread at a time uses it. */
+#pragma once
+
+#include "pool/pool.h"
+
+/* When the owner runs one task in place and another decides the matter, the first is cancelled. */
+enum decider { DECIDED_BY_NONE, DECIDED_BY_SUCCESS, DECIDED_BY_FAILURE };
+
+struct inbox {
+    unsigned generation;
+    enum decider decider;
+    size_t count; /* added and not yet taken */
+
+    pthread_mutex_t lock;   /* guards the rest */
+    struct list candidates; /* unfinished, and perhaps in a queue */
+    struct list pending;    /* the other unfinished ones */
+    struct list finished;
+    struct slip *helped;
+    struct thread *sleeper;
+    int flag; /* raised while `finished` is not empty; -1 until asked for */
+};
+
+void inbox_init(struct inbox *inbox, enum decider decider);
+
+/* Lets go of every task in it, cancelling them if told to. It may be used again afterwards. */
+void inbox_clear(struct inbox *inbox, bool cancel);
+void inbox_destroy(struct inbox *inbox);
+
+/* False if either is from before a fork, and the task could never arrive. */
+bool inbox_may_add(const struct inbox *inbox, const struct task *task);
+
+/* Keeps a reference. False when out of memory. */
+bool inbox_add(struct inbox *inbox, struct task *task, int64_t tag);
+
+/* Undoes inbox_add for a task that its pool then refused. */
+void inbox_retract(struct inbox *inbox, struct task *task);
+
+/* With WAIT_DONE, the caller gets the reference to a finished task. The inbox is not empty. */
+enum wait_result inbox_take(struct inbox *inbox, int64_t deadline, struct task **task,
+                            int64_t *tag);
+
+/* Readable while a finished task waits to be taken. -1 on failure. */
+int inbox_descriptor(struct inbox *inbox);
