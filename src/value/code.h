@@ -1,0 +1,16 @@
+/* A Lua function's bytecode, with debug information, labelled with its file:line. */
+#pragma once
+
+#include "base/blob.h"
+
+#include <lua.h>
+
+/* A new blob of the Lua function on top of the stack, or NULL when out of memory. */
+struct blob *code_dump(lua_State *L, const char *label);
+
+/* For the function at the absolute `index`: its cached code, borrowed until Lua next runs. Or NULL,
+ * with its name pushed if it belongs to a module, and nil pushed if it cannot travel. */
+struct blob *code_or_name(lua_State *L, int index);
+
+/* A blob that only says where the function at `index` was defined. NULL when out of memory. */
+struct blob *code_label_only(lua_State *L, int index);

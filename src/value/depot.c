@@ -1,0 +1,71 @@
+#include "value/depot.h"
+
+#include "value/error.h"
+#include "value/handle.h"
+
+static const char depot_key;
+
+static void add_weak_table(lua_State *L, int slot, const char *mode, int array_size)
+{
+    lua_createtable(L, array_size, 0);
+    lua_createtable(L, 0, 1);
+    lua_pushstring(L, mode);
+    lua_setfield(L, -2, "__mode");
+    lua_setmetatable(L, -2);
+    lua_setiuservalue(L, -2, slot);
+}
+
+static void create(lua_State *L)
+{
+    struct depot *depot = lua_newuserdatauv(L, sizeof *depot, DEPOT_VALUES);
+    *depot = (struct depot){0};
+    list_init(&depot->handles);
+    add_weak_table(L, DEPOT_CLOSURES, "v", CODE_SLOTS);
+    add_weak_table(L, DEPOT_NAMES, "k", 0);
+    /* A finalizer may have made one while we allocated. */
+    if (lua_rawgetp(L, LUA_REGISTRYINDEX, &depot_key) != LUA_TUSERDATA) {
+        lua_copy(L, -2, -1);
+        lua_pushvalue(L, -1);
+        lua_rawsetp(L, LUA_REGISTRYINDEX, &depot_key);
+    }
+    lua_remove(L, -2);
+}
+
+struct depot *depot_push(lua_State *L)
+{
+    if (lua_rawgetp(L, LUA_REGISTRYINDEX, &depot_key) != LUA_TUSERDATA) {
+        lua_pop(L, 1);
+        create(L);
+    }
+    struct depot *depot = lua_touserdata(L, -1);
+    if (depot->closed) {
+        error_raise(L, OUTCOME_CLOSED, "tidepool cannot be used: this Lua state is closing");
+    }
+    return depot;
+}
+
+struct depot *depot_get(lua_State *L)
+{
+    struct depot *depot = depot_push(L);
+    lua_pop(L, 1);
+    return depot;
+}
+
+void depot_close(lua_State *L)
+{
+    lua_rawgetp(L, LUA_REGISTRYINDEX, &depot_key);
+    struct depot *depot = lua_touserdata(L, -1);
+    lua_pop(L, 1);
+    if (!depot || depot->closed) {
+        return;
+    }
+    depot->closed = true;
+    while (!list_empty(&depot->handles)) {
+        handle_drop(CONTAINER_OF(depot->handles.next, struct handle, link));
+    }
+    blob_release(depot->paths);
+    for (int slot = 0; slot < CODE_SLOTS; slot++) {
+        blob_release(depot->code_by_closure[slot]);
+        blob_release(depot->code_by_content[slot]);
+    }
+}

@@ -1,0 +1,165 @@
+#include "value/error.h"
+
+#include <lauxlib.h>
+
+enum { MAX_FRAMES = 24 };
+
+static const char metatable_key;
+
+static int to_string(lua_State *L)
+{
+    enum outcome kind = error_kind(L, 1);
+    lua_getfield(L, 1, "message");
+    luaL_tolstring(L, -1, NULL);
+    if (kind != OUTCOME_ERROR) {
+        lua_pushfstring(L, "%s: ", outcome_name(kind));
+        lua_insert(L, -2);
+        lua_concat(L, 2);
+    }
+    return 1;
+}
+
+static int concatenate(lua_State *L)
+{
+    luaL_tolstring(L, 1, NULL);
+    luaL_tolstring(L, 2, NULL);
+    lua_concat(L, 2);
+    return 1;
+}
+
+void error_push_metatable(lua_State *L)
+{
+    static const luaL_Reg metamethods[] = {
+        {"__tostring", to_string}, {"__concat", concatenate}, {NULL, NULL}};
+    if (lua_rawgetp(L, LUA_REGISTRYINDEX, &metatable_key) == LUA_TTABLE) {
+        return;
+    }
+    lua_pop(L, 1);
+    luaL_newlibtable(L, metamethods);
+    luaL_setfuncs(L, metamethods, 0);
+    lua_pushliteral(L, "tidepool.error");
+    lua_setfield(L, -2, "__metatable"); /* or a sandboxed task could give it a __gc */
+    lua_pushvalue(L, -1);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &metatable_key);
+}
+
+void error_wrap(lua_State *L, enum outcome kind)
+{
+    luaL_checkstack(L, 8, NULL);
+    lua_createtable(L, 0, 4);
+    lua_insert(L, -2);
+    lua_setfield(L, -2, "message");
+    lua_pushstring(L, outcome_name(kind));
+    lua_setfield(L, -2, "kind");
+    error_push_traceback(L, 0);
+    lua_setfield(L, -2, "traceback");
+    error_push_metatable(L);
+    lua_setmetatable(L, -2);
+}
+
+void error_throw(lua_State *L)
+{
+    lua_error(L);
+    __builtin_unreachable();
+}
+
+void error_raise(lua_State *L, enum outcome kind, const char *format, ...)
+{
+    luaL_checkstack(L, 4, NULL);
+    va_list arguments;
+    va_start(arguments, format);
+    lua_pushvfstring(L, format, arguments);
+    va_end(arguments);
+    error_wrap(L, kind);
+    error_throw(L);
+}
+
+void error_raise_memory(lua_State *L)
+{
+    error_raise(L, OUTCOME_MEMORY, "not enough memory");
+}
+
+enum outcome error_kind(lua_State *L, int index)
+{
+    index = lua_absindex(L, index);
+    if (!lua_istable(L, index) || !lua_getmetatable(L, index)) {
+        return OUTCOME_OK;
+    }
+    lua_rawgetp(L, LUA_REGISTRYINDEX, &metatable_key);
+    bool ours = lua_rawequal(L, -1, -2);
+    lua_pop(L, 2);
+    if (!ours) {
+        return OUTCOME_OK;
+    }
+    const char *name = lua_getfield(L, index, "kind") == LUA_TSTRING ? lua_tostring(L, -1) : "";
+    enum outcome kind = OUTCOME_COUNT - 1;
+    while (kind > OUTCOME_ERROR && strcmp(name, outcome_name(kind)) != 0) {
+        kind--;
+    }
+    lua_pop(L, 1);
+    return kind;
+}
+
+static bool push_message_field(lua_State *L, int index)
+{
+    if (lua_istable(L, index)) {
+        lua_pushliteral(L, "message");
+        if (lua_rawget(L, index) == LUA_TSTRING) {
+            return true;
+        }
+        lua_pop(L, 1);
+    }
+    return false;
+}
+
+const char *error_push_text(lua_State *L, int index)
+{
+    index = lua_absindex(L, index);
+    if (luaL_getmetafield(L, index, "__tostring") != LUA_TNIL) {
+        lua_pushvalue(L, index);
+        if (lua_pcall(L, 1, 1, 0) == LUA_OK && lua_type(L, -1) == LUA_TSTRING) {
+            return lua_tostring(L, -1);
+        }
+        lua_pop(L, 1);
+    }
+    if (lua_isstring(L, index)) {
+        lua_pushvalue(L, index);
+    } else if (!push_message_field(L, index)) {
+        lua_pushfstring(L, "(error object is a %s value)", luaL_typename(L, index));
+    }
+    return lua_tostring(L, -1);
+}
+
+static void push_frame(lua_State *L, const lua_Debug *frame)
+{
+    if (*frame->what == 'C') {
+        lua_pushfstring(L, "\n\t[C]: in function '%s'", frame->name);
+    } else if (*frame->what == 'm') {
+        lua_pushfstring(L, "\n\t%s:%d: in main chunk", frame->short_src, frame->currentline);
+    } else if (frame->name) {
+        lua_pushfstring(L, "\n\t%s:%d: in function '%s'", frame->short_src, frame->currentline,
+                        frame->name);
+    } else {
+        lua_pushfstring(L, "\n\t%s:%d: in function <%s:%d>", frame->short_src, frame->currentline,
+                        frame->short_src, frame->linedefined);
+    }
+}
+
+/* Not luaL_traceback, which searches every loaded module for each frame's name. */
+void error_push_traceback(lua_State *L, int level)
+{
+    lua_Debug frame;
+    lua_pushliteral(L, "stack traceback:");
+    for (int last = level + MAX_FRAMES; lua_getstack(L, level, &frame); level++) {
+        if (level == last) {
+            lua_pushliteral(L, "\n\t...");
+            lua_concat(L, 2);
+            return;
+        }
+        lua_getinfo(L, "Sln", &frame);
+        if (!is_built_in(frame.source) && (*frame.what != 'C' || frame.name)) {
+            push_frame(L, &frame);
+            lua_concat(L, 2);
+        }
+    }
+}

@@ -1,0 +1,35 @@
+/* The error tables that scripts see: kind, message, traceback and value. */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/outcome.h"
+
+#include <lua.h>
+
+void error_push_metatable(lua_State *L);
+
+/* Replaces the message on top of the stack with an error that has the current traceback. */
+void error_wrap(lua_State *L, enum outcome kind);
+
+/* Formats as lua_pushfstring does. */
+_Noreturn void error_raise(lua_State *L, enum outcome kind, const char *format, ...);
+_Noreturn void error_raise_memory(lua_State *L);
+
+/* lua_error, for compilers that must know it does not return. */
+_Noreturn void error_throw(lua_State *L);
+
+/* OUTCOME_OK if the value is not one of these errors. */
+enum outcome error_kind(lua_State *L, int index);
+
+/* Pushes the text of anything that may have been raised. May call __tostring. */
+const char *error_push_text(lua_State *L, int index);
+
+/* Pushes the frames from `level` up, without tidepool's own. */
+void error_push_traceback(lua_State *L, int level);
+
+/* Whether a function's source is that of the Lua built into the library. */
+#define BUILT_IN_SOURCE "=tidepool:"
+static inline bool is_built_in(const char *source)
+{
+    return strncmp(source, BUILT_IN_SOURCE, sizeof BUILT_IN_SOURCE - 1) == 0;
+}

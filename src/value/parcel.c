@@ -1,0 +1,64 @@
+#include "base/blob.h"
+#include "value/format.h"
+
+#include <stdlib.h>
+
+void attachment_release(struct attachment attachment)
+{
+    if (attachment.type) {
+        attachment.type->release(attachment.object);
+    } else {
+        blob_release(attachment.object);
+    }
+}
+
+void parcel_clear(struct parcel *parcel)
+{
+    for (uint32_t i = 0; i < parcel->attachments; i++) {
+        attachment_release(parcel_attachment(parcel, i));
+    }
+    if (parcel->inline_size == PARCEL_ON_HEAP) {
+        free(parcel->heap.bytes);
+    }
+    *parcel = (struct parcel){0};
+}
+
+struct blob *parcel_leading_code(const struct parcel *parcel)
+{
+    bool is_code = parcel->count > 0 && (*parcel_bytes(parcel) & TAG_MASK) == TAG_FUNCTION;
+    return is_code ? parcel_attachment(parcel, 0).object : NULL;
+}
+
+bool parcel_is_costly(const struct parcel *parcel)
+{
+    return parcel->inline_size == PARCEL_ON_HEAP ||
+           (parcel->attachments > 0 && parcel_attachment(parcel, 0).type);
+}
+
+static char *take_bytes(struct buffer *bytes)
+{
+    char *kept = realloc(bytes->on_heap ? bytes->data : NULL, bytes->size);
+    if (kept && !bytes->on_heap) {
+        memcpy(kept, bytes->data, bytes->size);
+    }
+    bytes->on_heap = bytes->on_heap && !kept;
+    return kept;
+}
+
+bool parcel_seal(struct parcel *parcel, struct buffer *bytes, int count, size_t attachments)
+{
+    bool sealed = !bytes->failed;
+    if (sealed && bytes->size <= PARCEL_INLINE) {
+        parcel->inline_size = bytes->size & 0xFF;
+        memcpy(parcel->inline_bytes, bytes->data, bytes->size);
+    } else if (sealed && (sealed = (parcel->heap.bytes = take_bytes(bytes)) != NULL)) {
+        parcel->inline_size = PARCEL_ON_HEAP;
+        parcel->heap.size = bytes->size;
+    }
+    if (sealed) {
+        parcel->count = (unsigned)count & 0x7FFFFF;
+        parcel->attachments = (uint32_t)attachments;
+    }
+    buffer_free(bytes);
+    return sealed;
+}

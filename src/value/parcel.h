@@ -1,0 +1,66 @@
+/* Lua values as bytes, outside any state. A parcel is immutable, and may be unpacked many times by
+ * many threads. A zeroed one is empty. */
+#pragma once
+
+#include "base/buffer.h"
+#include "value/handle.h"
+
+#include <stdint.h>
+
+enum { PARCEL_INLINE = 32, PARCEL_ON_HEAP = 0xFF };
+
+struct parcel {
+    uint32_t count : 23; /* of values; Lua's stack holds a million at most */
+    uint32_t scalar : 1; /* only running out of memory can keep it from unpacking */
+    uint32_t inline_size : 8;
+    uint32_t attachments;
+    union {
+        char inline_bytes[PARCEL_INLINE];
+        struct {
+            char *bytes;
+            size_t size;
+        } heap;
+    };
+};
+
+/* How values are being handed over, for the rules and for the wording of errors. */
+struct sending {
+    const char *role;        /* "argument" */
+    const char *destination; /* "sent to a task" */
+    bool numbered;           /* "argument 2" */
+    bool leads_with_function;
+    bool from_sandbox;
+    bool to_sandbox;
+};
+
+/* Packs and pops the top `count` values, into an empty parcel. Raises `transfer` or `memory`, and
+ * the parcel then stays empty. */
+void parcel_pack(lua_State *L, int count, const struct sending *sending, struct parcel *parcel);
+
+/* Pushes the values and returns how many. May raise. */
+int parcel_unpack(lua_State *L, const struct parcel *parcel, bool in_sandbox);
+
+/* The same in protected mode: returns a status, and pushes the values or an error. */
+int parcel_try_unpack(lua_State *L, const struct parcel *parcel, bool in_sandbox);
+
+void parcel_clear(struct parcel *parcel);
+
+/* The code of the first value, if that is a Lua function that was copied. */
+struct blob *parcel_leading_code(const struct parcel *parcel);
+
+/* True if it holds something that should not outlive its use: much memory, or a handle. */
+bool parcel_is_costly(const struct parcel *parcel);
+
+static inline size_t parcel_size(const struct parcel *parcel)
+{
+    return parcel->inline_size == PARCEL_ON_HEAP ? parcel->heap.size : parcel->inline_size;
+}
+
+static inline const char *parcel_bytes(const struct parcel *parcel)
+{
+    return parcel->inline_size == PARCEL_ON_HEAP ? parcel->heap.bytes : parcel->inline_bytes;
+}
+
+/* Makes a parcel of `count` values written to `bytes` (see format.h), and frees the buffer. False
+ * when out of memory. */
+bool parcel_seal(struct parcel *parcel, struct buffer *bytes, int count, size_t attachments);

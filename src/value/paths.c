@@ -1,0 +1,111 @@
+#include "value/paths.h"
+
+#include "value/depot.h"
+#include "value/error.h"
+
+#include <lauxlib.h>
+#include <lualib.h>
+
+static const char require_key;
+
+/* Pushes package.loaded, the package table, its path and its cpath; nils where one is missing. */
+static bool push_paths(lua_State *L)
+{
+    int top = lua_gettop(L);
+    bool present = lua_getfield(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE) == LUA_TTABLE &&
+                   lua_getfield(L, -1, LUA_LOADLIBNAME) == LUA_TTABLE &&
+                   lua_getfield(L, -1, "path") == LUA_TSTRING &&
+                   lua_getfield(L, -2, "cpath") == LUA_TSTRING;
+    if (!present) {
+        lua_settop(L, top + 4);
+    }
+    return present;
+}
+
+struct blob *paths_current(lua_State *L)
+{
+    struct depot *depot = depot_push(L);
+    if (!push_paths(L)) {
+        lua_pop(L, 5);
+        return NULL;
+    }
+    size_t size;
+    const char *path = lua_tostring(L, -2);
+    const char *cpath = lua_tolstring(L, -1, &size);
+    if (path == depot->path && cpath == depot->cpath) {
+        lua_pop(L, 5);
+        return depot->paths;
+    }
+    struct blob *paths = blob_create(path, cpath, size);
+    if (!paths) {
+        error_raise_memory(L);
+    }
+    blob_release(depot->paths);
+    depot->paths = paths;
+    depot->path = path;
+    depot->cpath = cpath;
+    /* Anchored, so that an equal address means an equal string. */
+    lua_setiuservalue(L, -5, DEPOT_CPATH);
+    lua_setiuservalue(L, -4, DEPOT_PATH);
+    lua_pop(L, 3);
+    return paths;
+}
+
+static void apply(lua_State *L, int package, const char *field, const char *wanted,
+                  const char *replaceable)
+{
+    lua_getfield(L, package, field);
+    const char *current = lua_tostring(L, -1);
+    size_t length = strlen(wanted);
+    if (!replaceable || strcmp(current, replaceable) == 0) {
+        lua_pushstring(L, wanted);
+    } else if (strncmp(current, wanted, length) == 0 && strchr(";", current[length])) {
+        lua_pushvalue(L, -1);
+    } else {
+        lua_pushfstring(L, "%s;%s", wanted, current);
+    }
+    lua_setfield(L, package, field);
+    lua_pop(L, 1);
+}
+
+void paths_apply(lua_State *L, const struct blob *paths, const struct blob *previous)
+{
+    if (push_paths(L)) {
+        int package = lua_absindex(L, -3);
+        apply(L, package, "path", paths->label, previous ? previous->label : NULL);
+        apply(L, package, "cpath", paths->bytes, previous ? previous->bytes : NULL);
+    }
+    lua_pop(L, 4);
+}
+
+void paths_set_require(lua_State *L)
+{
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &require_key);
+}
+
+void paths_require(lua_State *L, const char *module, const struct blob *paths)
+{
+    int base = lua_gettop(L);
+    int package = base + 2;
+    bool borrows = push_paths(L) && paths;
+    if (borrows) {
+        apply(L, package, "path", paths->label, "");
+        apply(L, package, "cpath", paths->bytes, "");
+    }
+    if (lua_rawgetp(L, LUA_REGISTRYINDEX, &require_key) == LUA_TNIL) {
+        lua_getglobal(L, "require");
+    }
+    lua_pushstring(L, module);
+    int status = lua_pcall(L, 1, 1, 0);
+    if (borrows) {
+        lua_pushvalue(L, package + 1);
+        lua_setfield(L, package, "path");
+        lua_pushvalue(L, package + 2);
+        lua_setfield(L, package, "cpath");
+    }
+    if (status != LUA_OK) {
+        lua_error(L);
+    }
+    lua_replace(L, base + 1);
+    lua_settop(L, base + 1);
+}

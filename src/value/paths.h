@@ -1,0 +1,19 @@
+/* A state's package.path (the blob's label) and package.cpath (its bytes). */
+#pragma once
+
+#include "base/blob.h"
+
+#include <lua.h>
+
+/* Borrowed until the next call. NULL if the state has no such paths. */
+struct blob *paths_current(lua_State *L);
+
+/* Makes `require` look in `paths`. They replace what the state has if that is still `previous`, or
+ * if `previous` is NULL; what someone has changed since is kept behind them. */
+void paths_apply(lua_State *L, const struct blob *paths, const struct blob *previous);
+
+/* Calls `require`, looking in `paths` first, and pushes the module. `paths` may be NULL. */
+void paths_require(lua_State *L, const char *module, const struct blob *paths);
+
+/* Makes the function on top of the stack, which it pops, the `require` for paths_require. */
+void paths_set_require(lua_State *L);

@@ -1,0 +1,9 @@
+/* Shared tables: the userdata through which Lua reads a frozen graph. */
+#pragma once
+
+#include <lua.h>
+#include <stdbool.h>
+
+int shared_share(lua_State *L);
+int shared_copy(lua_State *L);
+bool shared_is(lua_State *L, int index);

@@ -1,0 +1,275 @@
+/* Bytes to Lua values. It holds nothing but the stack, so it may raise anywhere. */
+#include "value/error.h"
+#include "value/format.h"
+#include "value/names.h"
+
+enum { STACK_PER_LEVEL = 16 };
+
+struct unpacker {
+    lua_State *L;
+    const struct parcel *parcel;
+    const char *start, *next;
+    int shared; /* stack index of a table from offset to object; nil until needed */
+    int depth;
+    bool in_sandbox;
+};
+
+static void unpack_object(struct unpacker *unpacker, const char *tag);
+
+#define READ(unpacker, type) (*(type *)read_into(unpacker, &(type){0}, sizeof(type)))
+
+static inline void *read_into(struct unpacker *unpacker, void *value, size_t size)
+{
+    memcpy(value, unpacker->next, size);
+    unpacker->next += size;
+    return value;
+}
+
+static void push_bytes(struct unpacker *unpacker, size_t size)
+{
+    lua_pushlstring(unpacker->L, unpacker->next, size);
+    unpacker->next += size;
+}
+
+static inline void unpack_value(struct unpacker *unpacker)
+{
+    lua_State *L = unpacker->L;
+    const char *tag = unpacker->next++;
+    switch (*tag) {
+    case TAG_NIL:
+        lua_pushnil(L);
+        break;
+    case TAG_FALSE:
+    case TAG_TRUE:
+        lua_pushboolean(L, *tag == TAG_TRUE);
+        break;
+    case TAG_INT32:
+        lua_pushinteger(L, READ(unpacker, int32_t));
+        break;
+    case TAG_INT64:
+        lua_pushinteger(L, READ(unpacker, int64_t));
+        break;
+    case TAG_FLOAT:
+        lua_pushnumber(L, READ(unpacker, double));
+        break;
+    case TAG_POINTER:
+        lua_pushlightuserdata(L, READ(unpacker, void *));
+        break;
+    case TAG_SHORT_STRING:
+        push_bytes(unpacker, READ(unpacker, uint8_t));
+        break;
+    default:
+        unpack_object(unpacker, tag);
+    }
+}
+
+static void remember(struct unpacker *unpacker, const char *tag)
+{
+    lua_State *L = unpacker->L;
+    if (!(*tag & FLAG_SHARED)) {
+        return;
+    }
+    if (lua_isnil(L, unpacker->shared)) {
+        lua_newtable(L);
+        lua_replace(L, unpacker->shared);
+    }
+    lua_pushvalue(L, -1);
+    lua_rawseti(L, unpacker->shared, tag - unpacker->start);
+}
+
+/* Returns the object's tag. */
+static const char *recall(struct unpacker *unpacker)
+{
+    int64_t offset = READ(unpacker, int64_t);
+    lua_rawgeti(unpacker->L, unpacker->shared, offset);
+    return unpacker->start + offset;
+}
+
+static void unpack_table_body(struct unpacker *unpacker, const char *tag)
+{
+    lua_State *L = unpacker->L;
+    uint32_t counts[2];
+    memcpy(counts, tag + 1, sizeof counts);
+    for (uint32_t item = 1; item <= counts[0]; item++) {
+        unpack_value(unpacker);
+        lua_rawseti(L, -2, item);
+    }
+    for (uint32_t pair = 0; pair < counts[1]; pair++) {
+        unpack_value(unpacker);
+        unpack_value(unpacker);
+        lua_rawset(L, -3);
+    }
+    if (*unpacker->next != TAG_NIL) {
+        unpack_value(unpacker);
+        if (!lua_istable(L, -1)) {
+            error_raise(L, OUTCOME_TRANSFER, "a metatable arrived as a %s", luaL_typename(L, -1));
+        }
+        lua_setmetatable(L, -2);
+        return;
+    }
+    unpacker->next++;
+    if ((*tag & TAG_MASK) == TAG_ENVIRONMENT) {
+        lua_createtable(L, 0, 1);
+        lua_pushglobaltable(L);
+        lua_setfield(L, -2, "__index");
+        lua_setmetatable(L, -2);
+    }
+}
+
+static void unpack_function_body(struct unpacker *unpacker)
+{
+    lua_State *L = unpacker->L;
+    for (int i = 1; lua_getupvalue(L, -1, i); i++) {
+        lua_pop(L, 1);
+        if (*unpacker->next == TAG_JOIN) {
+            unpacker->next++;
+            recall(unpacker);
+            lua_upvaluejoin(L, -2, i, -1, READ(unpacker, uint8_t));
+            lua_pop(L, 1);
+        } else {
+            unpack_value(unpacker);
+            lua_setupvalue(L, -2, i);
+        }
+    }
+}
+
+static void unpack_body(struct unpacker *unpacker, const char *tag)
+{
+    if (++unpacker->depth > 2) {
+        luaL_checkstack(unpacker->L, STACK_PER_LEVEL, "too many values to receive");
+    }
+    if ((*tag & TAG_MASK) == TAG_FUNCTION) {
+        unpack_function_body(unpacker);
+    } else {
+        unpack_table_body(unpacker, tag);
+    }
+    unpacker->depth--;
+}
+
+static void unpack_fill(struct unpacker *unpacker)
+{
+    unpacker->next++;
+    unpack_body(unpacker, recall(unpacker));
+    lua_pop(unpacker->L, 1);
+}
+
+static void unpack_copy(struct unpacker *unpacker, const char *tag)
+{
+    lua_State *L = unpacker->L;
+    uint32_t first = READ(unpacker, uint32_t);
+    if ((*tag & TAG_MASK) != TAG_FUNCTION) {
+        lua_createtable(L, (int)first, (int)READ(unpacker, uint32_t));
+    } else {
+        const struct blob *code = parcel_attachment(unpacker->parcel, first).object;
+        if (luaL_loadbufferx(L, code->bytes, code->size, code->label, "b") != LUA_OK) {
+            lua_error(L);
+        }
+    }
+    remember(unpacker, tag);
+    if (!(*tag & FLAG_DEFERRED)) {
+        unpack_body(unpacker, tag);
+    }
+}
+
+static void unpack_rebuilt(struct unpacker *unpacker)
+{
+    lua_State *L = unpacker->L;
+    int count = (int)READ(unpacker, uint32_t);
+    luaL_checkstack(L, count + 2 * STACK_PER_LEVEL, "too many values to receive");
+    for (int i = 0; i < count; i++) {
+        unpack_value(unpacker);
+    }
+    while (*unpacker->next == TAG_FILL) {
+        unpack_fill(unpacker);
+    }
+    unpacker->next++;
+    int status = lua_pcall(L, count - 1, 1, 0);
+    if (status == LUA_ERRMEM) {
+        lua_error(L);
+    }
+    if (status != LUA_OK) {
+        error_raise(L, OUTCOME_TRANSFER, "an object with __transfer could not be rebuilt: %s",
+                    error_push_text(L, -1));
+    }
+}
+
+static void unpack_name(struct unpacker *unpacker)
+{
+    uint32_t paths = READ(unpacker, uint32_t);
+    uint32_t size = READ(unpacker, uint32_t);
+    name_resolve(unpacker->L, unpacker->next, size,
+                 paths == NO_ATTACHMENT ? NULL : parcel_attachment(unpacker->parcel, paths).object);
+    unpacker->next += size;
+}
+
+static void unpack_handle(struct unpacker *unpacker)
+{
+    struct attachment handle = parcel_attachment(unpacker->parcel, READ(unpacker, uint32_t));
+    if (unpacker->in_sandbox && !handle.type->enters_sandbox) {
+        error_raise(unpacker->L, OUTCOME_TRANSFER, "a %s cannot enter a sandbox",
+                    handle.type->name);
+    }
+    handle_push(unpacker->L, handle.type, handle.object);
+}
+
+static void unpack_object(struct unpacker *unpacker, const char *tag)
+{
+    switch (*tag & TAG_MASK) {
+    case TAG_STRING:
+        push_bytes(unpacker, READ(unpacker, uint64_t));
+        break;
+    case TAG_REFERENCE:
+        recall(unpacker);
+        break;
+    case TAG_GLOBALS:
+        lua_pushglobaltable(unpacker->L);
+        break;
+    case TAG_ERROR_METATABLE:
+        error_push_metatable(unpacker->L);
+        break;
+    case TAG_NAME:
+        unpack_name(unpacker);
+        break;
+    case TAG_HANDLE:
+        unpack_handle(unpacker);
+        break;
+    case TAG_REBUILD:
+        unpack_rebuilt(unpacker);
+        break;
+    default:
+        unpack_copy(unpacker, tag);
+        return;
+    }
+    remember(unpacker, tag);
+}
+
+int parcel_unpack(lua_State *L, const struct parcel *parcel, bool in_sandbox)
+{
+    int count = (int)parcel->count;
+    const char *start = parcel_bytes(parcel);
+    const char *end = start + parcel_size(parcel) - parcel->attachments * sizeof(struct attachment);
+    luaL_checkstack(L, count + STACK_PER_LEVEL + 8, "too many values to receive");
+    lua_pushnil(L);
+    struct unpacker unpacker = {L, parcel, start, start, lua_gettop(L), 0, in_sandbox};
+    for (int i = 0; i < count; i++) {
+        unpack_value(&unpacker);
+    }
+    while (unpacker.next < end) {
+        unpack_fill(&unpacker);
+    }
+    lua_remove(L, unpacker.shared);
+    return count;
+}
+
+static int unpack_protected(lua_State *L)
+{
+    return parcel_unpack(L, lua_touserdata(L, 1), lua_toboolean(L, 2));
+}
+
+int parcel_try_unpack(lua_State *L, const struct parcel *parcel, bool in_sandbox)
+{
+    lua_pushcfunction(L, unpack_protected);
+    lua_pushlightuserdata(L, (void *)parcel);
+    lua_pushboolean(L, in_sandbox);
+    return lua_pcall(L, 2, LUA_MULTRET, 0);
+}
