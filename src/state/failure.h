@@ -1,0 +1,23 @@
+/* What a task raised, kept outside any state. */
+#pragma once
+
+#include "base/outcome.h"
+#include "value/parcel.h"
+
+struct failure {
+    enum outcome kind;
+    struct parcel value; /* empty if it could not travel */
+    const char *traceback;
+    const char *suspects; /* globals that may be to blame, each followed by a space */
+    bool names_a_global;  /* the message itself names the one suspect */
+    size_t message_size;
+    char message[];
+};
+
+/* The message handler of a task. */
+int failure_note_traceback(lua_State *L);
+
+/* Records the error on top of the stack. `failure` stays NULL when out of memory. */
+enum outcome failure_capture(lua_State *L, int status, struct failure **failure);
+
+void failure_free(struct failure *failure);

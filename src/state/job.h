@@ -1,0 +1,47 @@
+/* A task that runs Lua. */
+#pragma once
+
+#include "base/blob.h"
+#include "pool/task.h"
+#include "state/failure.h"
+
+/* The function of a map, copied once for all its items. */
+struct routine {
+    atomic_uint references;
+    char apart[60]; /* as in a blob */
+    struct parcel function;
+    struct blob *origin, *paths;
+};
+
+struct job {
+    struct task task;
+    struct routine *routine; /* if set, `input` is one item, and the next two are the routine's */
+    struct blob *origin;     /* labelled with the function's file:line */
+    struct blob *paths;      /* the submitter's; may be NULL */
+    struct parcel input;
+
+    /* Written by the runner; see job_failure. */
+    struct parcel results;
+    struct failure *failure;
+};
+
+/* NULL when out of memory. Fill in `input`, the function and its arguments, before submitting. */
+struct job *job_create(void);
+
+void routine_release(struct routine *routine);
+
+static inline struct job *job_of(struct task *task)
+{
+    return CONTAINER_OF(task, struct job, task);
+}
+
+/* NULL if the task, which has finished, recorded nothing about how it ended. */
+const struct failure *job_failure(const struct job *job);
+
+/* The parts of a job's kind, for kinds that run something other than a copied function. */
+enum outcome job_run_body(struct job *job, void **local, lua_CFunction body);
+int job_keep_results(lua_State *L, struct job *job);
+void job_settled(struct task *task);
+const char *job_label(const struct task *task);
+void job_report(const struct task *task, struct buffer *text);
+void job_clear(struct job *job);

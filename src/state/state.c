@@ -1,0 +1,325 @@
+/* Builds a state, saves it as an image, and starts each task from a copy.
+ *
+ * Finalizers always run, through lua_close. Lua calls them newest first, and the oldest that
+ * matters is our sentinel: it jumps out of lua_close, which spares freeing object by object. So
+ * nothing has to know whether a task left finalizers. */
+#include "state/state.h"
+
+#include "state/inspect.h"
+#include "value/depot.h"
+#include "value/paths.h"
+
+#include <stdlib.h>
+
+/* Beneath every call, where not even the debug library reaches. */
+enum { SENTINEL_SLOT = 1, HANDLER_SLOT };
+
+/* Percent. A task that allocates little then never pays for marking the libraries. */
+enum { FIRST_PAUSE = 1000, SMALL_IMAGE = 512 << 10 };
+
+static struct state *current_state(void)
+{
+    return CONTAINER_OF(guard_current, struct state, guard);
+}
+
+static int finalize_sentinel(lua_State *L)
+{
+    struct state *state = current_state();
+    state->guard.children = NULL;
+    depot_close(L);
+    if (state->closing && arena_frees_in_bulk) {
+        longjmp(state->finalized, 1);
+    }
+    return 0;
+}
+
+static void show_warning(void *data, const char *piece, int to_be_continued)
+{
+    struct state *state = data;
+    if (!state->is_mid_warning && !to_be_continued && *piece == '@') {
+        state->shows_warnings =
+            strcmp(piece, "@on") == 0 || (state->shows_warnings && strcmp(piece, "@off") != 0);
+        return;
+    }
+    if (state->shows_warnings) {
+        fprintf(stderr, "%s%s%s", state->is_mid_warning ? "" : "Lua warning: ", piece,
+                to_be_continued ? "" : "\n");
+    }
+    state->is_mid_warning = to_be_continued;
+}
+
+static int open_libraries(lua_State *L)
+{
+    struct state *state = current_state();
+    library_open(L);
+    state->generator = library_generator(L);
+    if (state->recipe->sandbox) {
+        sandbox_prepare(L);
+    }
+    luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
+    lua_pushcfunction(L, state->recipe->open_tidepool);
+    lua_setfield(L, -2, "tidepool");
+
+    lua_newtable(L);
+    lua_createtable(L, 0, 1);
+    lua_pushcfunction(L, finalize_sentinel);
+    lua_setfield(L, -2, "__gc");
+    lua_setmetatable(L, -2);
+    return 1;
+}
+
+static bool build(struct state *state)
+{
+    lua_State *L = lua_newstate(arena_allocate, state->arena);
+    if (!L) {
+        return false;
+    }
+    lua_setwarnf(L, show_warning, state);
+    lua_gc(L, LUA_GCSTOP);
+    lua_pushcfunction(L, open_libraries);
+    if (lua_pcall(L, 0, 1, 0) != LUA_OK) {
+        lua_close(L);
+        return false;
+    }
+    lua_gc(L, LUA_GCRESTART);
+    lua_pushcfunction(L, failure_note_traceback);
+    state->L = L;
+    state->stage = STAGE_LIBRARIES;
+    state->shows_warnings = false;
+    return true;
+}
+
+static void save_image(struct state *state)
+{
+    lua_State *L = state->L;
+    if (!arena_frees_in_bulk) {
+        return;
+    }
+    bool small = state->guard.meter->used < SMALL_IMAGE && lua_gc(L, LUA_GCISRUNNING);
+    int pause = small ? lua_gc(L, LUA_GCSETPAUSE, FIRST_PAUSE) : 0;
+    lua_gc(L, LUA_GCCOLLECT);
+    if (small) {
+        lua_gc(L, LUA_GCSETPAUSE, pause);
+    }
+    if (arena_save(state->arena)) {
+        state->image = state->stage;
+        state->image_shows_warnings = state->shows_warnings;
+    }
+}
+
+static void close_state(struct state *state)
+{
+    state->closing = true;
+    if (setjmp(state->finalized) == 0) {
+        lua_close(state->L);
+    }
+    state->closing = false;
+    state->stage = STAGE_NONE;
+    arena_reset(state->arena);
+}
+
+static enum outcome call(struct state *state, lua_CFunction function, void *argument,
+                         struct failure **failure)
+{
+    lua_State *L = state->L;
+    lua_pushcfunction(L, function);
+    lua_pushlightuserdata(L, argument);
+    guard_switch(&state->guard, L);
+    int status = lua_pcall(L, 1, 0, HANDLER_SLOT);
+    enum outcome outcome = OUTCOME_OK;
+    if (status != LUA_OK) {
+        guard_limit_memory(&state->guard, state->guard.meter->used, state->guard.allowance);
+        outcome = failure_capture(L, status, failure);
+        lua_settop(L, HANDLER_SLOT);
+    }
+    guard_switch(&state->guard, NULL);
+    return outcome;
+}
+
+static bool has_init(const struct recipe *recipe)
+{
+    return recipe->init.count > 0 || recipe->setup.function;
+}
+
+static int run_init(lua_State *L)
+{
+    const struct state *state = current_state();
+    const struct recipe *recipe = state->recipe;
+    if (state->paths) {
+        paths_apply(L, state->paths, NULL);
+    }
+    library_reseed(state->generator);
+    lua_settop(L, 0);
+    if (recipe->setup.function) {
+        recipe->setup.function(L, recipe->setup.data);
+        lua_settop(L, 0);
+    }
+    if (parcel_unpack(L, &recipe->init, recipe->sandbox) > 0) {
+        lua_call(L, 0, 0);
+    }
+    if (recipe->sandbox) {
+        sandbox_seal(L);
+    }
+    return 0;
+}
+
+static bool may_become_image(struct state *state)
+{
+    lua_State *L = state->L;
+    if (!has_init(state->recipe)) {
+        return true;
+    }
+    /* Garbage goes first, finalizers and all: in an image, they would run again in every task. */
+    lua_gc(L, LUA_GCCOLLECT);
+    lua_gc(L, LUA_GCCOLLECT);
+    lua_pushcfunction(L, inspect_is_self_contained);
+    lua_pushlightuserdata(L, state->generator.bytes);
+    bool inspected = lua_pcall(L, 1, 1, 0) == LUA_OK;
+    bool self_contained = inspected && lua_toboolean(L, -1);
+    lua_pop(L, 1);
+    if (inspected && !self_contained) {
+        state->recipe->init_per_task = true;
+    }
+    return self_contained;
+}
+
+static void keep_paths(struct state *state, struct blob *paths)
+{
+    if (paths != state->paths) {
+        blob_release(state->paths);
+        state->paths = blob_retain(paths);
+    }
+}
+
+static enum outcome prepare(struct state *state, struct blob *paths, struct failure **failure)
+{
+    struct recipe *recipe = state->recipe;
+    if (state->stage == STAGE_NONE && state->image != STAGE_NONE) {
+        arena_restore(state->arena);
+        state->stage = state->image;
+        state->shows_warnings = state->image_shows_warnings;
+    }
+    if (state->stage == STAGE_READY) {
+        return OUTCOME_OK;
+    }
+    bool wants_image = state->stage == STAGE_NONE && !recipe->reuse_state;
+    if (state->stage == STAGE_NONE && !build(state)) {
+        arena_reset(state->arena);
+        return OUTCOME_MEMORY;
+    }
+    if (wants_image && recipe->init_per_task) {
+        save_image(state);
+        wants_image = false;
+    }
+    keep_paths(state, paths);
+    state->guard.sandboxed = false;
+    enum outcome outcome = call(state, run_init, NULL, failure);
+    if (outcome != OUTCOME_OK) {
+        return outcome;
+    }
+    state->stage = STAGE_READY;
+    state->guard.sandboxed = recipe->sandbox;
+    if (wants_image && arena_frees_in_bulk && !guard_is_stopping(&state->guard) &&
+        may_become_image(state)) {
+        save_image(state);
+    } else if (task_settings(state->guard.task).memory_limit != UNLIMITED || recipe->reuse_state) {
+        lua_gc(state->L, LUA_GCCOLLECT);
+    }
+    state->baseline = state->guard.meter->used;
+    return OUTCOME_OK;
+}
+
+static int apply_paths(lua_State *L)
+{
+    struct state *state = current_state();
+    struct blob *paths = lua_touserdata(L, 1);
+    paths_apply(L, paths, state->paths);
+    if (state->recipe->reuse_state) {
+        keep_paths(state, paths);
+    }
+    return 0;
+}
+
+static enum outcome run_in(struct state *state, struct task *task, struct blob *paths,
+                           lua_CFunction body, struct failure **failure)
+{
+    struct guard *guard = &state->guard;
+    guard_enter(guard, task);
+    enum outcome outcome = prepare(state, paths, failure);
+    if (outcome == OUTCOME_OK && paths && paths != state->paths &&
+        !blob_holds(state->paths, paths->label, paths->bytes, paths->size)) {
+        outcome = call(state, apply_paths, paths, failure);
+    }
+    if (outcome == OUTCOME_OK) {
+        library_reseed(state->generator);
+        guard_limit_memory(guard, state->baseline, task_settings(task).memory_limit);
+        outcome = call(state, body, task, failure);
+    }
+    bool is_sound =
+        state->stage == STAGE_READY && outcome != OUTCOME_MEMORY && !guard_is_stopping(guard);
+    if (state->stage != STAGE_NONE && !(state->recipe->reuse_state && is_sound)) {
+        close_state(state);
+    }
+    guard_limit_memory(guard, 0, UNLIMITED);
+    guard_leave(guard);
+    return outcome;
+}
+
+static struct state *create_state(struct recipe *recipe)
+{
+    struct state *state = calloc(1, sizeof *state);
+    if (!state || !(state->arena = arena_create())) {
+        free(state);
+        return NULL;
+    }
+    state->recipe = recipe;
+    state->guard.meter = arena_meter(state->arena);
+    state->guard.allowance = UNLIMITED;
+    return state;
+}
+
+enum outcome state_run(struct task *task, void **local, struct blob *paths, lua_CFunction body,
+                       struct failure **failure)
+{
+    void *borrowed = NULL;
+    struct state **link = (struct state **)(local ? local : &borrowed);
+    while (*link && (*link)->busy) {
+        link = &(*link)->inner;
+    }
+    if (!*link && !(*link = create_state(recipe_of(task->pool)))) {
+        return OUTCOME_MEMORY;
+    }
+    struct state *state = *link;
+    state->busy = true;
+    enum outcome outcome = run_in(state, task, paths, body, failure);
+    state->busy = false;
+    states_destroy(borrowed);
+    return outcome;
+}
+
+void states_rest(void *chain)
+{
+    struct state *state = chain;
+    if (state && !state->recipe->reuse_state) {
+        states_destroy(state->inner);
+        state->inner = NULL;
+    }
+    for (; state; state = state->inner) {
+        arena_trim(state->arena);
+    }
+}
+
+void states_destroy(void *chain)
+{
+    for (struct state *state = chain, *inner; state; state = inner) {
+        inner = state->inner;
+        if (state->stage != STAGE_NONE) {
+            guard_enter(&state->guard, NULL);
+            close_state(state);
+            guard_leave(&state->guard);
+        }
+        arena_destroy(state->arena);
+        blob_release(state->paths);
+        free(state);
+    }
+}
