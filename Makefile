@@ -1,0 +1,145 @@
+# `make` builds the command, the Lua module and the libraries under build/, and installs nothing.
+# `make help` lists the rest.
+
+VERSION := $(shell sed -n 's/^\#define TIDEPOOL_VERSION "\(.*\)"/\1/p' src/tidepool.h)
+SONAME := libtidepool.so.0
+
+PREFIX ?= /usr/local
+BINDIR ?= $(PREFIX)/bin
+LIBDIR ?= $(PREFIX)/lib
+INCLUDEDIR ?= $(PREFIX)/include
+DATADIR ?= $(PREFIX)/share
+LUA_CMODDIR ?= $(PREFIX)/lib/lua/5.4
+
+# Recursive, so that they are looked up after `make deps` has installed Lua.
+LUA ?= lua5.4
+LUA_PC ?= lua5.4
+LUA_CFLAGS ?= $(shell pkg-config --cflags $(LUA_PC))
+LUA_LIBS ?= $(shell pkg-config --libs $(LUA_PC))
+OBJCOPY ?= objcopy
+CFLAGS ?= -O2 -g
+
+# One of: reference, asan, tsan, coverage. See docs/testing.md.
+VARIANT ?=
+BUILD ?= build$(if $(VARIANT),/$(VARIANT))
+FLAGS_reference := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+FLAGS_asan := $(FLAGS_reference) -DTIDEPOOL_ADDRESS_SANITIZER
+FLAGS_tsan := -fsanitize=thread -DTIDEPOOL_THREAD_SANITIZER
+FLAGS_coverage := --coverage -fprofile-update=atomic -O0
+
+WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wformat=2 \
+	-Wno-missing-field-initializers -Wno-format-nonliteral
+PROJECT_FLAGS = -std=c11 -D_XOPEN_SOURCE=700 -Isrc $(patsubst -I%,-isystem %,$(LUA_CFLAGS)) $(WARNINGS)
+COMPILE = $(CC) $(PROJECT_FLAGS) $(CPPFLAGS) $(CFLAGS) $(FLAGS_$(VARIANT)) -pthread \
+	-fPIC -fno-plt -fvisibility=hidden -MMD -MP
+LINK = $(CC) $(CFLAGS) $(FLAGS_$(VARIANT)) $(LDFLAGS) -pthread
+SYSTEM_LIBS := -ldl -lm
+
+OTHER_ARENA := $(if $(filter reference,$(VARIANT)),%/arena.c %/slabs.c,%/arena_reference.c)
+SOURCES := $(filter-out src/host/% $(OTHER_ARENA),$(wildcard src/*/*.c))
+OBJECTS := $(SOURCES:%.c=$(BUILD)/obj/%.o) $(BUILD)/obj/built_ins.o
+HOST_OBJECTS := $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard src/host/*.c))
+
+HOST := $(BUILD)/bin/tidepool
+MODULE := $(BUILD)/lua/tidepool.so
+STATIC := $(BUILD)/lib/libtidepool.a
+SHARED := $(BUILD)/lib/libtidepool.so.$(VERSION)
+
+.PHONY: all help deps demo install uninstall dist clean
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+all: $(HOST) $(MODULE) $(STATIC) $(SHARED)
+
+help:
+	@echo 'make            build under build/'
+	@echo 'make deps       install the Debian packages that the other goals given need'
+	@echo 'make demo       run a word count'
+	@echo 'make test       run the specs and the C tests'
+	@echo 'make install    and uninstall, with PREFIX and DESTDIR'
+	@echo 'make dist       make a source tarball'
+	@echo 'make bench, sanitize, lint, coverage, fuzz, soak: see docs/testing.md'
+
+# With `deps` among the goals, everything else waits for it, under -j too.
+AFTER_DEPS := $(filter deps,$(MAKECMDGOALS))
+
+deps:
+	@sh .ci/deps $(or $(filter-out deps,$(MAKECMDGOALS)),test)
+
+$(BUILD)/obj/%.o: %.c | $(AFTER_DEPS)
+	@mkdir -p $(@D)
+	$(COMPILE) -c $< -o $@
+
+$(BUILD)/built_ins.c: $(sort $(wildcard lua/tidepool/*.lua))
+	@mkdir -p $(@D)
+	@{ echo '#include "state/modules.h"'; echo 'const struct built_in built_ins[] = {'; \
+	  for file in $^; do \
+	    echo "{\"$$(basename $$file .lua)\", (const char *)(const unsigned char[]){"; \
+	    od -An -v -tu1 $$file | sed 's/[0-9][0-9]*/&,/g'; echo '0}},'; \
+	  done; echo '{0}};'; } > $@
+
+$(BUILD)/obj/built_ins.o: $(BUILD)/built_ins.c | $(AFTER_DEPS)
+	@mkdir -p $(@D)
+	$(COMPILE) -c $< -o $@
+
+# -E lets C modules find Lua in the command, should it be linked statically.
+$(HOST): $(HOST_OBJECTS) $(OBJECTS)
+	@mkdir -p $(@D)
+	$(LINK) -Wl,-E $^ $(LUA_LIBS) $(SYSTEM_LIBS) -o $@
+
+# The interpreter brings Lua. nodelete keeps our code mapped under a signal handler or stuck worker.
+$(MODULE): $(filter-out $(BUILD)/obj/src/api/%,$(OBJECTS))
+	@mkdir -p $(@D)
+	$(LINK) -shared -Wl,-z,nodelete $^ $(SYSTEM_LIBS) -o $@
+
+$(SHARED): $(OBJECTS)
+	@mkdir -p $(@D)
+	$(LINK) -shared -Wl,-z,nodelete -Wl,-soname,$(SONAME) $^ $(LUA_LIBS) $(SYSTEM_LIBS) -o $@
+	ln -sf $(@F) $(@D)/$(SONAME)
+	ln -sf $(SONAME) $(@D)/libtidepool.so
+
+# As one object with local symbols, so that ours cannot clash with an application's.
+$(STATIC): $(OBJECTS)
+	@mkdir -p $(@D)
+	$(LD) -r $^ -o $(BUILD)/obj/tidepool.o
+	$(OBJCOPY) --localize-hidden $(BUILD)/obj/tidepool.o
+	rm -f $@ && $(AR) rcs $@ $(BUILD)/obj/tidepool.o
+
+demo: $(HOST)
+	$(HOST) examples/word_count.lua LICENSE README.md docs/*.md src/*/*.[ch] lua/*/*.lua
+
+install: all
+	install -d "$(DESTDIR)$(BINDIR)" "$(DESTDIR)$(INCLUDEDIR)" "$(DESTDIR)$(LIBDIR)/pkgconfig" \
+	  "$(DESTDIR)$(LUA_CMODDIR)" "$(DESTDIR)$(DATADIR)/man/man1" "$(DESTDIR)$(DATADIR)/tidepool/types"
+	install -m 755 $(HOST) "$(DESTDIR)$(BINDIR)"
+	install -m 755 $(MODULE) "$(DESTDIR)$(LUA_CMODDIR)"
+	install -m 755 $(SHARED) "$(DESTDIR)$(LIBDIR)"
+	ln -sf $(notdir $(SHARED)) "$(DESTDIR)$(LIBDIR)/$(SONAME)"
+	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/libtidepool.so"
+	install -m 644 $(STATIC) "$(DESTDIR)$(LIBDIR)"
+	install -m 644 src/tidepool.h "$(DESTDIR)$(INCLUDEDIR)"
+	install -m 644 docs/tidepool.1 "$(DESTDIR)$(DATADIR)/man/man1"
+	install -m 644 lua/types/tidepool.lua "$(DESTDIR)$(DATADIR)/tidepool/types"
+	printf '%s\n' 'prefix=$(PREFIX)' 'libdir=$(LIBDIR)' 'includedir=$(INCLUDEDIR)' '' \
+	  'Name: tidepool' 'Description: An elastic thread pool for C functions and isolated Lua tasks' \
+	  'Version: $(VERSION)' 'Requires: $(LUA_PC)' 'Cflags: -I"$${includedir}"' \
+	  'Libs: -L"$${libdir}" -ltidepool' 'Libs.private: -pthread $(SYSTEM_LIBS)' \
+	  > "$(DESTDIR)$(LIBDIR)/pkgconfig/tidepool.pc"
+
+uninstall:
+	rm -f "$(DESTDIR)$(BINDIR)/tidepool" "$(DESTDIR)$(LUA_CMODDIR)/tidepool.so" \
+	  "$(DESTDIR)$(INCLUDEDIR)/tidepool.h" "$(DESTDIR)$(DATADIR)/man/man1/tidepool.1" \
+	  "$(DESTDIR)$(DATADIR)/tidepool/types/tidepool.lua" \
+	  $(foreach file,$(notdir $(SHARED) $(STATIC)) $(SONAME) libtidepool.so pkgconfig/tidepool.pc,\
+	    "$(DESTDIR)$(LIBDIR)/$(file)")
+	-rmdir "$(DESTDIR)$(DATADIR)/tidepool/types" "$(DESTDIR)$(DATADIR)/tidepool"
+
+dist:
+	@mkdir -p build
+	git archive --prefix=tidepool-$(VERSION)/ -o build/tidepool-$(VERSION).tar.gz HEAD
+
+clean:
+	rm -rf build
+
+-include spec/rules.mk
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -1,0 +1,143 @@
+-- pool:map and pool:imap: a window of items in flight, each a task of its own.
+---@type tidepool.Core
+local core = ...
+local open_items = core.import "items"
+
+local LEAST_WINDOW, MOST_WINDOW, WINDOW_PER_WORKER = 256, 1024, 4
+
+---Never more than the pool can hold, so that a map does not overflow it by itself.
+---@param pool tidepool.Pool
+---@return number
+local function default_window(pool)
+  local options = pool:options()
+  local workers = options.max_workers == math.huge and MOST_WINDOW or options.max_workers --[[@as number]]
+  local window = math.max(LEAST_WINDOW, workers, math.min(workers * WINDOW_PER_WORKER, MOST_WINDOW))
+  return math.min(window, workers + options.queue_limit)
+end
+
+---@param view tidepool.ViewFields
+---@param total? integer
+---@return fun(done: integer, total?: integer)? report
+---@return function? finish
+local function open_progress(view, total)
+  local progress = view.settings.progress
+  if type(progress) == "function" then return progress end
+  if progress and core.has_terminal() then return core.import "progress"(view.settings.name, total) end
+end
+
+---Returns a function that gives each item's index, success and value, and a closing value.
+---@param view tidepool.ViewFields
+---@param fn function
+---@param ordered boolean
+---@param decider? "failure"
+---@param items any
+---@param state any
+---@param control any
+---@param closing any
+---@return fun(): integer?, boolean?, any
+---@return table
+local function start(view, fn, ordered, decider, items, state, control, closing)
+  local item_at, total = open_items(items, state, control)
+  local batch = core.batch(view.pool, fn, decider)
+  local submit, take, request = batch.submit, batch.take, view.request
+  local window = view.settings.window or default_window(view.pool)
+  local report, finish_report = open_progress(view, total)
+  local pulled, done, given, exhausted, closed = 0, 0, 0, false, false
+  local successes, values = {}, {} -- finished out of turn
+  local source_error ---@type table?
+
+  local function close()
+    if closed then return end
+    closed = true
+    batch:close()
+    if finish_report then finish_report() end
+    local _ <close> = closing
+  end
+
+  ---@return any
+  local function pull()
+    if total then return item_at(pulled + 1) end
+    -- Items already in flight are still owed to the caller, so the error waits its turn.
+    local ok, item = pcall(item_at)
+    if ok then return item end
+    source_error = { item }
+  end
+
+  ---The next item to finish. An iterator may be slow, so what is ready does not wait for a full
+  ---window; two items are pulled first, so that the window still fills.
+  ---@return integer?, boolean?, any
+  local function next_finished()
+    local pulls = 0
+    while not exhausted and pulled - given < window do
+      if not total and pulls >= 2 then
+        local index, ok, value = take(batch, false)
+        if index then return index, ok, value end
+      end
+      local item = pull()
+      if item == nil then
+        exhausted = true
+      else
+        pulled, pulls = pulled + 1, pulls + 1
+        local err = submit(batch, request, pulled, item)
+        if err then return pulled, false, err end
+      end
+    end
+    if done < pulled then return take(batch, true) end
+  end
+
+  local function step()
+    while not closed do
+      local turn = given + 1
+      local ok = successes[turn]
+      if ok ~= nil then
+        local value = values[turn]
+        given, successes[turn], values[turn] = turn, nil, nil
+        return turn, ok, value
+      end
+      local index, value
+      index, ok, value = next_finished()
+      if not index then
+        close()
+        if source_error then error(source_error[1], 0) end
+        return
+      end
+      done = done + 1
+      if not ok then value.index = index end
+      if report then report(done, total) end
+      if index == turn or not ordered then
+        given = turn
+        return index, ok, value
+      end
+      successes[index], values[index] = ok, value
+    end
+  end
+
+  return step, setmetatable({}, { __close = close })
+end
+
+local map = {}
+
+---@param view tidepool.ViewFields
+---@param fn function
+---@param ... any the items
+---@return function, nil, nil, table
+function map.imap(view, fn, ...)
+  local step, closer = start(view, fn, view.settings.ordered ~= false, nil, ...)
+  return step, nil, nil, closer
+end
+
+---@param view tidepool.ViewFields
+---@param fn function
+---@param ... any the items
+---@return any[]
+function map.map(view, fn, ...)
+  local step, closer = start(view, fn, false, "failure", ...)
+  local results = {}
+  for index, ok, value in step, nil, nil, closer do
+    if not ok then error(value) end
+    results[index] = value
+  end
+  return results
+end
+
+return map

@@ -1,0 +1,57 @@
+/* The inside of the C API, which adapts the layers below to tidepool.h. */
+#pragma once
+
+#include "pool/domain.h"
+#include "state/recipe.h"
+#include "tidepool.h"
+
+struct tidepool_pool {
+    struct pool *pool; /* owned */
+    bool owns_domain;  /* false for one taken from a script */
+};
+
+/* What the API adds to a task. It lies right before the task, in a C task and a Lua task alike. */
+struct tidepool_task {
+    void (*done)(tidepool_task *task, tidepool_status outcome, void *data);
+    void *data;
+    char *_Atomic message; /* made when first asked for */
+};
+
+static inline struct task *task_of(tidepool_task *task)
+{
+    return (struct task *)(task + 1);
+}
+
+static inline tidepool_task *handle_of(struct task *task)
+{
+    return (tidepool_task *)task - 1;
+}
+
+/* status.c: these record `detail`, which is static, and return the status. */
+tidepool_status fail(tidepool_status status, const char *detail);
+tidepool_status invalid(const char *detail);
+tidepool_status refused(enum admission admission);
+tidepool_status status_of_wait(enum wait_result result);
+tidepool_status read_deadline(double timeout, int64_t *deadline);
+
+/* options.c: `given` may be NULL, or from a caller compiled against another version. */
+struct pool_options {
+    struct pool_settings settings;
+    struct pool_environment environment;
+    struct setup setup;
+    const char *name;
+    bool sandbox, reuse_state;
+};
+tidepool_status read_options(const tidepool_options *given, struct pool_options *options);
+tidepool_status read_task_options(const tidepool_task_options *given, struct task_request *request,
+                                  tidepool_task *task);
+void copy_out(void *to, size_t to_size, const void *from, size_t from_size);
+
+/* task.c: takes over `task`, whatever the result. */
+tidepool_status submit_task(tidepool_pool *pool, tidepool_task *task,
+                            const tidepool_task_options *options, tidepool_task **handle);
+void call_done(struct task *task);
+bool is_in_callback(void);
+
+/* lua_task.c: NULL for a C task. */
+struct job *job_of_handle(tidepool_task *task);

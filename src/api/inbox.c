@@ -1,0 +1,57 @@
+#include "pool/inbox.h"
+#include "api/api.h"
+
+#include <stdlib.h>
+
+struct tidepool_inbox {
+    struct inbox inbox;
+};
+
+tidepool_status tidepool_inbox_create(tidepool_inbox **inbox)
+{
+    if (!inbox) {
+        return invalid("inbox is NULL");
+    }
+    *inbox = malloc(sizeof **inbox);
+    if (!*inbox) {
+        return refused(REFUSED_NO_MEMORY);
+    }
+    inbox_init(&(*inbox)->inbox, DECIDED_BY_NONE);
+    if (inbox_descriptor(&(*inbox)->inbox) < 0) {
+        free(*inbox);
+        *inbox = NULL;
+        return fail(TIDEPOOL_MEMORY, "no descriptor could be opened");
+    }
+    return TIDEPOOL_OK;
+}
+
+int tidepool_inbox_fd(tidepool_inbox *inbox)
+{
+    return inbox ? inbox_descriptor(&inbox->inbox) : -1;
+}
+
+tidepool_status tidepool_inbox_add(tidepool_inbox *inbox, tidepool_task *task)
+{
+    if (!inbox || !task) {
+        return invalid("inbox or task is NULL");
+    }
+    if (!inbox_may_add(&inbox->inbox, task_of(task))) {
+        return refused(REFUSED_INHERITED);
+    }
+    return inbox_add(&inbox->inbox, task_of(task), 0) ? TIDEPOOL_OK : refused(REFUSED_NO_MEMORY);
+}
+
+tidepool_task *tidepool_inbox_take(tidepool_inbox *inbox)
+{
+    struct task *task;
+    bool taken = inbox && inbox_take(&inbox->inbox, 0, &task, &(int64_t){0}) == WAIT_DONE;
+    return taken ? handle_of(task) : NULL;
+}
+
+void tidepool_inbox_destroy(tidepool_inbox *inbox)
+{
+    if (inbox) {
+        inbox_destroy(&inbox->inbox);
+        free(inbox);
+    }
+}

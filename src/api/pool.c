@@ -1,0 +1,154 @@
+#include "api/api.h"
+
+#include <stdlib.h>
+
+static tidepool_status check_pool(const tidepool_pool *pool)
+{
+    if (!pool) {
+        return invalid("pool is NULL");
+    }
+    return pool_inherited(pool->pool) ? refused(REFUSED_INHERITED) : TIDEPOOL_OK;
+}
+
+static struct pool *create_in(struct domain *domain, const struct pool_options *options)
+{
+    struct recipe *recipe = recipe_create(luaopen_tidepool, options->setup);
+    if (!recipe) {
+        return NULL;
+    }
+    recipe->sandbox = options->sandbox;
+    recipe->reuse_state = options->reuse_state;
+    *domain_environment(domain) = options->environment;
+    struct pool *pool = pool_create(domain, options->name, &options->settings, &recipe->keeper);
+    if (!pool) {
+        recipe_destroy(recipe);
+    }
+    return pool;
+}
+
+tidepool_status tidepool_create(tidepool_pool **pool, const tidepool_options *options)
+{
+    if (!pool) {
+        return invalid("pool is NULL");
+    }
+    *pool = NULL;
+    struct pool_options read;
+    tidepool_status status = read_options(options, &read);
+    if (status != TIDEPOOL_OK) {
+        return status;
+    }
+    tidepool_pool *handle = malloc(sizeof *handle);
+    struct domain *domain = handle ? domain_create() : NULL;
+    struct pool *created = domain ? create_in(domain, &read) : NULL;
+    if (!created) {
+        if (domain) {
+            domain_dissolve(domain);
+        }
+        free(handle);
+        return refused(REFUSED_NO_MEMORY);
+    }
+    *handle = (tidepool_pool){created, true};
+    *pool = handle;
+    return TIDEPOOL_OK;
+}
+
+tidepool_status tidepool_configure(tidepool_pool *pool, const tidepool_options *options)
+{
+    struct pool_options read;
+    tidepool_status status = options ? check_pool(pool) : invalid("options is NULL");
+    if (status != TIDEPOOL_OK || (status = read_options(options, &read)) != TIDEPOOL_OK) {
+        return status;
+    }
+    do {
+        read.settings.version = pool_settings(pool->pool).version;
+    } while (!pool_configure(pool->pool, &read.settings));
+    return TIDEPOOL_OK;
+}
+
+static tidepool_latency in_seconds(struct latency latency)
+{
+    return (tidepool_latency){span_to_seconds(latency.p50), span_to_seconds(latency.p99),
+                              span_to_seconds(latency.max)};
+}
+
+tidepool_status tidepool_get_stats(tidepool_pool *pool, tidepool_stats *stats, size_t size)
+{
+    tidepool_status status = stats ? check_pool(pool) : invalid("stats is NULL");
+    if (status == TIDEPOOL_OK) {
+        struct pool_stats now;
+        pool_stats(pool->pool, &now);
+#define COPY_COUNT(name) .name = now.name,
+        tidepool_stats whole = {
+            .wait = in_seconds(now.wait),
+            .run = in_seconds(now.run),
+            POOL_COUNTS(COPY_COUNT)
+        };
+        copy_out(stats, size, &whole, sizeof whole);
+    }
+    return status;
+}
+
+static tidepool_status check_may_wait(const tidepool_pool *pool)
+{
+    if (pool_is_current(pool->pool) || is_in_callback()) {
+        return invalid("a pool cannot be waited for by its own task, or from a callback");
+    }
+    return TIDEPOOL_OK;
+}
+
+static tidepool_status wait_for_pool(tidepool_pool *pool, double timeout,
+                                     enum wait_result (*wait)(struct pool *, int64_t))
+{
+    int64_t deadline;
+    tidepool_status status = check_pool(pool);
+    if (status != TIDEPOOL_OK || (status = check_may_wait(pool)) != TIDEPOOL_OK ||
+        (status = read_deadline(timeout, &deadline)) != TIDEPOOL_OK) {
+        return status;
+    }
+    enum wait_result result;
+    while ((result = wait(pool->pool, deadline)) == WAIT_SIGNALLED) {
+    }
+    return status_of_wait(result);
+}
+
+tidepool_status tidepool_wait_idle(tidepool_pool *pool, double timeout)
+{
+    return wait_for_pool(pool, timeout, pool_wait_idle);
+}
+
+tidepool_status tidepool_join(tidepool_pool *pool, double timeout)
+{
+    return wait_for_pool(pool, timeout, pool_join);
+}
+
+tidepool_status tidepool_shutdown(tidepool_pool *pool, bool cancel)
+{
+    tidepool_status status = check_pool(pool);
+    if (status == TIDEPOOL_OK && cancel) {
+        pool_shutdown_now(pool->pool);
+    } else if (status == TIDEPOOL_OK) {
+        pool_shutdown(pool->pool);
+    }
+    return status;
+}
+
+tidepool_status tidepool_destroy(tidepool_pool *pool)
+{
+    if (!pool) {
+        return TIDEPOOL_OK;
+    }
+    if (check_may_wait(pool) != TIDEPOOL_OK) {
+        return TIDEPOOL_INVALID;
+    }
+    struct domain *domain = pool_domain(pool->pool);
+    if (pool->owns_domain) {
+        domain_finish(domain);
+        domain_dissolve(domain);
+    } else {
+        while (pool_close(pool->pool) == WAIT_SIGNALLED) {
+        }
+    }
+    pool_disown(pool->pool);
+    free(pool);
+    return TIDEPOOL_OK;
+}

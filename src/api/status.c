@@ -1,0 +1,67 @@
+#include "api/api.h"
+
+_Static_assert((int)TIDEPOOL_PENDING == (int)OUTCOME_PENDING, "an outcome is a status");
+
+static THREAD_LOCAL const char *last_detail;
+
+const char *tidepool_version(void)
+{
+    return TIDEPOOL_VERSION;
+}
+
+const char *tidepool_strerror(tidepool_status status)
+{
+    static const char *const messages[] = {"success",
+                                           "the task failed",
+                                           "the task ran past its timeout",
+                                           "the task was cancelled",
+                                           "out of memory",
+                                           "a value could not travel",
+                                           "the pool rejected the task",
+                                           "a channel was closed",
+                                           "not finished yet",
+                                           "invalid argument"};
+    return (unsigned)status <= TIDEPOOL_INVALID ? messages[status] : "unknown status";
+}
+
+const char *tidepool_detail(void)
+{
+    return last_detail ? last_detail : "";
+}
+
+tidepool_status fail(tidepool_status status, const char *detail)
+{
+    last_detail = detail;
+    return status;
+}
+
+tidepool_status invalid(const char *detail)
+{
+    return fail(TIDEPOOL_INVALID, detail);
+}
+
+tidepool_status refused(enum admission admission)
+{
+    if (admission == ADMISSION_STOPPED) {
+        return fail(TIDEPOOL_CANCELLED, "the submitting task was stopped");
+    }
+    return fail(admission == REFUSED_NO_MEMORY ? TIDEPOOL_MEMORY : TIDEPOOL_REJECTED,
+                admission_reason(admission));
+}
+
+tidepool_status status_of_wait(enum wait_result result)
+{
+    if (result == WAIT_INHERITED) {
+        return refused(REFUSED_INHERITED);
+    }
+    return result == WAIT_DONE ? TIDEPOOL_OK : TIDEPOOL_PENDING;
+}
+
+tidepool_status read_deadline(double timeout, int64_t *deadline)
+{
+    if (!(timeout >= 0)) {
+        return invalid("timeout must be 0 or more");
+    }
+    *deadline = deadline_after(span_from_seconds(timeout));
+    return TIDEPOOL_OK;
+}

@@ -1,0 +1,168 @@
+/* Tasks of any kind, and those that are plain C functions. */
+#include "api/api.h"
+
+#include "state/job.h"
+
+#include <stdlib.h>
+
+struct c_task {
+    tidepool_task handle;
+    struct task task;
+    int (*function)(void *);
+    void *argument;
+};
+
+_Static_assert(offsetof(struct c_task, task) == sizeof(tidepool_task), "see task_of");
+
+static THREAD_LOCAL int callback_depth;
+
+bool is_in_callback(void)
+{
+    return callback_depth > 0;
+}
+
+void call_done(struct task *task)
+{
+    tidepool_task *handle = handle_of(task);
+    if (handle->done) {
+        callback_depth++;
+        handle->done(handle, (tidepool_status)task->outcome, handle->data);
+        callback_depth--;
+    }
+}
+
+tidepool_status submit_task(tidepool_pool *pool, tidepool_task *task,
+                            const tidepool_task_options *options, tidepool_task **handle)
+{
+    struct task_request request;
+    tidepool_status status = options ? read_task_options(options, &request, task) : TIDEPOOL_OK;
+    if (task->done) {
+        task_mark_read(task_of(task));
+    }
+    enum admission admission = ADMISSION_SIGNALLED;
+    while (status == TIDEPOOL_OK && admission == ADMISSION_SIGNALLED) {
+        admission = pool_submit(pool->pool, task_of(task), options ? &request : NULL, !handle);
+    }
+    if (admission != ADMITTED) {
+        task_release(task_of(task));
+        return status == TIDEPOOL_OK ? refused(admission) : status;
+    }
+    if (handle) {
+        *handle = task;
+    }
+    return TIDEPOOL_OK;
+}
+
+static enum outcome run_function(struct task *task, void **local)
+{
+    (void)local;
+    const struct c_task *own = CONTAINER_OF(task, struct c_task, task);
+    return own->function(own->argument) == 0 ? OUTCOME_OK : OUTCOME_ERROR;
+}
+
+static void destroy(struct task *task)
+{
+    free(atomic_load_explicit(&handle_of(task)->message, memory_order_relaxed));
+    free(handle_of(task));
+}
+
+tidepool_status tidepool_submit(tidepool_pool *pool, int (*function)(void *), void *argument,
+                                const tidepool_task_options *options, tidepool_task **task)
+{
+    static const struct task_kind kind = {
+        .run = run_function, .settled = call_done, .destroy = destroy};
+    if (task) {
+        *task = NULL;
+    }
+    if (!pool || !function) {
+        return invalid("pool or function is NULL");
+    }
+    struct c_task *own = malloc(sizeof *own);
+    if (!own) {
+        return refused(REFUSED_NO_MEMORY);
+    }
+    own->handle = (tidepool_task){0};
+    own->function = function;
+    own->argument = argument;
+    task_init(&own->task, &kind);
+    return submit_task(pool, &own->handle, options, task);
+}
+
+tidepool_status tidepool_wait(tidepool_task *task, double timeout)
+{
+    int64_t deadline;
+    tidepool_status status = task ? read_deadline(timeout, &deadline) : invalid("task is NULL");
+    if (!task || status != TIDEPOOL_OK) {
+        return status;
+    }
+    enum wait_result result;
+    while ((result = task_wait(task_of(task), deadline)) == WAIT_SIGNALLED) {
+    }
+    if (result != WAIT_DONE) {
+        return status_of_wait(result);
+    }
+    task_mark_read(task_of(task));
+    return (tidepool_status)task_of(task)->outcome;
+}
+
+bool tidepool_cancel(tidepool_task *task)
+{
+    return task && task_cancel(task_of(task));
+}
+
+bool tidepool_stopping(void)
+{
+    const struct task *task = thread_task();
+    return task && task_stop_reason(task) != OUTCOME_OK;
+}
+
+static bool has_failed(tidepool_task *task)
+{
+    return task && task_status(task_of(task)) > TASK_DONE;
+}
+
+static const struct failure *failure_of(tidepool_task *task)
+{
+    const struct job *job = has_failed(task) ? job_of_handle(task) : NULL;
+    return job ? job_failure(job) : NULL;
+}
+
+const char *tidepool_message(tidepool_task *task)
+{
+    if (!has_failed(task)) {
+        return NULL;
+    }
+    task_mark_read(task_of(task));
+    if (failure_of(task)) {
+        return failure_of(task)->message;
+    }
+    char storage[256];
+    struct buffer text = BUFFER_OVER(storage);
+    task_explain(task_of(task), task_of(task)->outcome, &text);
+    char *message = strdup(buffer_text(&text));
+    char *earlier = NULL;
+    buffer_free(&text);
+    if (!atomic_compare_exchange_strong(&task->message, &earlier, message)) {
+        free(message);
+        return earlier;
+    }
+    return message ? message : tidepool_strerror((tidepool_status)task_of(task)->outcome);
+}
+
+const char *tidepool_traceback(tidepool_task *task)
+{
+    const struct failure *failure = failure_of(task);
+    return failure && *failure->traceback ? failure->traceback : NULL;
+}
+
+void *tidepool_task_data(tidepool_task *task)
+{
+    return task ? task->data : NULL;
+}
+
+void tidepool_release(tidepool_task *task)
+{
+    if (task) {
+        task_release(task_of(task));
+    }
+}

@@ -1,0 +1,252 @@
+/* Channels of Lua values. */
+#include "pool/channel.h"
+#include "bind/bind.h"
+
+#include "state/guard.h"
+#include "value/error.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+struct letter {
+    struct message message;
+    struct parcel parcel; /* one value; for a channel's error, its text and perhaps its value */
+};
+
+static const struct handle_type channel_type;
+
+static struct letter *letter_of(const struct message *message)
+{
+    return CONTAINER_OF(message, struct letter, message);
+}
+
+static void destroy_letter(struct message *message)
+{
+    parcel_clear(&letter_of(message)->parcel);
+    free(letter_of(message));
+}
+
+/* Pops the values. */
+static struct letter *write_letter(lua_State *L, int count)
+{
+    struct parcel parcel = {0};
+    parcel_pack(L, count,
+                &(struct sending){"message", "sent on a channel", .from_sandbox = in_sandbox()},
+                &parcel);
+    struct letter *letter = malloc(sizeof *letter);
+    if (!letter) {
+        parcel_clear(&parcel);
+        error_raise_memory(L);
+    }
+    *letter = (struct letter){.message.destroy = destroy_letter, .parcel = parcel};
+    return letter;
+}
+
+static struct channel *check_channel(lua_State *L)
+{
+    struct channel *channel = handle_check(L, 1, &channel_type);
+    if (channel_inherited(channel)) {
+        raise_inherited(L);
+    }
+    return channel;
+}
+
+static _Noreturn void raise_closed(lua_State *L, struct channel *channel)
+{
+    const struct message *error = channel_error(channel);
+    if (!error) {
+        error_raise(L, OUTCOME_CLOSED, "the channel is closed");
+    }
+    lua_settop(L, 0);
+    if (parcel_try_unpack(L, &letter_of(error)->parcel, in_sandbox()) != LUA_OK) {
+        const char *reason = error_push_text(L, 1);
+        error_raise(L, OUTCOME_CLOSED, "the channel was closed by an error: %s", reason);
+    }
+    lua_settop(L, 2);
+    lua_insert(L, 1);
+    error_wrap(L, OUTCOME_CLOSED);
+    lua_insert(L, 1);
+    lua_setfield(L, 1, "value");
+    error_throw(L);
+}
+
+static int method_send(lua_State *L)
+{
+    struct channel *channel = check_channel(L);
+    luaL_argcheck(L, !lua_isnoneornil(L, 2), 2, "nil cannot be sent");
+    int64_t deadline = check_deadline(L, 3);
+    lua_settop(L, 2);
+    struct letter *letter = write_letter(L, 1);
+    enum wait_result result;
+    bool sent;
+    do {
+        result = channel_send(channel, &letter->message, deadline, &sent);
+    } while (wait_goes_on(L, result, &letter->message));
+    if (sent) {
+        lua_pushboolean(L, true);
+        return 1;
+    }
+    destroy_letter(&letter->message);
+    if (result == WAIT_DONE) {
+        raise_closed(L, channel);
+    }
+    luaL_pushfail(L);
+    lua_pushliteral(L, "timeout");
+    return 2;
+}
+
+/* Pushes the value and returns 1, or pushes nil and the reason and returns 2. */
+static int receive(lua_State *L, struct listener *listeners, size_t count, int64_t deadline,
+                   size_t *index)
+{
+    struct message *message;
+    enum wait_result result;
+    do {
+        result = channel_receive(listeners, count, deadline, &message, index);
+    } while (wait_goes_on(L, result, NULL));
+    if (message) {
+        int status = parcel_try_unpack(L, &letter_of(message)->parcel, in_sandbox());
+        destroy_letter(message);
+        return status == LUA_OK ? 1 : lua_error(L);
+    }
+    if (result == WAIT_DONE && count > 0 && channel_error(listeners[*index].channel)) {
+        raise_closed(L, listeners[*index].channel);
+    }
+    luaL_pushfail(L);
+    lua_pushstring(L, result == WAIT_DONE ? "closed" : "timeout");
+    return 2;
+}
+
+static int method_receive(lua_State *L)
+{
+    struct listener listener = {.channel = check_channel(L)};
+    return receive(L, &listener, 1, check_deadline(L, 2), &(size_t){0});
+}
+
+static int next_message(lua_State *L)
+{
+    lua_settop(L, 0);
+    lua_pushvalue(L, lua_upvalueindex(1));
+    return method_receive(L) == 1;
+}
+
+static int method_each(lua_State *L)
+{
+    check_channel(L);
+    lua_settop(L, 1);
+    lua_pushcclosure(L, next_message, 1);
+    return 1;
+}
+
+int channel_select(lua_State *L)
+{
+    luaL_checktype(L, 1, LUA_TTABLE);
+    int64_t deadline = check_deadline(L, 2);
+    size_t count = lua_rawlen(L, 1);
+    luaL_argcheck(L, count > 0, 1, "a list of at least one channel expected");
+    struct listener *listeners = lua_newuserdatauv(L, count * sizeof *listeners, 1);
+    lua_createtable(L, (int)count, 0); /* the caller's list may change while a module loads */
+    for (size_t i = 0; i < count; i++) {
+        lua_rawgeti(L, 1, (lua_Integer)i + 1);
+        listeners[i].channel = handle_test(L, -1, &channel_type);
+        if (!listeners[i].channel) {
+            complain(L, "select takes a list of channels, and item %I is a %s", (lua_Integer)i + 1,
+                     luaL_typename(L, -1));
+        }
+        lua_rawseti(L, -2, (lua_Integer)i + 1);
+    }
+    size_t index;
+    if (receive(L, listeners, count, deadline, &index) == 1) {
+        lua_rawgeti(L, -2, (lua_Integer)index + 1);
+        lua_insert(L, -2);
+    }
+    return 2;
+}
+
+static int close_with_error(lua_State *L)
+{
+    struct channel *channel = lua_touserdata(L, 1);
+    channel_close(channel, &write_letter(L, lua_gettop(L) - 1)->message);
+    return 0;
+}
+
+static int method_close(lua_State *L)
+{
+    struct channel *channel = handle_check(L, 1, &channel_type);
+    if (channel_inherited(channel)) {
+        return 0;
+    }
+    if (lua_isnoneornil(L, 2)) {
+        channel_close(channel, NULL);
+        return 0;
+    }
+    lua_settop(L, 2);
+    enum outcome kind = error_kind(L, 2);
+    if (kind == OUTCOME_CLOSED) {
+        lua_getfield(L, 2, "message"); /* passed down a pipeline as it is */
+    } else {
+        lua_pushfstring(L, "the channel was closed by an error: %s", error_push_text(L, 2));
+    }
+    int text = lua_gettop(L);
+    lua_pushcfunction(L, close_with_error);
+    lua_pushlightuserdata(L, channel);
+    lua_pushvalue(L, text);
+    if (kind == OUTCOME_OK) {
+        lua_pushvalue(L, 2);
+    } else {
+        lua_getfield(L, 2, "value");
+    }
+    if (lua_pcall(L, 3, 0, 0) != LUA_OK) {
+        lua_settop(L, text); /* the value cannot travel, but the text can */
+        channel_close(channel, &write_letter(L, 1)->message);
+    }
+    return 0;
+}
+
+static int length(lua_State *L)
+{
+    lua_pushinteger(L, (lua_Integer)channel_length(check_channel(L)));
+    return 1;
+}
+
+int channel_new(lua_State *L)
+{
+    size_t capacity = UNLIMITED;
+    if (!lua_isnoneornil(L, 1) && lua_tonumber(L, 1) != HUGE_VAL) {
+        int is_integer;
+        lua_Integer given = lua_tointegerx(L, 1, &is_integer);
+        if (lua_type(L, 1) != LUA_TNUMBER || !is_integer || given < 0) {
+            complain(L, "a channel's capacity must be a whole number, 0 or more (got %s)",
+                     luaL_tolstring(L, 1, NULL));
+        }
+        capacity = (size_t)given;
+    }
+    struct handle *handle = handle_new(L, &channel_type);
+    handle->object = channel_create(capacity);
+    if (!handle->object) {
+        error_raise_memory(L);
+    }
+    return 1;
+}
+
+static void retain(void *channel)
+{
+    channel_retain(channel);
+}
+
+static void release(void *channel)
+{
+    channel_release(channel);
+}
+
+static const struct handle_type channel_type = {
+    .name = "tidepool.channel",
+    .methods = (const luaL_Reg[]){{"send", method_send},
+                                  {"receive", method_receive},
+                                  {"each", method_each},
+                                  {"close", method_close},
+                                  {NULL, NULL}},
+    .metamethods = (const luaL_Reg[]){{"__close", method_close}, {"__len", length}, {NULL, NULL}},
+    .retain = retain,
+    .release = release,
+    .enters_sandbox = true};

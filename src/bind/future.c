@@ -1,0 +1,170 @@
+/* A future's methods, and a finished job's outcome as Lua values. */
+#include "bind/bind.h"
+
+#include "state/guard.h"
+#include "value/error.h"
+
+/* Says so if a global that the task missed is one that the reader has. */
+static void add_global_hint(lua_State *L, const struct failure *failure)
+{
+    lua_pushglobaltable(L);
+    for (const char *name = failure->suspects; *name; name = strchr(name, ' ') + 1) {
+        const char *global = lua_pushlstring(L, name, strcspn(name, " "));
+        lua_pushvalue(L, -1);
+        if (lua_rawget(L, -3) != LUA_TNIL) {
+            lua_pushfstring(L,
+                            " ('%s' is a global of the submitting script, and globals do not "
+                            "travel to a task: make it local)",
+                            global);
+            lua_replace(L, -4);
+            lua_pop(L, 2);
+            lua_concat(L, 2);
+            return;
+        }
+        lua_pop(L, 2);
+    }
+    lua_pop(L, 1);
+}
+
+static void push_error(lua_State *L, const struct job *job)
+{
+    const struct task *task = &job->task;
+    const struct failure *failure = job_failure(job);
+    if (failure) {
+        lua_pushlstring(L, failure->message, failure->message_size);
+        add_global_hint(L, failure);
+    } else {
+        guard_push_explanation(L, task, task->outcome);
+    }
+    error_wrap(L, task->outcome);
+    int error = lua_gettop(L);
+    if (failure && strchr(failure->traceback, '\n')) {
+        lua_pushstring(L, failure->traceback);
+    } else {
+        lua_pushfstring(L, "stack traceback:\n\t%s: in the task's function", job->origin->label);
+    }
+    lua_setfield(L, error, "traceback");
+    if (failure && failure->value.count > 0 &&
+        parcel_try_unpack(L, &failure->value, in_sandbox()) == LUA_OK) {
+        lua_setfield(L, error, "value");
+    }
+    lua_settop(L, error);
+}
+
+/* Results that cannot arrive are a failure too, though the task succeeded. */
+int push_outcome(lua_State *L, struct job *job)
+{
+    int base = lua_gettop(L);
+    bool succeeded = task_status(&job->task) == TASK_DONE;
+    lua_pushboolean(L, succeeded);
+    if (!succeeded) {
+        push_error(L, job);
+        task_mark_read(&job->task);
+    } else if (job->results.scalar) {
+        parcel_unpack(L, &job->results, in_sandbox());
+    } else if (parcel_try_unpack(L, &job->results, in_sandbox()) != LUA_OK) {
+        if (error_kind(L, -1) != OUTCOME_TRANSFER) {
+            lua_error(L);
+        }
+        lua_pushboolean(L, false);
+        lua_replace(L, base + 1);
+    }
+    return lua_gettop(L) - base;
+}
+
+static struct job *check_future(lua_State *L)
+{
+    return handle_check(L, 1, &future_type);
+}
+
+static bool await(lua_State *L, struct job *job)
+{
+    int64_t deadline = check_deadline(L, 2);
+    while (wait_goes_on(L, task_wait(&job->task, deadline), NULL)) {
+    }
+    /* A task and its subtask are stopped together; the first must see its own stop. */
+    const struct task *self = thread_task();
+    if (self && task_must_stop(self)) {
+        guard_raise(L);
+    }
+    return task_finished(&job->task);
+}
+
+static int method_result(lua_State *L)
+{
+    struct job *job = check_future(L);
+    if (await(L, job)) {
+        return push_outcome(L, job);
+    }
+    lua_pushboolean(L, false);
+    lua_pushfstring(L, "task '%s' has not finished after %f s", task_name(&job->task),
+                    lua_tonumber(L, 2));
+    error_wrap(L, OUTCOME_PENDING);
+    return 2;
+}
+
+static int method_get(lua_State *L)
+{
+    int count = method_result(L);
+    return lua_toboolean(L, -count) ? count - 1 : lua_error(L);
+}
+
+static int method_wait(lua_State *L)
+{
+    lua_pushboolean(L, await(L, check_future(L)));
+    return 1;
+}
+
+static const char *status_name(const struct job *job)
+{
+    static const char *const names[] = {"scheduled", "queued", "running",
+                                        "done",      "failed", "cancelled"};
+    return names[task_status(&job->task)];
+}
+
+static int method_status(lua_State *L)
+{
+    lua_pushstring(L, status_name(check_future(L)));
+    return 1;
+}
+
+static int method_cancel(lua_State *L)
+{
+    lua_pushboolean(L, task_cancel(&check_future(L)->task));
+    return 1;
+}
+
+static int to_string(lua_State *L)
+{
+    const struct job *job = check_future(L);
+    lua_pushfstring(L, "tidepool.future: %s (%s)", task_name(&job->task), status_name(job));
+    return 1;
+}
+
+int core_mark_read(lua_State *L)
+{
+    task_mark_read(&check_future(L)->task);
+    return 0;
+}
+
+static void retain(void *job)
+{
+    task_retain(&((struct job *)job)->task);
+}
+
+static void release(void *job)
+{
+    task_release(&((struct job *)job)->task);
+}
+
+const struct handle_type future_type = {
+    .name = "tidepool.future",
+    .methods = (const luaL_Reg[]){{"get", method_get},
+                                  {"result", method_result},
+                                  {"wait", method_wait},
+                                  {"status", method_status},
+                                  {"cancel", method_cancel},
+                                  {NULL, NULL}},
+    .metamethods = (const luaL_Reg[]){{"__tostring", to_string}, {NULL, NULL}},
+    .retain = retain,
+    .release = release};

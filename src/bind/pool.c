@@ -1,0 +1,179 @@
+/* A pool's methods. */
+#include "bind/bind.h"
+
+#include "value/error.h"
+
+SCRIPTED(pools, configure)
+SCRIPTED(view, with)
+SCRIPTED(view, map)
+SCRIPTED(view, imap)
+
+struct pool *check_pool(lua_State *L, int index)
+{
+    struct pool *pool = handle_check(L, index, &pool_type);
+    if (pool_inherited(pool)) {
+        push_refusal(L, pool, REFUSED_INHERITED);
+        lua_error(L);
+    }
+    return pool;
+}
+
+static int submit_later(lua_State *L, lua_CFunction how)
+{
+    check_pool(L, 1);
+    lua_pushnil(L);
+    lua_insert(L, 2);
+    return how(L);
+}
+
+static int method_after(lua_State *L)
+{
+    return submit_later(L, core_after);
+}
+
+static int method_every(lua_State *L)
+{
+    return submit_later(L, core_every);
+}
+
+static int method_prestart(lua_State *L)
+{
+    lua_pushinteger(L, (lua_Integer)pool_prestart(check_pool(L, 1)));
+    return 1;
+}
+
+static void set_count(lua_State *L, const char *name, uint64_t count)
+{
+    lua_pushinteger(L, (lua_Integer)count);
+    lua_setfield(L, -2, name);
+}
+
+static void set_latency(lua_State *L, const char *name, struct latency latency)
+{
+    const char *const names[] = {"p50", "p99", "max"};
+    const int64_t spans[] = {latency.p50, latency.p99, latency.max};
+    lua_createtable(L, 0, 3);
+    for (int i = 0; i < 3; i++) {
+        lua_pushnumber(L, span_to_seconds(spans[i]));
+        lua_setfield(L, -2, names[i]);
+    }
+    lua_setfield(L, -2, name);
+}
+
+static int method_stats(lua_State *L)
+{
+    struct pool *pool = check_pool(L, 1);
+    struct pool_stats stats;
+    pool_stats(pool, &stats);
+    lua_createtable(L, 0, 17);
+#define SET_COUNT(name) set_count(L, #name, stats.name);
+    POOL_COUNTS(SET_COUNT)
+    set_latency(L, "wait", stats.wait);
+    set_latency(L, "run", stats.run);
+    lua_pushstring(L, recipe_state_source(recipe_of(pool)));
+    lua_setfield(L, -2, "state_source");
+    return 1;
+}
+
+static void check_not_own_pool(lua_State *L, const struct pool *pool, int64_t deadline)
+{
+    if (deadline == FOREVER && pool_is_current(pool)) {
+        complain(L, "a task cannot wait for its own pool '%s': it would wait for itself",
+                 pool_name(pool));
+    }
+}
+
+static int wait_for_pool(lua_State *L, enum wait_result (*wait)(struct pool *, int64_t))
+{
+    struct pool *pool = check_pool(L, 1);
+    int64_t deadline = check_deadline(L, 2);
+    check_not_own_pool(L, pool, deadline);
+    enum wait_result result;
+    do {
+        result = wait(pool, deadline);
+    } while (wait_goes_on(L, result, NULL));
+    lua_pushboolean(L, result == WAIT_DONE);
+    return 1;
+}
+
+static int method_wait_idle(lua_State *L)
+{
+    return wait_for_pool(L, pool_wait_idle);
+}
+
+static int method_join(lua_State *L)
+{
+    return wait_for_pool(L, pool_join);
+}
+
+static int method_shutdown(lua_State *L)
+{
+    pool_shutdown(check_pool(L, 1));
+    return 0;
+}
+
+static int method_shutdown_now(lua_State *L)
+{
+    lua_pushinteger(L, (lua_Integer)pool_shutdown_now(check_pool(L, 1)));
+    return 1;
+}
+
+static int method_close(lua_State *L)
+{
+    struct pool *pool = check_pool(L, 1);
+    check_not_own_pool(L, pool, FOREVER);
+    while (wait_goes_on(L, pool_close(pool), NULL)) {
+    }
+    return 0;
+}
+
+static int leave_scope(lua_State *L)
+{
+    struct pool *pool = handle_check(L, 1, &pool_type);
+    if (pool_inherited(pool)) {
+        return 0; /* the child of a fork leaves its parent's scopes too */
+    }
+    if (!lua_isnoneornil(L, 2)) {
+        pool_shutdown_now(pool);
+    }
+    return method_close(L);
+}
+
+static int to_string(lua_State *L)
+{
+    lua_pushfstring(L, "tidepool.pool: %s", pool_name(handle_check(L, 1, &pool_type)));
+    return 1;
+}
+
+static void own(void *pool)
+{
+    pool_own(pool);
+}
+
+static void disown(void *pool)
+{
+    pool_disown(pool);
+}
+
+const struct handle_type pool_type = {
+    .name = "tidepool.pool",
+    .methods = (const luaL_Reg[]){{"submit", pool_submit_plain},
+                                  {"with", scripted_with},
+                                  {"map", scripted_map},
+                                  {"imap", scripted_imap},
+                                  {"after", method_after},
+                                  {"every", method_every},
+                                  {"configure", scripted_configure},
+                                  {"options", pool_options},
+                                  {"prestart", method_prestart},
+                                  {"stats", method_stats},
+                                  {"wait_idle", method_wait_idle},
+                                  {"shutdown", method_shutdown},
+                                  {"shutdown_now", method_shutdown_now},
+                                  {"join", method_join},
+                                  {"close", method_close},
+                                  {NULL, NULL}},
+    .metamethods =
+        (const luaL_Reg[]){{"__close", leave_scope}, {"__tostring", to_string}, {NULL, NULL}},
+    .retain = own,
+    .release = disown};

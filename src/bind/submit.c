@@ -1,0 +1,115 @@
+/* Turns a function and its arguments into a job, and hands it to a pool. */
+#include "bind/bind.h"
+
+#include "value/code.h"
+#include "value/error.h"
+#include "value/paths.h"
+
+void pack_for_task(lua_State *L, struct pool *pool, int count, const char *role,
+                   struct parcel *parcel, struct blob **origin)
+{
+    int first = lua_gettop(L) - count + 1;
+    struct sending sending = {role, "sent to a task", .numbered = origin != NULL,
+                              .leads_with_function = origin != NULL,
+                              .to_sandbox = recipe_of(pool)->sandbox};
+    if (origin) {
+        lua_pushvalue(L, first); /* a function that travels by name brings no label */
+        lua_insert(L, first);
+    }
+    parcel_pack(L, count, &sending, parcel);
+    if (origin) {
+        struct blob *code = parcel_leading_code(parcel);
+        *origin = code ? blob_retain(code) : code_label_only(L, first);
+        if (!*origin) {
+            error_raise_memory(L);
+        }
+        lua_pop(L, 1);
+    }
+}
+
+void push_refusal(lua_State *L, struct pool *pool, enum admission admission)
+{
+    lua_pushfstring(L, "pool '%s' refuses: %s", pool_name(pool), admission_reason(admission));
+    error_wrap(L, admission == REFUSED_NO_MEMORY ? OUTCOME_MEMORY : OUTCOME_REJECTED);
+}
+
+enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
+                          const struct task_request *request)
+{
+    for (;;) {
+        enum admission admission = pool_submit(pool, &job->task, request, false);
+        if (admission < ADMISSION_STOPPED) {
+            return admission;
+        }
+        wait_goes_on(L, admission == ADMISSION_STOPPED ? WAIT_STOPPED : WAIT_SIGNALLED, NULL);
+    }
+}
+
+/* Futures are small, so without this the collector would let dropped ones keep large results. */
+static void weigh_results(lua_State *L, struct recipe *recipe)
+{
+    if (atomic_load_explicit(&recipe->unweighed, memory_order_relaxed) > 0) {
+        handle_weigh(L, atomic_exchange(&recipe->unweighed, 0));
+    }
+}
+
+/* The function is at `function`, and its arguments above it. */
+static int submit(lua_State *L, const struct task_request *request, int function)
+{
+    struct pool *pool = check_pool(L, 1);
+    check_task_function(L, function);
+    int count = lua_gettop(L) - function + 1;
+    weigh_results(L, recipe_of(pool));
+    struct handle *future = handle_new(L, &future_type);
+    struct job *job = future->object = job_create();
+    if (!job) {
+        error_raise_memory(L);
+    }
+    lua_insert(L, function);
+    job->paths = blob_retain(paths_current(L));
+    pack_for_task(L, pool, count, "argument", &job->input, &job->origin);
+    enum admission admission = submit_job(L, pool, job, request);
+    if (admission != ADMITTED) {
+        handle_drop(future);
+        push_refusal(L, pool, admission);
+        return lua_error(L);
+    }
+    return 1;
+}
+
+int pool_submit_plain(lua_State *L)
+{
+    return submit(L, NULL, 2);
+}
+
+/* These three take a pool and a request, or nil, first. */
+
+int core_submit(lua_State *L)
+{
+    return submit(L, to_request(L, 2), 3);
+}
+
+static int submit_delayed(lua_State *L, bool repeats)
+{
+    struct task_request request = {.name = NULL};
+    if (to_request(L, 2)) {
+        request = *to_request(L, 2);
+    }
+    request.delayed = true;
+    request.repeats = repeats;
+    request.delay = check_span(L, 3, repeats ? "period" : "delay");
+    if (repeats && request.delay == 0) {
+        complain(L, "the period must be more than 0 seconds");
+    }
+    return submit(L, &request, 4);
+}
+
+int core_after(lua_State *L)
+{
+    return submit_delayed(L, false);
+}
+
+int core_every(lua_State *L)
+{
+    return submit_delayed(L, true);
+}

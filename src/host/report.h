@@ -1,0 +1,6 @@
+/* --stats */
+#pragma once
+
+#include "pool/domain.h"
+
+void report_pools(struct domain *domain);

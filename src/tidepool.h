@@ -1,0 +1,280 @@
+/* tidepool: an elastic thread pool for C functions and isolated Lua tasks.
+ *
+ * Unless a declaration says otherwise, a function may be called from any thread, copies what it
+ * needs from its arguments, and answers TIDEPOOL_INVALID to a NULL where it needs an object.
+ * Times are seconds on the monotonic clock. Nothing here aborts or exits the process. */
+#ifndef TIDEPOOL_H
+#define TIDEPOOL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TIDEPOOL_VERSION "0.1.0"
+#define TIDEPOOL_API __attribute__((visibility("default")))
+
+#define TIDEPOOL_UNLIMITED SIZE_MAX /* as a count or a size */
+#define TIDEPOOL_FOREVER 1e300      /* as a time; so is infinity */
+
+struct lua_State;
+typedef struct tidepool_pool tidepool_pool;
+typedef struct tidepool_task tidepool_task;
+typedef struct tidepool_inbox tidepool_inbox;
+
+/* The result of a call, or the outcome of a task. Up to PENDING, these are Lua's error kinds. */
+typedef enum tidepool_status {
+    TIDEPOOL_OK = 0,
+    TIDEPOOL_ERROR = 1,     /* the task raised an error, or its C function did not return 0 */
+    TIDEPOOL_TIMEOUT = 2,   /* the task ran past its timeout */
+    TIDEPOOL_CANCELLED = 3, /* the task was cancelled */
+    TIDEPOOL_MEMORY = 4,    /* out of memory, or past the task's limit */
+    TIDEPOOL_TRANSFER = 5,  /* a value could not travel */
+    TIDEPOOL_REJECTED = 6,  /* the pool is full, shut down, or from before a fork */
+    TIDEPOOL_CLOSED = 7,    /* the task failed on a closed channel */
+    TIDEPOOL_PENDING = 8,   /* the caller's own wait ended first */
+    TIDEPOOL_INVALID = 9    /* a bad argument or option */
+} tidepool_status;
+
+/* The version of the library, as TIDEPOOL_VERSION is of the header. Static. */
+TIDEPOOL_API const char *tidepool_version(void);
+
+/* What a status means. Static. */
+TIDEPOOL_API const char *tidepool_strerror(tidepool_status status);
+
+/* Which argument or option was wrong, or why the pool refused, in this thread's last call that
+ * failed so. Static. */
+TIDEPOOL_API const char *tidepool_detail(void);
+
+/* ---- Pools ---- */
+
+typedef enum tidepool_growth {
+    TIDEPOOL_IDLE_FIRST = 0,
+    TIDEPOOL_SPAWN_FIRST = 1,
+    TIDEPOOL_QUEUE_FIRST = 2
+} tidepool_growth;
+
+typedef enum tidepool_on_full {
+    TIDEPOOL_BLOCK = 0,
+    TIDEPOOL_REJECT = 1,
+    TIDEPOOL_CALLER = 2,
+    TIDEPOOL_DROP_OLDEST = 3,
+    TIDEPOOL_DROP_NEW = 4
+} tidepool_on_full;
+
+/* Start from tidepool_options_init. Later versions add fields only at the end. */
+typedef struct tidepool_options {
+    size_t size; /* of this struct, as the caller was compiled */
+
+    /* As in Lua. tidepool_configure changes these. */
+    size_t min_workers;
+    size_t max_workers;
+    size_t queue_limit;
+    double keep_alive;
+    tidepool_growth growth;
+    tidepool_on_full on_full;
+    double timeout;
+    size_t memory_limit;
+    int64_t priority;
+    int64_t retries;
+    double retry_delay;
+
+    /* The rest is fixed at creation. */
+    const char *name;
+    bool sandbox;
+    bool reuse_state;
+    int interrupt_signal; /* 0 for SIGURG. A handler installed earlier still gets its own signals */
+    size_t stack_size;    /* of a worker; 0 for 2 MiB, else at least 1 MiB */
+
+    /* Prepares a task's state, before init and before the sandbox closes. It runs in protected mode
+     * on many threads at once, and either once for a worker or once for each task. */
+    void (*setup)(struct lua_State *L, void *setup_data);
+    void *setup_data;
+
+    /* Gets what would go to stderr, on any thread, for as long as the pool or one of its tasks
+     * exists. It must not wait for the pool. */
+    void (*warn)(void *warn_data, const char *message);
+    void *warn_data;
+} tidepool_options;
+
+/* Durations, with percentiles at most an eighth too high. */
+typedef struct tidepool_latency {
+    double p50, p99, max;
+} tidepool_latency;
+
+/* As pool:stats() in Lua. Later versions add fields only at the end. */
+typedef struct tidepool_stats {
+    uint64_t workers, idle, active, stuck, queued, scheduled, peak_workers;
+    uint64_t spawned, retired, submitted, completed, failed, cancelled, rejected;
+    tidepool_latency wait, run;
+} tidepool_stats;
+
+/* Fills in the defaults. Pass `sizeof *options`. */
+TIDEPOOL_API tidepool_status tidepool_options_init(tidepool_options *options, size_t size);
+
+/* `options` may be NULL. The caller owns *pool, and ends it with tidepool_destroy. */
+TIDEPOOL_API tidepool_status tidepool_create(tidepool_pool **pool, const tidepool_options *options);
+
+/* The settings in force. Pass `sizeof *options`. `name` lasts as long as the pool. */
+TIDEPOOL_API tidepool_status tidepool_get_options(tidepool_pool *pool, tidepool_options *options,
+                                                  size_t size);
+
+/* Resizes a running pool and sets its task defaults, all or nothing. Ignores the fixed fields. */
+TIDEPOOL_API tidepool_status tidepool_configure(tidepool_pool *pool,
+                                                const tidepool_options *options);
+
+/* One consistent snapshot. Pass `sizeof *stats`. */
+TIDEPOOL_API tidepool_status tidepool_get_stats(tidepool_pool *pool, tidepool_stats *stats,
+                                                size_t size);
+
+/* Waits until nothing is queued or running, or answers PENDING. Not from the pool's own tasks. */
+TIDEPOOL_API tidepool_status tidepool_wait_idle(tidepool_pool *pool, double timeout);
+
+/* Refuses new work, and finishes accepted work or, with `cancel`, cancels it. Does not block. */
+TIDEPOOL_API tidepool_status tidepool_shutdown(tidepool_pool *pool, bool cancel);
+
+/* Waits until the pool is shut down and every thread has ended, stuck ones too, or answers
+ * PENDING. Not from the pool's own tasks. */
+TIDEPOOL_API tidepool_status tidepool_join(tidepool_pool *pool, double timeout);
+
+/* Shuts down, waits for accepted work and its callbacks but not for stuck workers, and frees the
+ * handle, which no other thread may be using. Task handles stay valid. NULL is harmless. From the
+ * pool's own tasks, and from callbacks, it answers INVALID and does nothing. */
+TIDEPOOL_API tidepool_status tidepool_destroy(tidepool_pool *pool);
+
+/* ---- Tasks ---- */
+
+/* Start from tidepool_task_options_init. Later versions add fields only at the end. */
+typedef struct tidepool_task_options {
+    size_t size;
+
+    /* As pool:with in Lua. memory_limit binds only Lua tasks. */
+    const char *name;
+    double timeout;
+    size_t memory_limit;
+    int64_t priority;
+    int64_t retries;
+    double retry_delay;
+
+    double delay; /* as pool:after */
+
+    /* Called exactly once for an accepted task, on the thread that ended it, perhaps before the
+     * submit returns or after a wait does. It borrows `task`, and must not block. */
+    void (*done)(tidepool_task *task, tidepool_status outcome, void *data);
+    void *data; /* the caller's; also given by tidepool_task_data */
+} tidepool_task_options;
+
+typedef enum tidepool_type {
+    TIDEPOOL_NIL = 0,
+    TIDEPOOL_BOOLEAN = 1,
+    TIDEPOOL_INTEGER = 2,
+    TIDEPOOL_NUMBER = 3,
+    TIDEPOOL_STRING = 4,
+    TIDEPOOL_POINTER = 5, /* light userdata */
+    TIDEPOOL_OTHER = 6    /* a result that only Lua can hold: see tidepool_push_future */
+} tidepool_type;
+
+typedef struct tidepool_value {
+    tidepool_type type;
+    union {
+        bool boolean;
+        int64_t integer;
+        double number;
+        const char *string; /* a result's is followed by a NUL */
+        void *pointer;
+    };
+    size_t length; /* of a string; in an argument, 0 means up to its NUL */
+} tidepool_value;
+
+/* Fills in the pool's present defaults. Pass `sizeof *options`. */
+TIDEPOOL_API tidepool_status tidepool_task_options_init(tidepool_pool *pool,
+                                                        tidepool_task_options *options,
+                                                        size_t size);
+
+/* In the three that submit, `options` and `task` may be NULL. The caller owns *task, and ends it
+ * with tidepool_release. They block while the pool is full under TIDEPOOL_BLOCK. */
+
+/* Runs `function(argument)`, with no Lua state. It returns 0 for success. It is never interrupted:
+ * after a cancel or timeout its task ends when it returns, so `argument` is safe to free then. */
+TIDEPOOL_API tidepool_status tidepool_submit(tidepool_pool *pool, int (*function)(void *),
+                                             void *argument, const tidepool_task_options *options,
+                                             tidepool_task **task);
+
+/* Runs Lua source text, which gets the arguments as `...`. */
+TIDEPOOL_API tidepool_status tidepool_submit_source(tidepool_pool *pool, const char *source,
+                                                    const tidepool_value *arguments, size_t count,
+                                                    const tidepool_task_options *options,
+                                                    tidepool_task **task);
+
+/* Runs `require(module)[function](...)`. */
+TIDEPOOL_API tidepool_status tidepool_submit_call(tidepool_pool *pool, const char *module,
+                                                  const char *function,
+                                                  const tidepool_value *arguments, size_t count,
+                                                  const tidepool_task_options *options,
+                                                  tidepool_task **task);
+
+/* The task's outcome, or PENDING if the timeout passed or the calling task was stopped. A failure
+ * that neither this nor a `done` callback sees is reported as a warning. */
+TIDEPOOL_API tidepool_status tidepool_wait(tidepool_task *task, double timeout);
+
+/* True if this call cancelled the task. */
+TIDEPOOL_API bool tidepool_cancel(tidepool_task *task);
+
+/* True in a task that was cancelled or is past its timeout: long C code should then return. */
+TIDEPOOL_API bool tidepool_stopping(void);
+
+/* The next four lend what the task owns. They give NULL where it has no such thing, or not yet. */
+TIDEPOOL_API const tidepool_value *tidepool_results(tidepool_task *task, size_t *count);
+TIDEPOOL_API const char *tidepool_message(tidepool_task *task);
+TIDEPOOL_API const char *tidepool_traceback(tidepool_task *task);
+TIDEPOOL_API void *tidepool_task_data(tidepool_task *task);
+
+/* Gives up a handle. The task goes on. NULL is harmless. */
+TIDEPOOL_API void tidepool_release(tidepool_task *task);
+
+/* ---- Event loops. One thread at a time uses an inbox. ---- */
+
+/* The caller owns *inbox, and ends it with tidepool_inbox_destroy. */
+TIDEPOOL_API tidepool_status tidepool_inbox_create(tidepool_inbox **inbox);
+
+/* Readable while a finished task waits to be taken. The inbox owns it: only poll it. -1 for NULL.
+ */
+TIDEPOOL_API int tidepool_inbox_fd(tidepool_inbox *inbox);
+
+/* Watches a task of any pool, with a handle of its own. */
+TIDEPOOL_API tidepool_status tidepool_inbox_add(tidepool_inbox *inbox, tidepool_task *task);
+
+/* A finished task, whose handle the caller now owns, or NULL. Never blocks. */
+TIDEPOOL_API tidepool_task *tidepool_inbox_take(tidepool_inbox *inbox);
+
+/* Its tasks go on. NULL is harmless. */
+TIDEPOOL_API void tidepool_inbox_destroy(tidepool_inbox *inbox);
+
+/* ---- The application's own lua_State, from the thread that is using it ---- */
+
+/* Opens the module, as for luaL_requiref. Closing the state finishes the work of its pools. */
+TIDEPOOL_API int luaopen_tidepool(struct lua_State *L);
+
+/* Gives pools that scripts of L create the `setup`, `warn`, `interrupt_signal` and `stack_size`
+ * of `options`. Call it before they create any. */
+TIDEPOOL_API tidepool_status tidepool_configure_state(struct lua_State *L,
+                                                      const tidepool_options *options);
+
+/* Pushes the pool for scripts to use. It stays the caller's: closing L leaves it running. */
+TIDEPOOL_API tidepool_status tidepool_push_pool(struct lua_State *L, tidepool_pool *pool);
+
+/* Takes over the pool at `index`. The caller owns *pool, and closing L leaves it running. */
+TIDEPOOL_API tidepool_status tidepool_take_pool(struct lua_State *L, int index,
+                                                tidepool_pool **pool);
+
+/* Pushes the future of a Lua task, whose `get` gives results of any type. */
+TIDEPOOL_API tidepool_status tidepool_push_future(struct lua_State *L, tidepool_task *task);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
