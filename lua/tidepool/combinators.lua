@@ -13,7 +13,9 @@ local function check_futures(caller, futures)
   local list, count = {}, 0
   for key, future in pairs(futures) do
     if not core.is_future(future) then
-      core.complain(("%s takes a list of futures, but [%s] is a %s"):format(caller, key, type(future)))
+      core.complain(
+        ("%s takes a list of futures, but [%s] is a %s"):format(caller, key, type(future))
+      )
     end
     count = count + 1
     list[count] = futures[count]
@@ -48,7 +50,9 @@ end
 ---@param futures tidepool.Future[]
 ---@param timeout? number
 local function raise_pending(left, futures, timeout)
-  core.raise_pending(("%d of %d futures have not finished after %s s"):format(left, #futures, timeout))
+  core.raise_pending(
+    ("%d of %d futures have not finished after %s s"):format(left, #futures, timeout)
+  )
 end
 
 local combinators = {}

@@ -10,11 +10,15 @@ local function length_of_list(list)
   local length, keys = #list, 0
   for key in pairs(list) do
     if math.type(key) ~= "integer" or key < 1 or key > length then
-      core.complain(("items must be a list or an iterator, but this table has the key '%s'"):format(key))
+      core.complain(
+        ("items must be a list or an iterator, but this table has the key '%s'"):format(key)
+      )
     end
     keys = keys + 1
   end
-  if keys ~= length then core.complain "items must be a list or an iterator, but this table has holes" end
+  if keys ~= length then
+    core.complain "items must be a list or an iterator, but this table has holes"
+  end
   return length
 end
 
@@ -25,7 +29,9 @@ end
 ---@return fun(index: integer): any
 ---@return integer?
 return function(items, state, control)
-  if items == ipairs_step then core.complain "pass the list itself: ipairs would give its indices" end
+  if items == ipairs_step then
+    core.complain "pass the list itself: ipairs would give its indices"
+  end
   if core.is_callable(items) then
     return function()
       control = items(state, control)

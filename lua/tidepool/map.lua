@@ -22,7 +22,9 @@ end
 local function open_progress(view, total)
   local progress = view.settings.progress
   if type(progress) == "function" then return progress end
-  if progress and core.has_terminal() then return core.import "progress"(view.settings.name, total) end
+  if progress and core.has_terminal() then
+    return core.import "progress"(view.settings.name, total)
+  end
 end
 
 ---Returns a function that gives each item's index, success and value, and a closing value.

@@ -46,7 +46,9 @@ for _, name in ipairs { "map", "imap" } do
   methods[name] = function(target, ...) return core.import("map")[name](fields_of(target), ...) end
 end
 
-for name in ("configure options prestart stats wait_idle shutdown shutdown_now join close"):gmatch "%S+" do
+for name in
+  ("configure options prestart stats wait_idle shutdown shutdown_now join close"):gmatch "%S+"
+do
   methods[name] = function(view, ...)
     local pool = fields_of(view).pool
     return pool[name](pool, ...)

@@ -37,8 +37,9 @@ struct latency {
 /* Applies X to the name of each count in the statistics. */
 #define POOL_COUNTS(X)                                                                             \
     X(workers)                                                                                     \
-    X(idle) X(active) X(stuck) X(queued) X(scheduled) X(peak_workers) X(spawned) X(retired)        \
-        X(submitted) X(completed) X(failed) X(cancelled) X(rejected)
+    X(idle)                                                                                        \
+    X(active) X(stuck) X(queued) X(scheduled) X(peak_workers) X(spawned) X(retired) X(submitted)   \
+        X(completed) X(failed) X(cancelled) X(rejected)
 
 #define DECLARE_COUNT(name) uint64_t name;
 struct pool_stats {

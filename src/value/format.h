@@ -4,7 +4,7 @@
  *   table    = TAG_TABLE|TAG_ENVIRONMENT  u32:items u32:pairs  table-body
  *   function = TAG_FUNCTION  u32:attachment  function-body
  *   fill     = TAG_FILL  u64:offset  body
- *   rebuilt  = TAG_REBUILD  u32:count  value*  fill*  TAG_END
+ *   rebuilt  = fill*  TAG_REBUILD  u32:count  value*  fill*  TAG_END
  *
  * A table's body is its items, its pairs, and its metatable or nil. A function's is a value or a
  * join for each upvalue. An object is known by the offset of its tag, which gets FLAG_SHARED once

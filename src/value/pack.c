@@ -302,6 +302,13 @@ static void pack_rebuilt(struct packer *packer, int index)
     if (packer->depth >= MAX_REBUILD_DEPTH) {
         refuse(packer, index, "an object", ": objects with __transfer are nested too deep");
     }
+    /* Its arguments may be tables written earlier, with parts still deferred. */
+    if (packer->backlog_length > 0 && packer->depth < MAX_REBUILD_DEPTH / 2) {
+        pack_backlog(packer, 0);
+        lua_pop(L, 1);
+        pack_object(packer, index, lua_type(L, index), AS_VALUE);
+        return;
+    }
     int first = lua_gettop(L);
     int count = call_transfer(packer, index);
     lua_Integer backlog_before = packer->backlog_length;

@@ -221,6 +221,12 @@ static void unpack_object(struct unpacker *unpacker, const char *tag)
     case TAG_REFERENCE:
         recall(unpacker);
         break;
+    case TAG_FILL:
+        for (unpacker->next = tag; *unpacker->next == TAG_FILL;) {
+            unpack_fill(unpacker);
+        }
+        unpack_value(unpacker);
+        return;
     case TAG_GLOBALS:
         lua_pushglobaltable(unpacker->L);
         break;

@@ -1,0 +1,213 @@
+local helpers = require "spec.helpers"
+local tidepool = require "tidepool"
+local failure, contains, script = helpers.failure, helpers.contains, helpers.script
+
+describe("shutting down", function()
+  it("refuses new work, finishes accepted work, and cancels repeating tasks", function()
+    local pool, gate <close> = tidepool.single(), helpers.gate()
+    local pass = gate.pass
+    local accepted = {
+      pool:submit(function() return pass() or pool:submit(math.abs, 1):get() end),
+      pool:submit(math.abs, 2),
+      pool:after(0.02, math.abs, 3),
+    }
+    local repeating = pool:every(1000, print)
+    pool:shutdown()
+    assert.equal("rejected", helpers.raised(pool.submit, pool, print).kind)
+    assert.equal("cancelled", repeating:status())
+    assert.is_false(pool:join(0.01))
+    gate.open()
+    assert.is_true(pool:join())
+    assert.same({ 1, 2, 3 }, tidepool.all(accepted, 0))
+  end)
+
+  it("at once cancels everything, and counts what never started", function()
+    local pool, gate <close> = tidepool.single { name = "abrupt" }, helpers.gate()
+    local running, queued, delayed =
+      pool:submit(gate.pass), pool:submit(print), pool:after(1000, print)
+    gate.await_arrivals(1)
+    assert.is_false(pool:join(0))
+    assert.equal(2, pool:shutdown_now())
+    assert.same({ "cancelled", "cancelled" }, { queued:status(), delayed:status() })
+    assert.equal("cancelled", failure(running).kind)
+    assert.is_true(pool:join())
+    assert.equal(0, pool:shutdown_now())
+    helpers.eventually(function() return #helpers.threads "abrupt" == 0 end)
+  end)
+
+  it("cancels when an error leaves the pool's scope", function()
+    local future
+    helpers.refuses("oops", function()
+      local pool <close> = tidepool.new()
+      future = pool:submit(tidepool.sleep, 1000)
+      error "oops"
+    end)
+    assert.equal("cancelled", future:status())
+  end)
+
+  it("by collection does not block, and finishes accepted work", function()
+    local gate <close> = helpers.gate()
+    local future = tidepool.new({ name = "dropped" }):submit(gate.pass, "done")
+    gate.await_arrivals(1)
+    collectgarbage()
+    gate.open()
+    assert.equal("done", future:get())
+    helpers.eventually(function() return #helpers.threads "dropped" == 0 end)
+  end)
+end)
+
+for name, interpreter in pairs { ["the host"] = helpers.host, ["stock Lua"] = helpers.stock_lua } do
+  describe("the end of a script in " .. name, function()
+    it("waits for accepted work, across pools, and cancels repeating tasks", function()
+      local folder <close> = helpers.folder()
+      local run = script(
+        [[
+        local writers, pool, path = tidepool.new(), tidepool.new(), ...
+        pool:every(0.001, type, 1)
+        pool:after(0.05, function()
+          writers:submit(function() tidepool.sleep(0.05) io.open(path, "w"):write "complete" end)
+        end)
+      ]],
+        interpreter,
+        folder "file"
+      )
+      assert.same({ 0, "", "complete" }, { run.status, run.err, helpers.read(folder "file") })
+    end)
+
+    it("is an ordinary error exit when it raises while a task runs", function()
+      local run = script(
+        [[
+        tidepool.new():submit(function() require "cjson" tidepool.sleep(0.1) end)
+        error "script failed"
+      ]],
+        interpreter
+      )
+      assert.equal(1, run.status)
+      contains(run.err, "job.lua:2: script failed")
+    end)
+
+    for scope, attribute in pairs { ["a forgotten pool"] = "", ["a <close> pool"] = "<close>" } do
+      it("cancels, and says so, a consumer that nothing can wake in " .. scope, function()
+        local run = script(
+          ([[
+          local pool %s, channel = tidepool.single(), tidepool.channel()
+          pool:submit(function() for value in channel:each() do print(value) end end)
+          pool:submit(print, "queued behind")
+          tidepool.new():after(0.1, function() channel:send "still sent" end)
+        ]]):format(attribute),
+          interpreter
+        )
+        assert.same({ 0, "still sent\nqueued behind\n" }, { run.status, run.out })
+        assert.matches("cancelled 1 task.*nothing can end.*job.lua:2", run.err)
+      end)
+    end
+
+    it("exits, and says so, when it raises with such a consumer", function()
+      local run = script(
+        [[
+        local channel = tidepool.channel()
+        tidepool.new():submit(function() channel:receive() end)
+        error "script failed"
+      ]],
+        interpreter
+      )
+      assert.equal(1, run.status)
+      assert.matches("script failed.*cancelled 1", run.err)
+    end)
+
+    it("does not wait for a stuck worker, nor hide the tasks behind it", function()
+      local run = script(
+        [[
+        local pool, probe = tidepool.single(), require "probe"
+        local future = pool:submit(probe.hold)
+        repeat until probe.counts() == 1
+        future:cancel()
+        pool:submit(print, "never")
+      ]],
+        interpreter
+      )
+      assert.same({ 0, "" }, { run.status, run.out })
+      contains(run.err, "its workers are stuck")
+    end)
+
+    it("in the child of a fork reruns nothing, and can make a new pool", function()
+      -- ThreadSanitizer cannot follow threads that the child of a threaded process starts.
+      local run = script(
+        [[
+        local probe, pool <close> = require "probe", tidepool.single()
+        local gate = tidepool.channel()
+        local finished = pool:submit(math.abs, 7)
+        pool:submit(function() gate:receive() end)
+        local queued = pool:submit(print, "queued ran")
+        finished:wait()
+        local child = probe.fork()
+        if child == 0 then
+          for _, call in ipairs { { pool.submit, pool, print }, { queued.get, queued }, { gate.send, gate, 1 },
+            { tidepool.all, { queued } }, { pool.stats, pool } } do
+            local _, err = pcall(table.unpack(call))
+            assert(err.kind == "rejected" and err.message:find "fork", err)
+          end
+          print(finished:get(), tidepool.new():submit(math.abs, 8):get())
+          return
+        end
+        print(probe.wait(child))
+        gate:close()
+      ]],
+        helpers.is_sanitized and helpers.stock_lua or interpreter
+      )
+      assert.same({ status = 0, out = "7\t8\n0\nqueued ran\n", err = "" }, run)
+    end)
+  end)
+end
+
+describe("a signal to the host", function()
+  for signal, number in pairs { SIGINT = 2, SIGTERM = 15 } do
+    it(signal .. " ends tasks, their children and the script", function()
+      local folder <close> = helpers.folder()
+      os.execute("mkfifo " .. folder "fifo")
+      local run = script(
+        [[
+        local number, fifo = ...
+        local _ <close> = setmetatable({}, { __close = function() print "cleaned up" end })
+        local pool <close> = tidepool.new()
+        pool:submit(os.execute, ("exec 3>%s; kill -%d $PPID; sleep 1000"):format(fifo, number))
+        tidepool.channel():receive()
+      ]],
+        nil,
+        ("%d %s & cat %s; wait $!"):format(number, folder "fifo", folder "fifo")
+      )
+      assert.same({ status = 128 + number, out = "cleaned up\n", err = "" }, run)
+    end)
+  end
+
+  it("ends a script that no hook can reach, and one that is finishing its work", function()
+    for _, rest in ipairs { "coroutine.wrap(function() while true do end end)()", "" } do
+      local run = script([[
+        tidepool.new():after(0.05, function() require("probe").signal(15) tidepool.sleep(1000) end)
+      ]] .. rest)
+      assert.equal(143, run.status)
+    end
+  end)
+
+  it("ends it at once the second time", function()
+    local run = script [[
+      local probe = require "probe"
+      pcall(function() probe.signal(2) while true do end end)
+      probe.signal(2)
+      print "not reached"
+    ]]
+    assert.same({ 130, "" }, { run.status, run.out })
+  end)
+
+  it("interrupts a wait in stock Lua, as any Lua code", function()
+    local run = script(
+      [[
+      local pool <close> = tidepool.new()
+      pool:submit(function() tidepool.sleep(0.1) require("probe").signal(2) tidepool.sleep(1000) end):get()
+    ]],
+      helpers.stock_lua
+    )
+    assert.equal(1, run.status)
+    contains(run.err, "interrupted!")
+  end)
+end)

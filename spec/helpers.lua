@@ -1,0 +1,140 @@
+local assert = require "luassert"
+local tidepool = require "tidepool"
+
+local helpers = {}
+
+helpers.build = os.getenv "TIDEPOOL_BUILD" or "build"
+helpers.is_reference = helpers.build:find "reference" ~= nil
+helpers.is_sanitized = helpers.is_reference or helpers.build:find "san$" ~= nil
+
+-- Only a broken spec ever waits this long.
+local PATIENCE = 60
+
+-- Tasks that call `pass` stay there until the gate opens.
+function helpers.gate()
+  local arrivals, opened = tidepool.channel(), tidepool.channel()
+  local gate = {}
+  function gate.pass(...)
+    arrivals:send(true)
+    opened:receive()
+    return ...
+  end
+  function gate.await_arrivals(count)
+    for _ = 1, count do
+      assert(arrivals:receive(PATIENCE))
+    end
+  end
+  function gate.let_one_through() opened:send(true) end
+  function gate.open() opened:close() end
+  return setmetatable(gate, { __close = gate.open })
+end
+
+-- For what nothing announces, such as a worker's retirement.
+function helpers.eventually(condition)
+  local deadline = tidepool.now() + PATIENCE
+  while not condition() do
+    assert(tidepool.now() < deadline, "the condition never came true")
+    tidepool.sleep(0.001)
+  end
+end
+
+function helpers.failure(future)
+  local ok, err = future:result(PATIENCE)
+  assert.is_false(ok)
+  return err
+end
+
+function helpers.raised(fn, ...)
+  local ok, err = pcall(fn, ...)
+  assert.is_false(ok)
+  return err
+end
+
+function helpers.contains(text, part) assert.matches(part, tostring(text), 1, true) end
+
+function helpers.refuses(part, fn, ...) helpers.contains(helpers.raised(fn, ...), part) end
+
+function helpers.has_counts(pool, expected)
+  local stats, actual = pool:stats(), {}
+  for name in pairs(expected) do
+    actual[name] = stats[name]
+  end
+  assert.same(expected, actual)
+end
+
+function helpers.drain(channel)
+  local values = {}
+  while #channel > 0 do
+    values[#values + 1] = channel:receive()
+  end
+  return values
+end
+
+function helpers.range(count)
+  local list = {}
+  for i = 1, count do
+    list[i] = i
+  end
+  return list
+end
+
+function helpers.read(path)
+  local file <close> = assert(io.open(path, "rb"))
+  return file:read "a"
+end
+
+function helpers.write(path, text)
+  local file <close> = assert(io.open(path, "wb"))
+  assert(file:write(text))
+  return path
+end
+
+function helpers.quote(word) return "'" .. word:gsub("'", "'\\''") .. "'" end
+
+function helpers.folder()
+  local pipe <close> = io.popen "mktemp -d"
+  local path = pipe:read "l"
+  return setmetatable({ path = path }, {
+    __call = function(_, name) return path .. "/" .. name end,
+    __close = function() os.execute("rm -rf " .. helpers.quote(path)) end,
+  })
+end
+
+-- The names of this process's threads that start with `prefix`, as the system sees them.
+function helpers.threads(prefix)
+  local names = {}
+  for id in require("lfs").dir "/proc/self/task" do
+    local file <close> = tonumber(id) and io.open("/proc/self/task/" .. id .. "/comm") or nil
+    local name = file and file:read "l"
+    if name and name:sub(1, #prefix) == prefix then names[#names + 1] = name end
+  end
+  return names
+end
+
+function helpers.shell(command)
+  local folder <close> = helpers.folder()
+  local line = "timeout -s KILL %d sh -c %s >%s 2>%s </dev/null"
+  local _, _, status =
+    os.execute(line:format(2 * PATIENCE, helpers.quote(command), folder "out", folder "err"))
+  return { status = status, out = helpers.read(folder "out"), err = helpers.read(folder "err") }
+end
+
+local root = require("lfs").currentdir()
+local environment = ("env LUA_CPATH=%s "):format(helpers.quote(root .. "/build/spec/?.so;;"))
+helpers.host = environment .. helpers.quote(root .. "/" .. helpers.build .. "/bin/tidepool")
+helpers.stock_lua = ("env LUA_CPATH=%s %s"):format(
+  helpers.quote(root .. "/build/lua/?.so;" .. root .. "/build/spec/?.so;;"),
+  os.getenv "TIDEPOOL_LUA" or "lua5.4"
+)
+
+-- Runs source text as a script, with `tidepool` already a local.
+function helpers.script(source, interpreter, arguments)
+  local folder <close> = helpers.folder()
+  helpers.write(folder "job.lua", 'local tidepool = require "tidepool" ' .. source)
+  local command = "%s %s %s"
+  return helpers.shell(
+    command:format(interpreter or helpers.host, folder "job.lua", arguments or "")
+  )
+end
+
+return helpers
