@@ -153,12 +153,9 @@ describe("a channel", function()
           math.randomseed(id)
           local results = {}
           _G.kept = setmetatable({}, { __gc = function() sent_log:send { id, results } end })
-          local attempts = setmetatable(
-            {},
-            {
-              __index = function(_, n) return channel:send(id * 1e6 + n, math.random(0, 2) * 1e-4) end,
-            }
-          )
+          local attempts = setmetatable({}, {
+            __index = function(_, n) return channel:send(id * 1e6 + n, math.random(0, 2) * 1e-4) end,
+          })
           table.move(attempts, 1, 400, 1, results)
         end
         local function receiver(id)

@@ -19,12 +19,9 @@ describe("a sandbox", function()
   local function run(source, ...) return pool:submit(load(source), ...) end
 
   it("leaves ordinary Lua, and what init loaded", function()
-    assert.same(
-      { "[1]", 2, "number", "1" },
-      {
-        run [[return require("dkjson").encode { 1 }, load "return 2"(), type(os.time()), ("%d"):format(1)]]:get(),
-      }
-    )
+    assert.same({ "[1]", 2, "number", "1" }, {
+      run [[return require("dkjson").encode { 1 }, load "return 2"(), type(os.time()), ("%d"):format(1)]]:get(),
+    })
     assert.is_number(pool:submit(function() return tidepool.now() end):get())
   end)
 
@@ -46,19 +43,16 @@ describe("a sandbox", function()
     contains(select(2, run "return load(string.dump(function() end), 'x', 'bt')":get()), "binary")
     contains(failure(run "setmetatable({}, { __gc = type })"), "__gc is not allowed")
     contains(failure(run "lent.setmetatable({}, { __gc = type })"), "__gc is not allowed")
-    assert.same(
-      { "string", "string" },
-      {
-        run(
-          [[
+    assert.same({ "string", "string" }, {
+      run(
+        [[
       local channel, shared = ...
       return type(getmetatable(channel)), type(getmetatable(shared))
     ]],
-          tidepool.channel(),
-          tidepool.share {}
-        ):get(),
-      }
-    )
+        tidepool.channel(),
+        tidepool.share {}
+      ):get(),
+    })
   end)
 
   it("makes no pools, traces or descriptors", function()

@@ -38,7 +38,8 @@ struct latency {
 #define POOL_COUNTS(X)                                                                             \
     X(workers)                                                                                     \
     X(idle)                                                                                        \
-    X(active) X(stuck) X(queued) X(scheduled) X(peak_workers) X(spawned) X(retired) X(submitted)   \
+    X(active)                                                                                      \
+    X(stuck) X(queued) X(scheduled) X(peak_workers) X(spawned) X(retired) X(submitted)             \
         X(completed) X(failed) X(cancelled) X(rejected)
 
 #define DECLARE_COUNT(name) uint64_t name;

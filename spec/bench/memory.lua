@@ -1,0 +1,105 @@
+-- What tidepool keeps resident.
+local measure = require "measure"
+local tidepool = require "tidepool"
+
+local function resident()
+  collectgarbage()
+  return measure.memory "VmRSS"
+end
+
+local function occupy(pool, count)
+  local arrived, gate = tidepool.channel(), tidepool.channel()
+  for _ = 1, count do
+    pool:submit(function() return arrived:send(true) and gate:receive() end)
+  end
+  for _ = 1, count do
+    arrived:receive()
+  end
+  return gate
+end
+
+local cases = {}
+
+-- Bytes, less what Lua counts for the futures.
+function cases.queued_task(count)
+  local pool <close> = tidepool.single()
+  local _ <close> = occupy(pool, 1)
+  local futures, task = {}, function(x) return x + 1 end
+  local before, lua_before = resident(), collectgarbage "count"
+  for i = 1, count do
+    futures[i] = pool:submit(task, i)
+  end
+  local grown = resident() - before - (collectgarbage "count" - lua_before)
+  return grown * 1024 / #futures
+end
+
+-- KiB.
+function cases.idle_worker(count)
+  local pool, before = tidepool.new { max_workers = count }, resident()
+  occupy(pool, count):close()
+  pool:wait_idle()
+  tidepool.sleep(0.2)
+  return (resident() - before) / count
+end
+
+-- The rest are MB.
+function cases.after_large_task()
+  local pool = tidepool.single()
+  pool:submit(type, 1):get()
+  local before = resident()
+  pool
+    :submit(function()
+      local kept = {}
+      while collectgarbage "count" < 500e3 do
+        kept[#kept + 1] = { ("x"):rep(#kept % 1000 == 0 and 1e5 or #kept % 3000) }
+      end
+    end)
+    :get()
+  tidepool.sleep(0.5)
+  return (resident() - before) / 1000
+end
+
+function cases.after_burst(count)
+  local pool, before = tidepool.new { max_workers = count, keep_alive = 0.1 }, resident()
+  occupy(pool, count):close()
+  repeat
+    tidepool.sleep(0.2)
+  until pool:stats().workers == 0
+  tidepool.sleep(0.3)
+  return (resident() - before) / 1000
+end
+
+function cases.shared_readers()
+  local rows = {}
+  for i = 1, 100000 do
+    rows[i] = { id = i, name = ("%040d"):format(i) }
+  end
+  local shared, pool, futures = tidepool.share(rows), tidepool.new { max_workers = 16 }, {}
+  local before = resident()
+  for i = 1, 1000 do
+    futures[i] = pool:submit(function(first)
+      local sum = 0
+      for row = first, #shared, 50 do
+        sum = sum + #shared[row].name
+      end
+      return sum
+    end, i % 50 + 1)
+  end
+  for _, sum in ipairs(tidepool.all(futures)) do
+    assert(sum == 80000)
+  end
+  assert(pool:stats().peak_workers == 16 and #rows > 0)
+  return (measure.memory "VmHWM" - before) / 1000
+end
+
+-- Milliseconds of processor time in one second.
+function cases.idle_cpu()
+  local pool = tidepool.new { max_workers = 16 }
+  occupy(pool, 16):close()
+  tidepool.sleep(0.2)
+  local before = os.clock()
+  tidepool.sleep(1)
+  return pool:stats().idle == 16 and (os.clock() - before) * 1000
+end
+
+measure.main(cases, ...)

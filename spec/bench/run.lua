@@ -1,0 +1,167 @@
+-- `make bench`: every figure of docs/performance.md. An argument picks the rows that contain it.
+local measure = require "measure"
+
+local filter, build, stock_lua = ...
+
+local function ours(case) return build .. "/bin/tidepool spec/bench/speed.lua " .. case end
+local function memory(case) return build .. "/bin/tidepool spec/bench/memory.lua " .. case end
+local function peer(case) return stock_lua .. " spec/bench/peers.lua " .. case end
+local function native(case) return build .. "/spec/bench/native " .. case end
+local function pinned(command) return "taskset -c 0 " .. command end
+
+local function time(seconds)
+  if seconds >= 1e-3 then return ("%.3g ms"):format(seconds * 1e3) end
+  return seconds >= 1e-6 and ("%.3g µs"):format(seconds * 1e6) or ("%.0f ns"):format(seconds * 1e9)
+end
+
+local function verdict(relation, target, met)
+  return target and ("%s %g%s"):format(relation, target, met and "" or ", **missed**") or "none"
+end
+
+local function row(name, ...)
+  print("| " .. table.concat({ name, ... }, " | ") .. " |")
+  io.stdout:flush()
+end
+
+-- How many times as fast as the best of the others.
+local function faster(name, target, ...)
+  if not name:find(filter, 1, true) then return end
+  local times = measure.medians { ... }
+  local other = math.min(table.unpack(times, 2))
+  local ratio = other / times[1]
+  row(
+    name,
+    time(times[1]),
+    time(other),
+    ("%.3g× the speed"):format(ratio),
+    verdict("≥", target, ratio >= (target or 0))
+  )
+end
+
+-- How many times as long as the other; `scale` divides our figure first.
+local function costs(name, target, command, other, options)
+  if not name:find(filter, 1, true) then return end
+  options = options or {}
+  local figures = measure.medians({ command, other }, options.rounds)
+  local show, ratio = options.show or time, figures[1] / figures[2] / (options.scale or 1)
+  row(
+    name,
+    show(figures[1]),
+    show(figures[2]),
+    ("%.3g× the cost"):format(ratio),
+    verdict("≤", target, ratio <= (target or ratio))
+  )
+end
+
+local function keeps(name, target, unit, command)
+  if not name:find(filter, 1, true) then return end
+  local figure = measure.medians({ command }, 3)[1]
+  row(name, ("%.3g %s"):format(figure, unit), "", "", verdict("≤", target, figure <= target))
+end
+
+local function megabytes(kibibytes) return ("%.1f MB"):format(kibibytes / 1000) end
+
+row("work", "tidepool", "beside", "ratio", "target")
+row("---", "---", "---", "---", "---")
+
+local tiny, luv_tiny = ours "tiny 200000 2", peer "luv_tiny 200000"
+local round_trip, luv_round_trip = ours "round_trip 20000", peer "luv_round_trip 20000"
+local new_states, c_tasks = native "new_states 400", native "tidepool_tasks 1000000"
+local channel, glib_queue = ours "channel_round_trip 30000", native "glib_round_trip 30000"
+
+faster("tiny tasks, a future each; luv", 2, tiny, luv_tiny)
+faster("tiny tasks by `map`; luv", 4, ours "map 200000", luv_tiny)
+faster("submit and wait; luv", 10, round_trip, luv_round_trip)
+costs("fresh states; `reuse_state`", 1.3, tiny, ours "tiny 200000 2 reuse")
+faster("three modules by `init`; new states", 200, ours "modules_by_init 50000", new_states)
+faster("three modules as upvalues; new states", 3, ours "modules_by_upvalue 2000", new_states)
+faster(
+  "100,000 records there and back; cjson",
+  3,
+  ours "records 100000 1",
+  peer "cjson_records 100000"
+)
+faster("arithmetic; serial `lua5.4`", 2, ours "heavy arithmetic", peer "serial arithmetic")
+faster("table-heavy work; serial `lua5.4`", 2, ours "heavy tables", peer "serial tables")
+faster(
+  "empty C tasks; libuv or GThreadPool",
+  1.25,
+  c_tasks,
+  native "libuv_tasks 1000000",
+  native "glib_tasks 1000000"
+)
+faster("empty C tasks; oneTBB", nil, c_tasks, build .. "/spec/bench/tbb 1000000")
+costs(
+  "1,000 sleepers, cold; `pthread_create`",
+  1.25,
+  ours "sleepers 1000",
+  native "bare_sleepers 1000"
+)
+faster("channel round trip; GAsyncQueue", 2, channel, glib_queue)
+faster(
+  "channel stream; GAsyncQueue",
+  nil,
+  ours "channel_stream 1000000",
+  native "glib_stream 1000000"
+)
+costs("with a timeout; without", 1.05, ours "heavy arithmetic 100", ours "heavy arithmetic")
+costs("cancelling a loop; a bare signal", 3, ours "cancel 3000", native "signal_round_trip 3000")
+costs("shared lookup by word; plain", 4, ours "lookup words shared", ours "lookup words plain")
+costs("shared lookup by index; plain", 4, ours "lookup list shared", ours "lookup list plain")
+
+costs(
+  "growth: `imap` of 10 million; 1 million",
+  1.2,
+  ours "imap 10000000",
+  ours "imap 1000000",
+  { rounds = 3 }
+)
+costs(
+  "growth: its peak memory; 1 million",
+  1.05,
+  ours "imap_peak 10000000",
+  ours "imap_peak 1000000",
+  { rounds = 1, show = megabytes }
+)
+costs("growth: 1,000,000 queued; 100,000", 1.5, ours "queued 1000000", ours "queued 100000")
+costs(
+  "growth: 1,000,000 timers; 100,000",
+  1.5,
+  ours "timers 1000000",
+  ours "timers 100000",
+  { rounds = 3 }
+)
+costs("growth: 64 workers; 2", 1.5, ours "tiny 200000 64", tiny)
+costs("growth: 8 submitters; 1", 1.5, ours "submitters 200000 8", ours "submitters 200000 1")
+costs(
+  "growth: 100,000 records; 10,000, per byte",
+  1.5,
+  ours "records 100000 2",
+  ours "records 10000 20",
+  { scale = 10 }
+)
+costs(
+  "growth: `all` of 1,000,000; 100,000",
+  1.5,
+  ours "combinator 1000000",
+  ours "combinator 100000",
+  { rounds = 3 }
+)
+
+faster("one core: tiny tasks; luv", nil, pinned(tiny), pinned(luv_tiny))
+faster("one core: submit and wait; luv", nil, pinned(round_trip), pinned(luv_round_trip))
+faster("one core: channel round trip; GAsyncQueue", nil, pinned(channel), pinned(glib_queue))
+costs("one core: 64 workers; 2", 1.5, pinned(ours "tiny 200000 64"), pinned(tiny))
+costs(
+  "one core: 8 submitters; 1",
+  1.5,
+  pinned(ours "submitters 200000 8"),
+  pinned(ours "submitters 200000 1")
+)
+
+keeps("memory: a queued tiny task", 256, "bytes", memory "queued_task 500000")
+keeps("memory: an idle worker", 160, "KiB", memory "idle_worker 200")
+keeps("memory: left after a 500 MB task", 10, "MB", memory "after_large_task")
+keeps("memory: left after 1,000 workers", 10, "MB", memory "after_burst 1000")
+keeps("memory: 1,000 readers of a 20 MB shared table", 10, "MB", memory "shared_readers")
+keeps("processor time of an idle pool in a second", 1, "ms", memory "idle_cpu")

@@ -1,0 +1,242 @@
+-- tidepool's side of each comparison. Each case gives seconds for one unit of work.
+local measure = require "measure"
+local tidepool = require "tidepool"
+local work = require "work"
+local now = tidepool.now
+
+local function increment(x) return x + 1 end
+
+local function submit_all(pool, count, task)
+  local futures, sum = {}, 0
+  for i = 1, count do
+    futures[i] = pool:submit(task, i)
+  end
+  for i = 1, count do
+    sum = sum + futures[i]:get()
+  end
+  assert(sum == count * (count + 3) // 2)
+end
+
+local function timed(count, body, ...)
+  local began = now()
+  body(...)
+  return (now() - began) / count
+end
+
+local function median(samples)
+  table.sort(samples)
+  return samples[#samples // 2]
+end
+
+local cases = {}
+
+function cases.tiny(count, workers, reuse)
+  local pool = tidepool.new { max_workers = workers, reuse_state = reuse == "reuse" }
+  return timed(count, submit_all, pool, count, increment)
+end
+
+function cases.map(count)
+  local pool, items = tidepool.new { max_workers = 2 }, {}
+  for i = 1, count do
+    items[i] = i
+  end
+  local began = now()
+  local results = pool:map(increment, items)
+  local time = now() - began
+  for i = 1, count do
+    assert(results[i] == i + 1)
+  end
+  return time / count
+end
+
+function cases.round_trip(count)
+  local pool = tidepool.new { max_workers = 2 }
+  return timed(count, function()
+    for i = 1, count do
+      assert(pool:submit(increment, i):get() == i + 1)
+    end
+  end)
+end
+
+function cases.modules_by_init(count)
+  local pool = tidepool.new { max_workers = 2, init = load(work.MODULES) }
+  return timed(count, submit_all, pool, count, function(x) return require "pl.List" and x + 1 end)
+end
+
+function cases.modules_by_upvalue(count)
+  local pool, json, List, stringx = tidepool.new { max_workers = 2 }, load(work.MODULES)()
+  return timed(
+    count,
+    submit_all,
+    pool,
+    count,
+    function(x) return json and List and stringx and x + 1 end
+  )
+end
+
+function cases.records(count, repeats)
+  local pool, records, back = tidepool.new { max_workers = 2 }, work.records(count), nil
+  local time = timed(repeats, function()
+    for _ = 1, repeats do
+      back = pool:submit(function(list) return list end, records):get()
+    end
+  end)
+  work.check_records(back, count)
+  return time
+end
+
+function cases.heavy(kind, timeout)
+  local pool, futures = tidepool.new { max_workers = 2, timeout = timeout }, {}
+  return timed(1, function()
+    for i = 1, work.HEAVY_TASKS do
+      futures[i] = pool:submit(load(work.heavy[kind][1]))
+    end
+    for _, answer in ipairs(tidepool.all(futures)) do
+      assert(answer == work.heavy[kind][2])
+    end
+  end)
+end
+
+function cases.sleepers(count)
+  local pool, futures = tidepool.new { max_workers = count }, {}
+  return timed(1, function()
+    for i = 1, count do
+      futures[i] = pool:submit(tidepool.sleep, 0.1)
+    end
+    tidepool.all(futures)
+  end)
+end
+
+function cases.cancel(count)
+  local pool, started, samples = tidepool.single(), tidepool.channel(), {}
+  local function spin()
+    started:send(true)
+    repeat
+    until false
+  end
+  for i = 1, count do
+    local future = pool:submit(spin)
+    started:receive()
+    samples[i] = timed(1, function() assert(future:cancel() and future:wait()) end)
+  end
+  return median(samples)
+end
+
+function cases.channel_round_trip(count)
+  local there, back = tidepool.channel(), tidepool.channel()
+  local pool <close> = tidepool.single()
+  pool:submit(function()
+    for value in there:each() do
+      back:send(value + 1)
+    end
+  end)
+  local _ <close> = there
+  return timed(count, function()
+    for i = 1, count do
+      there:send(i)
+      assert(back:receive() == i + 1)
+    end
+  end)
+end
+
+function cases.channel_stream(count)
+  local channel, sum = tidepool.channel(), 0
+  return timed(count, function()
+    tidepool.single():submit(function()
+      local _ <close> = channel
+      for i = 1, count do
+        channel:send(i)
+      end
+    end)
+    for value in channel:each() do
+      sum = sum + value
+    end
+    assert(sum == count * (count + 1) // 2)
+  end)
+end
+
+function cases.imap(count)
+  local pool, item, sum = tidepool.new { max_workers = 2 }, 0, 0
+  return timed(count, function()
+    for _, _, value in
+      pool:imap(increment, function()
+        item = item + 1
+        return item <= count and item or nil
+      end)
+    do
+      sum = sum + value
+    end
+    assert(sum == count * (count + 3) // 2)
+  end)
+end
+
+function cases.imap_peak(count) return cases.imap(count) and measure.memory "VmHWM" end
+
+-- About 20 MB either way: words with their counts, or a list of numbers.
+function cases.lookup(keyed, form)
+  local size, plain, keys = keyed == "words" and 300000 or 1300000, {}, {}
+  math.randomseed(1)
+  for i = 1, size do
+    plain[keyed == "words" and "word" .. i or i] = i
+  end
+  for i = 1, 1000000 do
+    keys[i] = keyed == "words" and "word" .. math.random(size) or math.random(size)
+  end
+  local source = form == "shared" and tidepool.share(plain) or plain
+  return timed(#keys, function()
+    local sum = 0
+    for i = 1, #keys do
+      sum = sum + source[keys[i]]
+    end
+    assert(sum > #keys)
+  end)
+end
+
+function cases.queued(count)
+  local pool, gate = tidepool.new { max_workers = 2 }, tidepool.channel()
+  for _ = 1, 2 do
+    pool:submit(function() gate:receive() end)
+  end
+  return timed(count, function()
+    for i = 1, count do
+      pool:submit(increment, i)
+    end
+    gate:close()
+    pool:wait_idle()
+    assert(pool:stats().completed == count + 2)
+  end)
+end
+
+-- Processor time, since the delays themselves are not work.
+function cases.timers(count)
+  local pool, began = tidepool.new { max_workers = 2 }, os.clock()
+  local first_due = now() + count * 3e-6
+  math.randomseed(1)
+  for i = 1, count do
+    pool:after(math.max(0, first_due + math.random() * count * 1e-6 - now()), increment, i)
+  end
+  assert(pool:stats().scheduled > count * 0.9)
+  pool:close()
+  assert(pool:stats().completed == count)
+  return (os.clock() - began) / count
+end
+
+function cases.submitters(count, submitters)
+  local pool, outside, futures = tidepool.new { max_workers = 2 }, tidepool.fixed(submitters), {}
+  return timed(count, function()
+    for i = 1, submitters do
+      futures[i] = outside:submit(submit_all, pool, count // submitters, increment)
+    end
+    tidepool.all(futures)
+  end)
+end
+
+function cases.combinator(count)
+  local pool, futures = tidepool.new { max_workers = 2 }, {}
+  for i = 1, count do
+    futures[i] = pool:submit(increment, i)
+  end
+  return timed(count, function() assert(tidepool.all(futures)[count] == count + 1) end)
+end
+
+measure.main(cases, ...)
