@@ -16,6 +16,9 @@ LUA ?= lua5.4
 LUA_PC ?= lua5.4
 LUA_CFLAGS ?= $(shell pkg-config --cflags $(LUA_PC))
 LUA_LIBS ?= $(shell pkg-config --libs $(LUA_PC))
+# Lua runs about a tenth faster linked into the command, as it is into Debian's lua5.4.
+LUA_ARCHIVE ?= $(wildcard $(shell pkg-config --silence-errors --variable=libdir $(LUA_PC))/lib$(LUA_PC).a)
+WHOLE_LUA = -Wl,-E,--whole-archive $(LUA_ARCHIVE) -Wl,--no-whole-archive
 OBJCOPY ?= objcopy
 CFLAGS ?= -O2 -g
 
@@ -82,10 +85,9 @@ $(BUILD)/obj/built_ins.o: $(BUILD)/built_ins.c | $(AFTER_DEPS)
 	@mkdir -p $(@D)
 	$(COMPILE) -c $< -o $@
 
-# -E lets C modules find Lua in the command, should it be linked statically.
 $(HOST): $(HOST_OBJECTS) $(OBJECTS)
 	@mkdir -p $(@D)
-	$(LINK) -Wl,-E $^ $(LUA_LIBS) $(SYSTEM_LIBS) -o $@
+	$(LINK) $^ $(if $(LUA_ARCHIVE),$(WHOLE_LUA),$(LUA_LIBS)) $(SYSTEM_LIBS) -o $@
 
 # The interpreter brings Lua. nodelete keeps our code mapped under a signal handler or stuck worker.
 $(MODULE): $(filter-out $(BUILD)/obj/src/api/%,$(OBJECTS))

@@ -3,16 +3,16 @@
 local core = ...
 local open_items = core.import "items"
 
-local LEAST_WINDOW, MOST_WINDOW, WINDOW_PER_WORKER = 256, 1024, 4
+local DEFAULT_WINDOW = 512
 
----Never more than the pool can hold, so that a map does not overflow it by itself.
----@param pool tidepool.Pool
----@return number
-local function default_window(pool)
-  local options = pool:options()
-  local workers = options.max_workers == math.huge and MOST_WINDOW or options.max_workers --[[@as number]]
-  local window = math.max(LEAST_WINDOW, workers, math.min(workers * WINDOW_PER_WORKER, MOST_WINDOW))
-  return math.min(window, workers + options.queue_limit)
+---By default never more than the pool can hold, so that a map does not overflow it by itself.
+---@param view tidepool.ViewFields
+---@return number window
+---@return number workers
+local function window_of(view)
+  local workers, queue_limit = core.capacity(view.pool)
+  local ample = workers == math.huge and DEFAULT_WINDOW or math.max(DEFAULT_WINDOW, 2.0 * workers)
+  return view.settings.window or math.min(ample, 0.0 + workers + queue_limit), workers
 end
 
 ---@param view tidepool.ViewFields
@@ -42,7 +42,7 @@ local function start(view, fn, ordered, decider, items, state, control, closing)
   local item_at, total = open_items(items, state, control)
   local batch = core.batch(view.pool, fn, decider)
   local submit, take, request = batch.submit, batch.take, view.request
-  local window = view.settings.window or default_window(view.pool)
+  local window = window_of(view)
   local report, finish_report = open_progress(view, total)
   local pulled, done, given, exhausted, closed = 0, 0, 0, false, false
   local successes, values = {}, {} -- finished out of turn
@@ -130,10 +130,19 @@ end
 
 ---@param view tidepool.ViewFields
 ---@param fn function
----@param ... any the items
+---@param items any
+---@param ... any
 ---@return any[]
-function map.map(view, fn, ...)
-  local step, closer = start(view, fn, false, "failure", ...)
+function map.map(view, fn, items, ...)
+  if not view.settings.progress and not core.is_callable(items) then
+    local _, length = open_items(items)
+    local batch <close> = core.batch(view.pool, fn, "failure")
+    local results, index, err = batch:run(view.request, items, length, window_of(view))
+    if results then return results end
+    err.index = index
+    error(err)
+  end
+  local step, closer = start(view, fn, false, "failure", items, ...)
   local results = {}
   for index, ok, value in step, nil, nil, closer do
     if not ok then error(value) end

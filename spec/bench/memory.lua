@@ -20,17 +20,16 @@ end
 
 local cases = {}
 
--- Bytes, less what Lua counts for the futures.
+-- Bytes. The futures are dropped.
 function cases.queued_task(count)
   local pool <close> = tidepool.single()
   local _ <close> = occupy(pool, 1)
-  local futures, task = {}, function(x) return x + 1 end
-  local before, lua_before = resident(), collectgarbage "count"
+  local before, task = resident(), function(x) return x + 1 end
   for i = 1, count do
-    futures[i] = pool:submit(task, i)
+    pool:submit(task, i)
+    if i % 1000 == 0 then collectgarbage() end
   end
-  local grown = resident() - before - (collectgarbage "count" - lua_before)
-  return grown * 1024 / #futures
+  return (resident() - before) * 1024 / pool:stats().queued
 end
 
 -- KiB.
@@ -75,7 +74,8 @@ function cases.shared_readers()
     rows[i] = { id = i, name = ("%040d"):format(i) }
   end
   local shared, pool, futures = tidepool.share(rows), tidepool.new { max_workers = 16 }, {}
-  local before = resident()
+  local before, peak_reset = resident(), assert(io.open("/proc/self/clear_refs", "w"))
+  assert(peak_reset:write "5" and peak_reset:close())
   for i = 1, 1000 do
     futures[i] = pool:submit(function(first)
       local sum = 0

@@ -1,6 +1,7 @@
 /* The inside of the C API, which adapts the layers below to tidepool.h. */
 #pragma once
 
+#include "api/sheaf.h"
 #include "pool/domain.h"
 #include "state/recipe.h"
 #include "tidepool.h"
@@ -8,6 +9,7 @@
 struct tidepool_pool {
     struct pool *pool; /* owned */
     bool owns_domain;  /* false for one taken from a script */
+    struct sheaves sheaves;
 };
 
 /* What the API adds to a task. It lies right before the task, in a C task and a Lua task alike. */

@@ -44,14 +44,14 @@ tidepool_status tidepool_inbox_add(tidepool_inbox *inbox, tidepool_task *task)
 tidepool_task *tidepool_inbox_take(tidepool_inbox *inbox)
 {
     struct task *task;
-    bool taken = inbox && inbox_take(&inbox->inbox, 0, &task, &(int64_t){0}) == WAIT_DONE;
+    bool taken = inbox && inbox_take(&inbox->inbox, 0, 1, &task, &(int64_t){0}) == WAIT_DONE;
     return taken ? handle_of(task) : NULL;
 }
 
 void tidepool_inbox_destroy(tidepool_inbox *inbox)
 {
     if (inbox) {
-        inbox_destroy(&inbox->inbox);
+        inbox_destroy(&inbox->inbox, false);
         free(inbox);
     }
 }

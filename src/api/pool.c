@@ -148,6 +148,7 @@ tidepool_status tidepool_destroy(tidepool_pool *pool)
         while (pool_close(pool->pool) == WAIT_SIGNALLED) {
         }
     }
+    sheaves_close(&pool->sheaves);
     pool_disown(pool->pool);
     free(pool);
     return TIDEPOOL_OK;

@@ -10,6 +10,7 @@ struct c_task {
     struct task task;
     int (*function)(void *);
     void *argument;
+    struct sheaf *sheaf; /* NULL if it has an allocation of its own */
 };
 
 _Static_assert(offsetof(struct c_task, task) == sizeof(tidepool_task), "see task_of");
@@ -62,8 +63,13 @@ static enum outcome run_function(struct task *task, void **local)
 
 static void destroy(struct task *task)
 {
-    free(atomic_load_explicit(&handle_of(task)->message, memory_order_relaxed));
-    free(handle_of(task));
+    struct c_task *own = CONTAINER_OF(task, struct c_task, task);
+    if (own->sheaf) {
+        sheaf_give_back(own->sheaf);
+        return;
+    }
+    free(atomic_load_explicit(&own->handle.message, memory_order_relaxed));
+    free(own);
 }
 
 tidepool_status tidepool_submit(tidepool_pool *pool, int (*function)(void *), void *argument,
@@ -77,11 +83,17 @@ tidepool_status tidepool_submit(tidepool_pool *pool, int (*function)(void *), vo
     if (!pool || !function) {
         return invalid("pool or function is NULL");
     }
-    struct c_task *own = malloc(sizeof *own);
+    if (pool_inherited(pool->pool)) {
+        return refused(REFUSED_INHERITED);
+    }
+    struct sheaf *sheaf = NULL;
+    struct c_task *own =
+        task || options ? malloc(sizeof *own) : sheaves_take(&pool->sheaves, sizeof *own, &sheaf);
     if (!own) {
         return refused(REFUSED_NO_MEMORY);
     }
     own->handle = (tidepool_task){0};
+    own->sheaf = sheaf;
     own->function = function;
     own->argument = argument;
     task_init(&own->task, &kind);

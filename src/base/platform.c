@@ -158,6 +158,11 @@ void *platform_remap(void *pages, size_t old_size, size_t new_size)
 #endif
 }
 
+void platform_prefault(void *pages, size_t size)
+{
+    madvise(pages, size, MADV_POPULATE_WRITE);
+}
+
 void platform_unmap(void *pages, size_t size)
 {
     munmap(pages, size);

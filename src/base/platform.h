@@ -42,6 +42,7 @@ uint64_t platform_entropy(void);
 /* Zeroed pages, or NULL. */
 void *platform_map(size_t size);
 void *platform_remap(void *pages, size_t old_size, size_t new_size);
+void platform_prefault(void *pages, size_t size); /* cheaper than touching them one by one */
 void platform_unmap(void *pages, size_t size);
 
 /* False when an address-space limit leaves less than `size` bytes. */

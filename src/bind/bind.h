@@ -52,6 +52,7 @@ struct pool *check_pool(lua_State *L, int index);
 /* settings.c */
 int core_create(lua_State *L);
 int core_configure(lua_State *L);
+int core_capacity(lua_State *L);
 int core_request(lua_State *L);
 int pool_options(lua_State *L);
 const struct task_request *to_request(lua_State *L, int index);

@@ -7,6 +7,7 @@
 #include "value/paths.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <stdlib.h>
 
 struct collector {
@@ -29,8 +30,7 @@ static void let_go(struct collector *collector)
 static void destroy(void *object)
 {
     struct collector *collector = object;
-    inbox_clear(&collector->inbox, collector->routine != NULL);
-    inbox_destroy(&collector->inbox);
+    inbox_destroy(&collector->inbox, collector->routine != NULL);
     let_go(collector);
     routine_release(collector->routine);
     if (collector->pool) {
@@ -53,14 +53,14 @@ static struct collector *push_collector(lua_State *L, const struct handle_type *
 }
 
 /* Pushes the tag and holds the job. False if the deadline came first. */
-static bool take(lua_State *L, struct collector *collector, int64_t deadline)
+static bool take(lua_State *L, struct collector *collector, int64_t deadline, size_t batch)
 {
     struct task *task;
     int64_t tag;
     enum wait_result result;
     let_go(collector);
     do {
-        result = inbox_take(&collector->inbox, deadline, &task, &tag);
+        result = inbox_take(&collector->inbox, deadline, batch, &task, &tag);
     } while (wait_goes_on(L, result, NULL));
     if (result != WAIT_DONE) {
         return false;
@@ -101,7 +101,7 @@ static int inbox_method_add(lua_State *L)
 static int inbox_method_take(lua_State *L)
 {
     struct collector *collector = handle_check(L, 1, &inbox_type);
-    bool taken = take(L, collector, lua_tointeger(L, 2));
+    bool taken = take(L, collector, lua_tointeger(L, 2), 1);
     let_go(collector);
     return taken;
 }
@@ -144,10 +144,10 @@ static int pack_item(lua_State *L)
     return 0;
 }
 
-/* (request, index, item) Returns nothing, or the error of an item that was not accepted. */
-static int batch_method_submit(lua_State *L)
+/* Pops the item. False, with an error pushed, if it alone was not accepted. */
+static bool submit_item(lua_State *L, struct collector *batch, const struct task_request *request,
+                        lua_Integer index)
 {
-    struct collector *batch = handle_check(L, 1, &batch_type);
     let_go(batch);
     struct job *job = batch->held = job_create();
     if (!job) {
@@ -159,35 +159,81 @@ static int batch_method_submit(lua_State *L)
     job->paths = batch->routine->paths;
     task_mark_read(&job->task); /* the map answers for its items */
 
-    lua_pushcfunction(L, pack_item);
-    lua_pushlightuserdata(L, batch);
-    lua_pushvalue(L, 4);
-    if (lua_pcall(L, 2, 0, 0) != LUA_OK) {
-        return error_kind(L, -1) == OUTCOME_TRANSFER ? 1 : lua_error(L);
+    if (!parcel_pack_simple(L, 1, &job->input, false)) {
+        lua_pushcfunction(L, pack_item);
+        lua_pushlightuserdata(L, batch);
+        lua_rotate(L, -3, -1);
+        if (lua_pcall(L, 2, 0, 0) != LUA_OK) {
+            return error_kind(L, -1) == OUTCOME_TRANSFER ? false : lua_error(L);
+        }
     }
-    if (!inbox_add(&batch->inbox, &job->task, lua_tointeger(L, 3))) {
+    if (!inbox_add(&batch->inbox, &job->task, index)) {
         error_raise_memory(L);
     }
-    enum admission admission = submit_job(L, batch->pool, job, to_request(L, 2));
+    enum admission admission = submit_job(L, batch->pool, job, request);
     if (admission == ADMITTED) {
         let_go(batch);
-        return 0;
+        return true;
     }
     inbox_retract(&batch->inbox, &job->task);
     push_refusal(L, batch->pool, admission);
-    return admission == REFUSED_FULL ? 1 : lua_error(L);
+    return admission == REFUSED_FULL ? false : lua_error(L);
+}
+
+/* (request, index, item) Returns nothing, or the error of an item that was not accepted. */
+static int batch_method_submit(lua_State *L)
+{
+    lua_settop(L, 4);
+    return !submit_item(L, handle_check(L, 1, &batch_type), to_request(L, 2), lua_tointeger(L, 3));
 }
 
 /* (wait) Returns an index, whether it succeeded, and its result or error; or nothing. */
 static int batch_method_take(lua_State *L)
 {
     struct collector *batch = handle_check(L, 1, &batch_type);
-    if (!take(L, batch, lua_toboolean(L, 2) ? FOREVER : 0)) {
+    if (!take(L, batch, lua_toboolean(L, 2) ? FOREVER : 0, 1)) {
         return 0;
     }
     int count = 1 + push_outcome(L, batch->held);
     let_go(batch);
     return count;
+}
+
+/* (request, list, length, window, workers) A whole plain map, which nobody watches as it goes.
+ * Returns the results, or nil, the index that failed and its error. */
+static int batch_method_run(lua_State *L)
+{
+    enum { LIST = 3, RESULTS = 7 };
+    struct collector *batch = handle_check(L, 1, &batch_type);
+    lua_Integer length = lua_tointeger(L, 4);
+    lua_Number window = lua_tonumber(L, 5);
+    lua_Number workers = lua_tonumber(L, 6);
+    lua_settop(L, RESULTS - 1);
+    lua_createtable(L, length < INT_MAX ? (int)length : 0, 0);
+    for (lua_Integer submitted = 0, done = 0; done < length; done++) {
+        while (submitted < length && (lua_Number)(submitted - done) < window) {
+            lua_geti(L, LIST, ++submitted);
+            if (!submit_item(L, batch, to_request(L, 2), submitted)) {
+                lua_pushnil(L);
+                lua_pushinteger(L, submitted);
+                lua_rotate(L, -3, -1);
+                return 3;
+            }
+        }
+        /* Sleeping until the queue is half empty leaves the processors to the workers. */
+        lua_Number queued = (lua_Number)(submitted - done) - workers;
+        take(L, batch, FOREVER, queued > 2 ? (size_t)(queued / 2) : 1);
+        push_outcome(L, batch->held);
+        if (!lua_toboolean(L, -2)) {
+            lua_copy(L, -3, -2);
+            lua_pushnil(L);
+            lua_replace(L, -4);
+            return 3;
+        }
+        lua_rawseti(L, RESULTS, lua_tointeger(L, -3));
+        lua_settop(L, RESULTS);
+    }
+    return 1;
 }
 
 static const struct handle_type inbox_type = {
@@ -204,6 +250,8 @@ static const struct handle_type batch_type = {
     .name = "tidepool.batch",
     .methods = (const luaL_Reg[]){{"submit", batch_method_submit},
                                   {"take", batch_method_take},
+                                  {"run", batch_method_run},
                                   {"close", method_close},
                                   {NULL, NULL}},
+    .metamethods = (const luaL_Reg[]){{"__close", method_close}, {NULL, NULL}},
     .release = destroy};

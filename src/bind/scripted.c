@@ -80,6 +80,7 @@ static void push_core(lua_State *L)
                                          {"has_terminal", core_has_terminal},
                                          {"create", core_create},
                                          {"configure", core_configure},
+                                         {"capacity", core_capacity},
                                          {"request", core_request},
                                          {"submit", core_submit},
                                          {"after", core_after},

@@ -173,13 +173,26 @@ const struct task_request *to_request(lua_State *L, int index)
     return lua_touserdata(L, index);
 }
 
-static void write_count(lua_State *L, const char *name, size_t count)
+static void push_count(lua_State *L, size_t count)
 {
     if (count == UNLIMITED) {
         lua_pushnumber(L, HUGE_VAL);
     } else {
         lua_pushinteger(L, (lua_Integer)count);
     }
+}
+
+int core_capacity(lua_State *L)
+{
+    struct limits limits = pool_settings(check_pool(L, 1)).limits;
+    push_count(L, limits.max_workers);
+    push_count(L, limits.queue_limit);
+    return 2;
+}
+
+static void write_count(lua_State *L, const char *name, size_t count)
+{
+    push_count(L, count);
     lua_setfield(L, -2, name);
 }
 

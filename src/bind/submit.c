@@ -67,7 +67,11 @@ static int submit(lua_State *L, const struct task_request *request, int function
     }
     lua_insert(L, function);
     job->paths = blob_retain(paths_current(L));
-    pack_for_task(L, pool, count, "argument", &job->input, &job->origin);
+    if (parcel_pack_simple(L, count, &job->input, true)) {
+        job->origin = blob_retain(parcel_leading_code(&job->input));
+    } else {
+        pack_for_task(L, pool, count, "argument", &job->input, &job->origin);
+    }
     enum admission admission = submit_job(L, pool, job, request);
     if (admission != ADMITTED) {
         handle_drop(future);

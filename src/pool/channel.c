@@ -18,7 +18,7 @@ struct channel {
     unsigned generation;
     size_t capacity;
 
-    pthread_mutex_t lock; /* guards the rest */
+    struct lock lock; /* guards the rest */
     struct list messages;
     size_t length;
     struct list offers;    /* non-empty only while there is no room */
@@ -32,10 +32,8 @@ struct channel *channel_create(size_t capacity)
 {
     struct channel *channel = malloc(sizeof *channel);
     if (channel) {
-        *channel = (struct channel){.references = 1,
-                                    .generation = process_generation(),
-                                    .capacity = capacity,
-                                    .lock = PTHREAD_MUTEX_INITIALIZER};
+        *channel = (struct channel){
+            .references = 1, .generation = process_generation(), .capacity = capacity};
         list_init(&channel->messages);
         list_init(&channel->offers);
         list_init(&channel->listeners);
@@ -63,7 +61,6 @@ void channel_release(struct channel *channel)
     if (channel->error) {
         list_append(gathering, &channel->error->link);
     }
-    pthread_mutex_destroy(&channel->lock);
     free(channel);
     if (gathering == &dead) {
         for (struct list *link; (link = list_pop(&dead));) {

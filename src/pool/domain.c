@@ -20,8 +20,8 @@ struct domain {
     struct pool_environment environment;
     struct list link; /* in `undissolved`, under LOCK_UNREAD */
 
-    pthread_mutex_t lock; /* guards the rest */
-    struct list members;  /* by pool number */
+    struct lock lock;    /* guards the rest */
+    struct list members; /* by pool number */
     bool keeps_history;
     bool aborted;
 };
@@ -77,8 +77,7 @@ struct domain *domain_create(void)
     if (!domain) {
         return NULL;
     }
-    *domain = (struct domain){
-        .references = 1, .generation = process_generation(), .lock = PTHREAD_MUTEX_INITIALIZER};
+    *domain = (struct domain){.references = 1, .generation = process_generation()};
     list_init(&domain->members);
     pthread_once(&registered, register_exit_report);
     process_lock(LOCK_UNREAD);
@@ -96,7 +95,6 @@ struct domain *domain_retain(struct domain *domain)
 void domain_release(struct domain *domain)
 {
     if (refcount_drop(&domain->references) && !domain_inherited(domain)) {
-        pthread_mutex_destroy(&domain->lock);
         free(domain);
     }
 }

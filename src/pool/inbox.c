@@ -7,7 +7,9 @@
 
 struct slip {
     struct watcher watcher;
-    struct list link;
+    struct list link; /* in one of the owner's lists */
+    struct list news; /* under the lock, as is `finished` */
+    bool finished;
     struct inbox *inbox;
     struct task *task;
     int64_t tag;
@@ -15,13 +17,11 @@ struct slip {
 
 void inbox_init(struct inbox *inbox, enum decider decider)
 {
-    *inbox = (struct inbox){.generation = process_generation(),
-                            .decider = decider,
-                            .lock = PTHREAD_MUTEX_INITIALIZER,
-                            .flag = -1};
+    *inbox = (struct inbox){.generation = process_generation(), .decider = decider, .flag = -1};
     list_init(&inbox->candidates);
     list_init(&inbox->pending);
-    list_init(&inbox->finished);
+    list_init(&inbox->ready);
+    list_init(&inbox->news);
 }
 
 static bool decides(const struct inbox *inbox, const struct task *task)
@@ -30,27 +30,35 @@ static bool decides(const struct inbox *inbox, const struct task *task)
            (task_status(task) == TASK_DONE ? DECIDED_BY_SUCCESS : DECIDED_BY_FAILURE);
 }
 
+static void set_flag(struct inbox *inbox, bool raised)
+{
+    if (inbox->flag >= 0 && inbox->raised != raised) {
+        inbox->raised = raised;
+        (raised ? platform_flag_raise : platform_flag_lower)(inbox->flag);
+    }
+}
+
 static void notify(struct watcher *watcher, struct task *task)
 {
     struct slip *slip = CONTAINER_OF(watcher, struct slip, watcher);
     struct inbox *inbox = slip->inbox;
-    bool finished = task_finished(task);
     lock_acquire(&inbox->lock);
-    if (finished && inbox->flag >= 0 && list_empty(&inbox->finished)) {
-        platform_flag_raise(inbox->flag);
+    list_remove(&slip->news);
+    list_append(&inbox->news, &slip->news);
+    slip->finished = task_finished(task);
+    if (slip->finished) {
+        set_flag(inbox, true);
     }
-    list_remove(&slip->link);
-    list_append(finished ? &inbox->finished : &inbox->candidates, &slip->link);
-    if (inbox->helped && inbox->helped != slip && finished && decides(inbox, task)) {
+    if (inbox->helped && inbox->helped != slip && slip->finished && decides(inbox, task)) {
         family_doom(inbox->helped->task);
         task->pool->has_doomed = true;
         inbox->helped = NULL;
     }
-    if (inbox->sleeper) {
+    if (inbox->sleeper && (task_status(task) != TASK_DONE || --inbox->awaited == 0)) {
         thread_wake(inbox->sleeper);
         inbox->sleeper = NULL;
     }
-    pthread_mutex_unlock(&inbox->lock); /* the wake-up goes out when the pool is unlocked */
+    lock_release_inner(&inbox->lock);
 }
 
 bool inbox_may_add(const struct inbox *inbox, const struct task *task)
@@ -67,12 +75,21 @@ bool inbox_add(struct inbox *inbox, struct task *task, int64_t tag)
     }
     *slip = (struct slip){.watcher.notify = notify, .inbox = inbox, .task = task, .tag = tag};
     task_retain(task);
-    inbox->count++;
-    lock_acquire(&inbox->lock);
+    list_init(&slip->news);
     list_append(&inbox->candidates, &slip->link);
-    lock_release(&inbox->lock);
     task_watch(task, &slip->watcher);
     return true;
+}
+
+/* With the lock. The flag stays up while there is anything to take. */
+static void read_news(struct inbox *inbox)
+{
+    for (struct list *link; (link = list_pop(&inbox->news));) {
+        struct slip *slip = CONTAINER_OF(link, struct slip, news);
+        list_remove(&slip->link);
+        list_append(slip->finished ? &inbox->ready : &inbox->candidates, &slip->link);
+    }
+    set_flag(inbox, !list_empty(&inbox->ready));
 }
 
 /* Lets go of the lock meanwhile. */
@@ -87,97 +104,94 @@ static void help_a_candidate(struct inbox *inbox)
     inbox->helped = NULL;
 }
 
-static struct slip *pop_finished(struct inbox *inbox)
+static enum wait_result await_news(struct inbox *inbox, int64_t deadline, size_t batch)
 {
-    struct list *link = list_pop(&inbox->finished);
-    if (link && inbox->flag >= 0 && list_empty(&inbox->finished)) {
-        platform_flag_lower(inbox->flag);
-    }
-    return link ? CONTAINER_OF(link, struct slip, link) : NULL;
-}
-
-enum wait_result inbox_take(struct inbox *inbox, int64_t deadline, struct task **task, int64_t *tag)
-{
-    if (process_inherited(inbox->generation)) {
-        return WAIT_INHERITED;
-    }
     enum wait_result result = WAIT_DONE;
     bool helps = deadline == FOREVER && thread_task();
-    struct slip *slip;
     lock_acquire(&inbox->lock);
-    while (!(slip = pop_finished(inbox)) && result == WAIT_DONE) {
+    for (read_news(inbox); list_empty(&inbox->ready) && result == WAIT_DONE; read_news(inbox)) {
         if (helps && !list_empty(&inbox->candidates)) {
             help_a_candidate(inbox);
             continue;
         }
         inbox->sleeper = thread_self();
+        inbox->awaited = batch;
         lock_release(&inbox->lock);
-        result = wait_for_wake(deadline);
+        result = batch > 1 ? wait_asleep(deadline) : wait_for_wake(deadline);
         lock_acquire(&inbox->lock);
         inbox->sleeper = NULL;
     }
     lock_release(&inbox->lock);
-    if (!slip) {
+    return result;
+}
+
+static void refresh(struct inbox *inbox)
+{
+    lock_acquire(&inbox->lock);
+    read_news(inbox);
+    lock_release(&inbox->lock);
+}
+
+static struct task *open_slip(struct slip *slip)
+{
+    struct task *task = slip->task;
+    list_remove(&slip->link);
+    free(slip);
+    return task;
+}
+
+enum wait_result inbox_take(struct inbox *inbox, int64_t deadline, size_t batch, struct task **task,
+                            int64_t *tag)
+{
+    if (process_inherited(inbox->generation)) {
+        return WAIT_INHERITED;
+    }
+    enum wait_result result = WAIT_TIMED_OUT;
+    if (list_empty(&inbox->ready) && deadline == 0) {
+        refresh(inbox);
+    } else if (list_empty(&inbox->ready)) {
+        result = await_news(inbox, deadline, batch);
+    }
+    if (list_empty(&inbox->ready) || result == WAIT_SIGNALLED) {
         return result;
     }
-    inbox->count--;
-    *task = slip->task;
+    struct slip *slip = CONTAINER_OF(inbox->ready.next, struct slip, link);
     *tag = slip->tag;
-    free(slip);
+    *task = open_slip(slip);
+    if (inbox->flag >= 0 && list_empty(&inbox->ready)) {
+        refresh(inbox);
+    }
     return WAIT_DONE;
 }
 
-/* The newest unfinished one first, or the pool would start each as we cancel the one before. */
-static struct slip *any_slip(struct inbox *inbox, bool *finished)
-{
-    lock_acquire(&inbox->lock);
-    struct list *list = list_empty(&inbox->candidates) ? &inbox->pending : &inbox->candidates;
-    *finished = list_empty(list);
-    struct slip *slip =
-        *finished ? pop_finished(inbox) : CONTAINER_OF(list->previous, struct slip, link);
-    lock_release(&inbox->lock);
-    return slip;
-}
-
-static void discard(struct inbox *inbox, struct slip *slip)
+static struct task *withdraw(struct inbox *inbox, struct slip *slip)
 {
     task_unwatch(slip->task, &slip->watcher);
     lock_acquire(&inbox->lock);
-    list_remove(&slip->link);
+    list_remove(&slip->news);
     lock_release(&inbox->lock);
+    return open_slip(slip);
 }
 
 void inbox_retract(struct inbox *inbox, struct task *task)
 {
-    struct slip *slip = CONTAINER_OF(task->watchers.next, struct slip, watcher.link);
-    discard(inbox, slip);
-    inbox->count--;
-    task_release(task);
-    free(slip);
+    task_release(withdraw(inbox, CONTAINER_OF(task->watchers.next, struct slip, watcher.link)));
 }
 
-void inbox_clear(struct inbox *inbox, bool cancel)
+void inbox_destroy(struct inbox *inbox, bool cancel)
 {
-    for (; inbox->count > 0 && !process_inherited(inbox->generation); inbox->count--) {
-        bool finished;
-        struct slip *slip = any_slip(inbox, &finished);
-        if (!finished) {
-            discard(inbox, slip);
+    list_splice(&inbox->pending, &inbox->candidates);
+    list_splice(&inbox->ready, &inbox->pending);
+    /* The newest first, or the pool would start each as we cancel the one before. */
+    while (!list_empty(&inbox->ready) && !process_inherited(inbox->generation)) {
+        struct task *task = withdraw(inbox, CONTAINER_OF(inbox->ready.previous, struct slip, link));
+        if (cancel && task->pool) {
+            task_cancel(task);
         }
-        if (cancel && slip->task->pool) {
-            task_cancel(slip->task);
-        }
-        task_release(slip->task);
-        free(slip);
+        task_release(task);
     }
-}
-
-void inbox_destroy(struct inbox *inbox)
-{
-    inbox_clear(inbox, false);
     if (inbox->flag >= 0) {
         close(inbox->flag);
-        inbox->flag = -1;
     }
 }
 
@@ -186,9 +200,7 @@ int inbox_descriptor(struct inbox *inbox)
     if (inbox->flag < 0 && !process_inherited(inbox->generation)) {
         lock_acquire(&inbox->lock);
         inbox->flag = platform_flag_open();
-        if (inbox->flag >= 0 && !list_empty(&inbox->finished)) {
-            platform_flag_raise(inbox->flag);
-        }
+        read_news(inbox);
         lock_release(&inbox->lock);
     }
     return inbox->flag;

@@ -9,22 +9,24 @@ enum decider { DECIDED_BY_NONE, DECIDED_BY_SUCCESS, DECIDED_BY_FAILURE };
 struct inbox {
     unsigned generation;
     enum decider decider;
-    size_t count; /* added and not yet taken */
+    struct list candidates; /* not known to have finished, and perhaps in a queue */
+    struct list pending;    /* the others not known to have finished */
+    struct list ready;
 
-    pthread_mutex_t lock;   /* guards the rest */
-    struct list candidates; /* unfinished, and perhaps in a queue */
-    struct list pending;    /* the other unfinished ones */
-    struct list finished;
+    char apart[CACHE_LINE];
+    struct lock lock; /* guards the rest */
+    struct list news; /* finished, or queued again */
+    size_t awaited;   /* how many more must succeed before `sleeper` is woken */
     struct slip *helped;
     struct thread *sleeper;
-    int flag; /* raised while `finished` is not empty; -1 until asked for */
+    int flag; /* raised while a finished task waits; -1 until asked for */
+    bool raised;
 };
 
 void inbox_init(struct inbox *inbox, enum decider decider);
 
-/* Lets go of every task in it, cancelling them if told to. It may be used again afterwards. */
-void inbox_clear(struct inbox *inbox, bool cancel);
-void inbox_destroy(struct inbox *inbox);
+/* Lets go of every task in it, cancelling them if told to. */
+void inbox_destroy(struct inbox *inbox, bool cancel);
 
 /* False if either is from before a fork, and the task could never arrive. */
 bool inbox_may_add(const struct inbox *inbox, const struct task *task);
@@ -35,8 +37,9 @@ bool inbox_add(struct inbox *inbox, struct task *task, int64_t tag);
 /* Undoes inbox_add for a task that its pool then refused. */
 void inbox_retract(struct inbox *inbox, struct task *task);
 
-/* With WAIT_DONE, the caller gets the reference to a finished task. The inbox is not empty. */
-enum wait_result inbox_take(struct inbox *inbox, int64_t deadline, struct task **task,
+/* With WAIT_DONE, the caller gets the reference to a finished task. Should it have to sleep, it
+ * sleeps until `batch` tasks have succeeded or one has not, which spares wake-ups. */
+enum wait_result inbox_take(struct inbox *inbox, int64_t deadline, size_t batch, struct task **task,
                             int64_t *tag);
 
 /* Readable while a finished task waits to be taken. -1 on failure. */

@@ -17,7 +17,7 @@
 #define STARVED_AFTER (2 * SECOND)
 
 /* One way only. */
-enum phase { POOL_OPEN, POOL_DRAINING, POOL_ABORTING, POOL_ENDED };
+enum phase { POOL_OPEN, POOL_DRAINING, POOL_ABORTING, POOL_SPENT, POOL_ENDED };
 
 struct worker {
     struct thread thread;
@@ -66,7 +66,10 @@ struct pool {
     _Alignas(CACHE_LINE) atomic_uint references;
     atomic_uint owners;
 
-    _Alignas(CACHE_LINE) pthread_mutex_t lock; /* guards the rest */
+    _Alignas(CACHE_LINE) struct list *_Atomic express; /* the newest task in it; see express.c */
+
+    _Alignas(CACHE_LINE) struct lock lock; /* guards the rest */
+    bool express_open;
     struct census census;
     size_t unfinished; /* scheduled, queued or running */
     struct queue queue;
@@ -92,6 +95,7 @@ struct pool {
     size_t threads; /* workers, also retired ones that have not ended, and the timer's */
     struct timer timer;
 
+    size_t ended_since_trim;
     size_t peak_workers;
     uint64_t spawned, retired, failed, cancelled, rejected;
     struct histogram waits, runs;
@@ -100,10 +104,31 @@ struct pool {
     struct census traced;
 };
 
-/* pool.c. Functions that take a pool or its task need the lock, unless they say otherwise. */
+/* Functions that take a pool or its task need the lock, unless they say otherwise. */
+
+/* express.c */
+bool express_push(struct pool *pool, struct task *task); /* without the lock */
+void express_absorb(struct pool *pool, bool close);
+void express_reopen(struct pool *pool);
+
+/* Any address that is no task's. */
+static inline struct list *express_closed(struct pool *pool)
+{
+    return &pool->running;
+}
+
+static inline void express_close(struct pool *pool)
+{
+    if (pool->express_open) {
+        express_absorb(pool, true);
+    }
+}
+
+/* pool.c */
 static inline void pool_lock(struct pool *pool)
 {
     lock_acquire(&pool->lock);
+    express_close(pool);
 }
 void pool_unlock(struct pool *pool);
 enum wait_result pool_observe(struct pool *pool, struct list *line,

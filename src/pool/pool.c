@@ -29,7 +29,6 @@ static void pool_free(struct pool *pool)
 {
     heap_free(&pool->queue.ranks);
     heap_free(&pool->timer.tasks);
-    pthread_mutex_destroy(&pool->lock);
     free(pool->name);
     free(pool);
 }
@@ -49,7 +48,6 @@ struct pool *pool_create(struct domain *domain, const char *name,
                           .environment = *domain_environment(domain),
                           .references = 1,
                           .owners = 1,
-                          .lock = PTHREAD_MUTEX_INITIALIZER,
                           .starves_at = FOREVER};
     struct list *lists[] = {&pool->running,   &pool->idle,      &pool->settled,
                             &pool->unstarted, &pool->observers, &pool->submitters,
@@ -58,6 +56,7 @@ struct pool *pool_create(struct domain *domain, const char *name,
         list_init(lists[i]);
     }
     queue_init(&pool->queue);
+    atomic_init(&pool->express, express_closed(pool));
     apply_settings(pool, settings);
     if (pool->environment.stack_size == 0) {
         pool->environment.stack_size = DEFAULT_STACK_SIZE;
@@ -218,12 +217,12 @@ static bool review(struct pool *pool)
 {
     bool ended = false;
     if (pool_is_spent(pool) && pool->phase != POOL_ENDED) {
-        workers_rouse(pool);
-        thread_wake(&pool->timer.thread);
-        if (pool->threads == 0) {
-            pool->phase = POOL_ENDED;
-            ended = true;
+        if (pool->phase != POOL_SPENT) {
+            workers_rouse(pool);
+            thread_wake(&pool->timer.thread);
         }
+        ended = pool->threads == 0;
+        pool->phase = ended ? POOL_ENDED : POOL_SPENT;
     }
     LIST_EACH(link, &pool->observers) {
         wake_if_satisfied(pool, link);
@@ -237,6 +236,7 @@ static bool review(struct pool *pool)
     if (tracing()) {
         trace_census(pool);
     }
+    express_reopen(pool);
     return ended;
 }
 

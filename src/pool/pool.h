@@ -25,6 +25,7 @@ struct pool_environment {
 
 /* Looks after what tasks keep on their worker. The layer that defines tasks embeds this. */
 struct keeper {
+    void (*idle)(void *local);  /* the worker has no task */
     void (*rest)(void *local);  /* the worker is about to sleep */
     void (*leave)(void *local); /* the worker has retired */
     void (*destroy)(struct keeper *keeper);
@@ -39,8 +40,9 @@ struct latency {
     X(workers)                                                                                     \
     X(idle)                                                                                        \
     X(active)                                                                                      \
-    X(stuck) X(queued) X(scheduled) X(peak_workers) X(spawned) X(retired) X(submitted)             \
-        X(completed) X(failed) X(cancelled) X(rejected)
+    X(stuck)                                                                                       \
+    X(queued) X(scheduled) X(peak_workers) X(spawned) X(retired) X(submitted) X(completed)         \
+        X(failed) X(cancelled) X(rejected)
 
 #define DECLARE_COUNT(name) uint64_t name;
 struct pool_stats {

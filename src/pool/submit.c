@@ -123,14 +123,8 @@ static enum admission ensure_worker(struct pool *pool, const struct task *task,
     return ADMITTED;
 }
 
-static void take_on(struct pool *pool, struct task *task, bool detach)
+static void take_on(struct pool *pool, struct task *task)
 {
-    task->pool = pool;
-    if (!detach) {
-        /* Nobody else can see the task yet. */
-        unsigned references = atomic_load_explicit(&task->references, memory_order_relaxed);
-        atomic_store_explicit(&task->references, references + 1, memory_order_relaxed);
-    }
     pool->submitted++;
     pool->unfinished++;
     if (task->plan) {
@@ -144,7 +138,6 @@ static void take_on(struct pool *pool, struct task *task, bool detach)
 static void overflow(struct pool *pool, struct task *task, int64_t now)
 {
     enum on_full on_full = pool->settings.limits.on_full;
-    task->since = now;
     if (on_full == ON_FULL_CALLER) {
         task_run_here(task);
     } else if (on_full == ON_FULL_DROP_OLDEST && pool->census.queued > 0) {
@@ -157,7 +150,7 @@ static void overflow(struct pool *pool, struct task *task, int64_t now)
     }
 }
 
-static enum admission admit(struct pool *pool, struct task *task, bool detach, int64_t now)
+static enum admission admit(struct pool *pool, struct task *task, int64_t now)
 {
     bool overflows = false;
     struct worker *first = NULL;
@@ -173,11 +166,10 @@ static enum admission admit(struct pool *pool, struct task *task, bool detach, i
         pool->rejected += admission < ADMISSION_STOPPED;
         return admission;
     }
-    take_on(pool, task, detach);
+    take_on(pool, task);
     struct task *parent = thread_task();
     bool orphaned = parent && !family_adopt(parent, task);
     if (first) {
-        task->since = now;
         worker_hand(first, task);
         if (orphaned) {
             task_stop(task, OUTCOME_CANCELLED);
@@ -196,6 +188,13 @@ static enum admission admit(struct pool *pool, struct task *task, bool detach, i
     return ADMITTED;
 }
 
+/* Nobody else can see the task before it is accepted, or after it is refused. */
+static void add_references(struct task *task, int count)
+{
+    unsigned references = atomic_load_explicit(&task->references, memory_order_relaxed);
+    atomic_store_explicit(&task->references, references + (unsigned)count, memory_order_relaxed);
+}
+
 enum admission pool_submit(struct pool *pool, struct task *task, const struct task_request *request,
                            bool detach)
 {
@@ -208,17 +207,29 @@ enum admission pool_submit(struct pool *pool, struct task *task, const struct ta
             return REFUSED_NO_MEMORY;
         }
     }
-    pool_retain(pool);
+    bool is_plain = !task->plan && !thread_task();
+    bool borrows_pool = is_plain && detach;
     int64_t now = clock_now();
+    task->since = now;
+    task->borrows_pool = borrows_pool;
+    task->pool = borrows_pool ? pool : pool_retain(pool);
+    add_references(task, !detach);
+    if (is_plain && express_push(pool, task)) {
+        return ADMITTED;
+    }
 
     pool_lock(pool);
-    enum admission admission = admit(pool, task, detach, now);
+    enum admission admission = admit(pool, task, now);
     pool_unlock(pool);
 
     if (admission != ADMITTED) {
-        pool_release(pool);
+        add_references(task, -!detach);
+        task->pool = NULL;
         free(task->plan);
         task->plan = NULL;
+    }
+    if (admission != ADMITTED && !borrows_pool) {
+        pool_release(pool);
     }
     return admission;
 }

@@ -26,7 +26,7 @@ void task_release(struct task *task)
     if (task_status(task) == TASK_FAILED) {
         unread_drop(task);
     }
-    struct pool *pool = task->pool;
+    struct pool *pool = task->borrows_pool ? NULL : task->pool;
     free(task->plan);
     task->kind->destroy(task);
     if (pool) {

@@ -106,7 +106,8 @@ struct task {
     atomic_bool in_family; /* it has, or had, a parent or subtasks */
 
     /* Under the pool's lock. */
-    bool timed; /* the timer keeps a place for it */
+    bool borrows_pool : 1; /* fixed; it is gone before its pool can be, and holds no reference */
+    bool timed : 1;        /* the timer keeps a place for it */
     uint32_t heap_index;
     struct list link; /* in the list for its status */
     struct list watchers;

@@ -10,7 +10,8 @@ enum {
     HEADROOM = 32 << 20,        /* address space that new threads leave to those that exist */
     PAUSE_ROUNDS = 48,
     YIELD_ROUNDS = 48,
-    LOCK_ROUNDS = 8,
+    LOCK_ROUNDS = 5,
+    FIRST_BACKOFF = 24,
     DEFERRED_WAKES = 8
 };
 
@@ -114,23 +115,50 @@ bool thread_spin(struct thread *self, int64_t deadline)
     return true;
 }
 
-void lock_acquire(pthread_mutex_t *lock)
+enum { LOCK_FREE, LOCK_HELD, LOCK_CONTENDED };
+
+static bool try_lock(struct lock *lock)
 {
-    /* Locks are held for well under the price of sleeping. */
-    for (int round = 0; pthread_mutex_trylock(lock) != 0; round++) {
-        if (round == LOCK_ROUNDS || !has_other_cores()) {
-            pthread_mutex_lock(lock);
-            return;
-        }
-        for (int i = 0; i < 2 << round; i++) {
+    unsigned expected = LOCK_FREE;
+    return atomic_compare_exchange_strong_explicit(&lock->word, &expected, LOCK_HELD,
+                                                   memory_order_acquire, memory_order_relaxed);
+}
+
+/* Locks are held for well under the price of sleeping. Backing off further each time lets the
+ * holder keep what the lock guards in its own cache. */
+static void contend(struct lock *lock)
+{
+    for (int round = 0; round < LOCK_ROUNDS && has_other_cores(); round++) {
+        for (int i = 0; i < FIRST_BACKOFF << round; i++) {
             platform_pause();
         }
+        if (atomic_load_explicit(&lock->word, memory_order_relaxed) == LOCK_FREE &&
+            try_lock(lock)) {
+            return;
+        }
+    }
+    while (atomic_exchange_explicit(&lock->word, LOCK_CONTENDED, memory_order_acquire)) {
+        platform_sleep(&lock->word, LOCK_CONTENDED, FOREVER);
     }
 }
 
-void lock_release(pthread_mutex_t *lock)
+void lock_acquire(struct lock *lock)
 {
-    pthread_mutex_unlock(lock);
+    if (!try_lock(lock)) {
+        contend(lock);
+    }
+}
+
+void lock_release_inner(struct lock *lock)
+{
+    if (atomic_exchange_explicit(&lock->word, LOCK_FREE, memory_order_release) == LOCK_CONTENDED) {
+        platform_wake(&lock->word);
+    }
+}
+
+void lock_release(struct lock *lock)
+{
+    lock_release_inner(lock);
     send_deferred_wakes();
 }
 

@@ -62,8 +62,15 @@ bool spin(struct spinner *spinner);
 /* Spins until woken, and leaves the wake-up for thread_park. False if none came. */
 bool thread_spin(struct thread *self, int64_t deadline);
 
-void lock_acquire(pthread_mutex_t *lock);
-void lock_release(pthread_mutex_t *lock);
+/* A mutex in one word, which shares a cache line with what it guards. Zeroed, it is free. */
+struct lock {
+    atomic_uint word;
+};
+void lock_acquire(struct lock *lock);
+void lock_release(struct lock *lock);
+
+/* For a lock taken inside another, whose release will send the wake-ups. */
+void lock_release_inner(struct lock *lock);
 
 /* Starts a joinable thread in which only faults and `interrupt_signal` are deliverable. */
 bool thread_start(void *(*body)(void *), void *argument, size_t stack_size, int interrupt_signal);

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 /* The thread's own data and a guard page come out of its stack. */
-enum { STACK_OVERHEAD = 64 << 10, THREAD_NAME_LENGTH = 15 };
+enum { STACK_OVERHEAD = 64 << 10, THREAD_NAME_LENGTH = 15, BURST = 64 };
 
 /* Counts the worker at once, so that the cap holds, and leaves its thread to pool_unlock. */
 struct worker *worker_reserve(struct pool *pool)
@@ -66,8 +66,14 @@ void worker_set_blocked(struct worker *worker, bool blocked)
 static struct task *take_next_or_idle(struct worker *worker, int64_t now)
 {
     struct pool *pool = worker->pool;
-    struct task *task =
-        policy_may_go_on(&pool->census, &pool->settings.limits) ? dispatch_next(pool) : NULL;
+    bool may_go_on = policy_may_go_on(&pool->census, &pool->settings.limits);
+    if (pool->express_open && pool->census.queued == 0) {
+        express_absorb(pool, false);
+    }
+    if (pool->census.queued == 0 || !may_go_on) {
+        express_close(pool);
+    }
+    struct task *task = may_go_on ? dispatch_next(pool) : NULL;
     if (task) {
         task_start(task, &worker->thread);
         return task;
@@ -87,7 +93,7 @@ static void work(struct worker *worker, struct task *task)
         attempt.task = task;
         attempt.began = attempt.ended;
         attempt_run(&attempt, &worker->local);
-        pool_lock(worker->pool);
+        lock_acquire(&worker->pool->lock); /* leaves the express lane open */
         attempt_conclude(&attempt);
         task = take_next_or_idle(worker, attempt.ended);
         pool_unlock(worker->pool);
@@ -130,6 +136,7 @@ static struct task *await_task(struct worker *worker)
 {
     struct spinner spinner = {.deadline = FOREVER};
     struct task *task;
+    worker->pool->keeper->idle(worker->local);
     while (!(task = take_handed(worker)) && spin(&spinner)) {
     }
     int64_t deadline;
@@ -159,7 +166,15 @@ void pool_thread_exit(struct pool *pool)
     /* Offered first, so that whoever sees the pool ended finds this thread to join. */
     struct remains previous = thread_offer_remains();
     pool->threads--;
+    /* malloc keeps what a burst of threads has freed, unless it is asked. */
+    bool trims = ++pool->ended_since_trim >= BURST && pool->ended_since_trim >= pool->threads;
+    if (trims) {
+        pool->ended_since_trim = 0;
+    }
     pool_unlock(pool_retain(pool));
+    if (trims) {
+        platform_trim_heap();
+    }
     pool_release(pool);
     thread_bury(previous);
 }

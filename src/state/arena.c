@@ -13,21 +13,31 @@
 enum {
     HUGE_FROM = 2 << 20, /* malloc would hold on to blocks like these after they are freed */
     SPARE_BYTES = 32 << 20,
-    TRIM_AFTER = 4 << 20
+    TRIM_AFTER = 4 << 20,
+    PIECE_SIZE = 4 << 10
 };
 
 struct large {
     struct list link;
     size_t size;
     bool pinned;
+    bool vacated; /* pinned, and freed by Lua since the last restore */
     _Alignas(GRAIN) char bytes[];
+};
+
+/* A stretch of live memory, and where the image keeps it. */
+struct piece {
+    char *live, *saved;
+    size_t size;
 };
 
 struct image {
     struct vacancies free;
     size_t used;
     size_t large_bytes;
-    char contents[];
+    bool backwards;
+    size_t count;
+    struct piece pieces[]; /* followed by their contents */
 };
 
 struct arena {
@@ -66,7 +76,7 @@ static struct large *large_of(void *block)
 static void *keep_large(struct arena *arena, struct large *large, size_t size)
 {
     large->size = size;
-    large->pinned = false;
+    large->pinned = large->vacated = false;
     list_append(&arena->large, &large->link);
     arena->large_bytes += size;
     if (arena->large_bytes > arena->large_peak) {
@@ -114,6 +124,7 @@ static void give_back(struct arena *arena, void *block, size_t size)
         return;
     }
     arena->large_bytes -= size;
+    large_of(block)->vacated = true;
     if (!large_of(block)->pinned) {
         list_remove(&large_of(block)->link);
         discard_large(large_of(block));
@@ -191,56 +202,98 @@ void *arena_allocate(void *opaque, void *block, size_t old_size, size_t new_size
     return new_size > 0 ? allocate_in_general(arena, NULL, 0, new_size) : NULL;
 }
 
-enum direction { MEASURE, SAVE, RESTORE };
+/* Where the next piece goes. Without an image, the pieces are only measured. */
+struct layout {
+    struct image *image;
+    char *contents;
+    size_t count, size;
+};
 
-static size_t copy_part(char *saved, char *live, size_t size, enum direction direction)
+static void save_stretch(struct layout *layout, char *live, size_t size)
 {
-    UNPOISON(live, direction == MEASURE ? 0 : size);
-    if (direction == SAVE) {
-        memcpy(saved, live, size);
-    } else if (direction == RESTORE) {
-        memcpy(live, saved, size);
+    /* Copying is fastest when both sides are alike within a cache line. */
+    layout->size += ((uintptr_t)live - layout->size) % CACHE_LINE;
+    for (size_t done = 0, part; done < size; done += part, layout->size += part, layout->count++) {
+        part = size - done < 2 * (size_t)PIECE_SIZE ? size - done : PIECE_SIZE;
+        if (layout->image) {
+            UNPOISON(live + done, part);
+            char *saved = memcpy(layout->contents + layout->size, live + done, part);
+            layout->image->pieces[layout->count] = (struct piece){live + done, saved, part};
+        }
     }
-    return size;
 }
 
-static inline size_t copy_image(struct arena *arena, struct list *large, enum direction direction)
+static void save_large(struct layout *layout, struct list *blocks)
 {
-    char *contents = direction == MEASURE ? NULL : arena->image->contents;
-    size_t size = 0;
-    for (size_t i = 0; i < arena->slabs.free.slab_count; i++) {
-        size += copy_part(contents ? contents + size : NULL, arena->slabs.all[i].base,
-                          slabs_extent(&arena->slabs, i), direction);
-    }
-    LIST_EACH(link, large) {
+    LIST_EACH(link, blocks) {
         struct large *block = CONTAINER_OF(link, struct large, link);
-        size += copy_part(contents ? contents + size : NULL, block->bytes, block->size, direction);
+        if (!block->vacated) {
+            save_stretch(layout, block->bytes, block->size);
+        }
     }
-    slabs_poison(&arena->slabs);
-    return size;
+}
+
+static struct layout lay_out(struct arena *arena, struct layout layout)
+{
+    for (size_t i = 0; i < arena->slabs.free.slab_count; i++) {
+        save_stretch(&layout, arena->slabs.all[i].base, slabs_extent(&arena->slabs, i));
+    }
+    save_large(&layout, &arena->pinned);
+    save_large(&layout, &arena->large);
+    return layout;
+}
+
+static void pin_live_blocks(struct arena *arena)
+{
+    list_splice(&arena->large, &arena->pinned);
+    for (struct list *link; (link = list_pop(&arena->large));) {
+        struct large *block = CONTAINER_OF(link, struct large, link);
+        block->pinned = true;
+        if (block->vacated) {
+            discard_large(block);
+        } else {
+            list_append(&arena->pinned, link);
+        }
+    }
 }
 
 bool arena_save(struct arena *arena)
 {
-    arena->image = malloc(sizeof *arena->image + copy_image(arena, &arena->large, MEASURE));
-    if (!arena->image) {
+    struct layout needs = lay_out(arena, (struct layout){0});
+    size_t header = sizeof(struct image) + needs.count * sizeof(struct piece);
+    struct image *image = malloc(header + CACHE_LINE + needs.size);
+    if (!image) {
         return false;
     }
-    *arena->image = (struct image){arena->slabs.free, arena->meter.used, arena->large_bytes};
-    LIST_EACH(link, &arena->large) {
-        CONTAINER_OF(link, struct large, link)->pinned = true;
-    }
-    list_splice(&arena->pinned, &arena->large);
-    copy_image(arena, &arena->pinned, SAVE);
+    *image = (struct image){arena->slabs.free, arena->meter.used, arena->large_bytes,
+                            .count = needs.count};
+    char *contents = (char *)image + header;
+    lay_out(arena, (struct layout){image, contents + -(uintptr_t)contents % CACHE_LINE});
+    slabs_poison(&arena->slabs);
+    pin_live_blocks(arena);
+    free(arena->image);
+    arena->image = image;
     return true;
 }
 
+/* An image and its copy just overflow the first-level cache. Going back and forth on alternate
+ * restores starts with what is still there, which halves the time. */
 void arena_restore(struct arena *arena)
 {
-    arena->slabs.free = arena->image->free;
-    arena->meter.used = arena->image->used;
-    arena->large_bytes = arena->image->large_bytes;
-    copy_image(arena, &arena->pinned, RESTORE);
+    struct image *image = arena->image;
+    image->backwards = !image->backwards;
+    for (size_t i = 0; i < image->count; i++) {
+        const struct piece *piece = &image->pieces[image->backwards ? image->count - 1 - i : i];
+        UNPOISON(piece->live, piece->size);
+        memcpy(piece->live, piece->saved, piece->size);
+    }
+    LIST_EACH(link, &arena->pinned) {
+        CONTAINER_OF(link, struct large, link)->vacated = false;
+    }
+    arena->slabs.free = image->free;
+    arena->meter.used = image->used;
+    arena->large_bytes = image->large_bytes;
+    slabs_poison(&arena->slabs);
 }
 
 void arena_reset(struct arena *arena)

@@ -37,7 +37,7 @@ void *arena_allocate(void *arena, void *block, size_t old_size, size_t new_size)
 /* Whether arena_reset frees everything, so that lua_close need not. */
 extern const bool arena_frees_in_bulk;
 
-/* Makes the present contents the image. False if it cannot; there must be none yet. */
+/* Makes the present contents the image. False if it cannot, and any earlier one stays. */
 bool arena_save(struct arena *arena);
 
 /* Drops all that is not in the image. The contents are invalid until arena_restore, or, without

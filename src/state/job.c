@@ -36,11 +36,18 @@ int job_keep_results(lua_State *L, struct job *job)
     return 0;
 }
 
+/* Replaces a body's arguments with the values of `parcel`, which start with the function. */
+static int unpack_function(lua_State *L, const struct parcel *parcel)
+{
+    lua_settop(L, 2);
+    lua_replace(L, 1);
+    return parcel_unpack_onto(L, parcel, in_sandbox());
+}
+
 static int call_function(lua_State *L)
 {
     struct job *job = job_of(lua_touserdata(L, 1));
-    lua_pop(L, 1);
-    lua_call(L, parcel_unpack(L, &job->input, in_sandbox()) - 1, LUA_MULTRET);
+    lua_call(L, unpack_function(L, &job->input) - 1, LUA_MULTRET);
     if (job->task.plan && job->task.plan->request.repeats) {
         lua_settop(L, 0); /* nobody could read them */
     }
@@ -50,8 +57,7 @@ static int call_function(lua_State *L)
 static int call_routine(lua_State *L)
 {
     struct job *job = job_of(lua_touserdata(L, 1));
-    lua_pop(L, 1);
-    parcel_unpack(L, &job->routine->function, in_sandbox());
+    unpack_function(L, &job->routine->function);
     lua_call(L, parcel_unpack(L, &job->input, in_sandbox()), 2);
     if (lua_isnil(L, 1) && !lua_isnil(L, 2)) {
         return lua_error(L);
@@ -67,7 +73,8 @@ enum outcome job_run_body(struct job *job, void **local, lua_CFunction body)
         failure_free(job->failure);
         job->failure = NULL;
     }
-    return state_run(&job->task, local, job->paths, body, &job->failure);
+    struct errand errand = {&job->task, job->paths, job->origin->size ? job->origin : NULL, body};
+    return state_run(&errand, local, &job->failure);
 }
 
 static enum outcome run(struct task *task, void **local)

@@ -16,7 +16,7 @@ struct routine {
 struct job {
     struct task task;
     struct routine *routine; /* if set, `input` is one item, and the next two are the routine's */
-    struct blob *origin;     /* labelled with the function's file:line */
+    struct blob *origin;     /* its code, or no bytes; labelled with its file:line */
     struct blob *paths;      /* the submitter's; may be NULL */
     struct parcel input;
 

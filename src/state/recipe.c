@@ -13,7 +13,7 @@ struct recipe *recipe_create(lua_CFunction open_tidepool, struct setup setup)
 {
     struct recipe *recipe = malloc(sizeof *recipe);
     if (recipe) {
-        *recipe = (struct recipe){.keeper = {states_rest, states_destroy, destroy},
+        *recipe = (struct recipe){.keeper = {states_idle, states_rest, states_destroy, destroy},
                                   .open_tidepool = open_tidepool,
                                   .setup = setup};
     }

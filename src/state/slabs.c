@@ -5,7 +5,13 @@
 #include <stdint.h>
 #include <stdlib.h>
 
-enum { FIRST_SLAB = 128 << 10, HUGE_SLAB = 2 << 20, MERGE_FROM = 1 << 20, WORD_BITS = 64 };
+enum {
+    BARE_STATE = 20 << 10,
+    FIRST_SLAB = 128 << 10,
+    HUGE_SLAB = 2 << 20,
+    MERGE_FROM = 1 << 20,
+    WORD_BITS = 64
+};
 
 static size_t capacity(const struct slabs *slabs)
 {
@@ -109,6 +115,9 @@ static bool add_slab(struct slabs *slabs, size_t total)
         char *base = slabs->mapped < MAX_SLABS ? platform_map(size) : NULL;
         if (!base) {
             return false;
+        }
+        if (slabs->mapped == 0) {
+            platform_prefault(base, BARE_STATE);
         }
         slabs->all[slabs->mapped++] = (struct slab){base, size};
     }

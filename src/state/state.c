@@ -12,10 +12,13 @@
 #include <stdlib.h>
 
 /* Beneath every call, where not even the debug library reaches. */
-enum { SENTINEL_SLOT = 1, HANDLER_SLOT };
+enum { SENTINEL_SLOT = 1, HANDLER_SLOT, PRELOADED_SLOT };
 
 /* Percent. A task that allocates little then never pays for marking the libraries. */
 enum { FIRST_PAUSE = 1000, SMALL_IMAGE = 512 << 10 };
+
+/* Loading a function costs more than restoring it, so one that keeps coming joins the image. */
+enum { PRELOAD_AFTER = 32, LARGEST_PRELOAD = 32 << 10 };
 
 static struct state *current_state(void)
 {
@@ -75,25 +78,26 @@ static bool build(struct state *state)
         return false;
     }
     lua_setwarnf(L, show_warning, state);
-    lua_gc(L, LUA_GCSTOP);
+    int pause = lua_gc(L, LUA_GCSETPAUSE, FIRST_PAUSE);
     lua_pushcfunction(L, open_libraries);
     if (lua_pcall(L, 0, 1, 0) != LUA_OK) {
         lua_close(L);
         return false;
     }
-    lua_gc(L, LUA_GCRESTART);
+    lua_gc(L, LUA_GCSETPAUSE, pause);
     lua_pushcfunction(L, failure_note_traceback);
+    lua_pushnil(L);
     state->L = L;
     state->stage = STAGE_LIBRARIES;
     state->shows_warnings = false;
     return true;
 }
 
-static void save_image(struct state *state)
+static bool save_image(struct state *state)
 {
     lua_State *L = state->L;
     if (!arena_frees_in_bulk) {
-        return;
+        return false;
     }
     bool small = state->guard.meter->used < SMALL_IMAGE && lua_gc(L, LUA_GCISRUNNING);
     int pause = small ? lua_gc(L, LUA_GCSETPAUSE, FIRST_PAUSE) : 0;
@@ -101,10 +105,46 @@ static void save_image(struct state *state)
     if (small) {
         lua_gc(L, LUA_GCSETPAUSE, pause);
     }
-    if (arena_save(state->arena)) {
-        state->image = state->stage;
-        state->image_shows_warnings = state->shows_warnings;
+    if (!arena_save(state->arena)) {
+        return false;
     }
+    state->image = state->stage;
+    state->image_shows_warnings = state->shows_warnings;
+    return true;
+}
+
+static void restore_image(struct state *state)
+{
+    if (state->stage == STAGE_NONE && state->image != STAGE_NONE) {
+        arena_restore(state->arena);
+        state->stage = state->image;
+        state->shows_warnings = state->image_shows_warnings;
+    }
+}
+
+/* The state is just as restored. True if PRELOADED_SLOT holds a function of `code`. */
+static bool preload(struct state *state, struct blob *code)
+{
+    state->streak = code == state->last_code ? state->streak + 1 : 0;
+    state->last_code = code;
+    if (!code || code == state->preloaded) {
+        return code != NULL;
+    }
+    if (state->streak != PRELOAD_AFTER || state->image != STAGE_READY ||
+        code->size > LARGEST_PRELOAD || state->baseline > SMALL_IMAGE) {
+        return false;
+    }
+    if (luaL_loadbufferx(state->L, code->bytes, code->size, code->label, "b") != LUA_OK) {
+        lua_pop(state->L, 1);
+        return false;
+    }
+    lua_replace(state->L, PRELOADED_SLOT);
+    if (save_image(state)) {
+        blob_release(state->preloaded);
+        state->preloaded = blob_retain(code);
+        state->baseline = state->guard.meter->used;
+    }
+    return true;
 }
 
 static void close_state(struct state *state)
@@ -119,18 +159,21 @@ static void close_state(struct state *state)
 }
 
 static enum outcome call(struct state *state, lua_CFunction function, void *argument,
-                         struct failure **failure)
+                         bool with_preloaded, struct failure **failure)
 {
     lua_State *L = state->L;
     lua_pushcfunction(L, function);
     lua_pushlightuserdata(L, argument);
+    if (with_preloaded) {
+        lua_pushvalue(L, PRELOADED_SLOT);
+    }
     guard_switch(&state->guard, L);
-    int status = lua_pcall(L, 1, 0, HANDLER_SLOT);
+    int status = lua_pcall(L, 1 + with_preloaded, 0, HANDLER_SLOT);
     enum outcome outcome = OUTCOME_OK;
     if (status != LUA_OK) {
         guard_limit_memory(&state->guard, state->guard.meter->used, state->guard.allowance);
         outcome = failure_capture(L, status, failure);
-        lua_settop(L, HANDLER_SLOT);
+        lua_settop(L, PRELOADED_SLOT);
     }
     guard_switch(&state->guard, NULL);
     return outcome;
@@ -194,15 +237,14 @@ static void keep_paths(struct state *state, struct blob *paths)
 static enum outcome prepare(struct state *state, struct blob *paths, struct failure **failure)
 {
     struct recipe *recipe = state->recipe;
-    if (state->stage == STAGE_NONE && state->image != STAGE_NONE) {
-        arena_restore(state->arena);
-        state->stage = state->image;
-        state->shows_warnings = state->image_shows_warnings;
-    }
+    restore_image(state);
     if (state->stage == STAGE_READY) {
         return OUTCOME_OK;
     }
-    bool wants_image = state->stage == STAGE_NONE && !recipe->reuse_state;
+    /* Many workers of a burst run one task only. Without init, waiting to see costs little. */
+    bool wants_image =
+        state->stage == STAGE_NONE && !recipe->reuse_state && (state->was_used || has_init(recipe));
+    state->was_used = true;
     if (state->stage == STAGE_NONE && !build(state)) {
         arena_reset(state->arena);
         return OUTCOME_MEMORY;
@@ -213,7 +255,7 @@ static enum outcome prepare(struct state *state, struct blob *paths, struct fail
     }
     keep_paths(state, paths);
     state->guard.sandboxed = false;
-    enum outcome outcome = call(state, run_init, NULL, failure);
+    enum outcome outcome = call(state, run_init, NULL, false, failure);
     if (outcome != OUTCOME_OK) {
         return outcome;
     }
@@ -240,20 +282,22 @@ static int apply_paths(lua_State *L)
     return 0;
 }
 
-static enum outcome run_in(struct state *state, struct task *task, struct blob *paths,
-                           lua_CFunction body, struct failure **failure)
+static enum outcome run_in(struct state *state, const struct errand *errand,
+                           struct failure **failure)
 {
     struct guard *guard = &state->guard;
-    guard_enter(guard, task);
+    struct blob *paths = errand->paths;
+    guard_enter(guard, errand->task);
     enum outcome outcome = prepare(state, paths, failure);
+    bool preloaded = outcome == OUTCOME_OK && preload(state, errand->code);
     if (outcome == OUTCOME_OK && paths && paths != state->paths &&
         !blob_holds(state->paths, paths->label, paths->bytes, paths->size)) {
-        outcome = call(state, apply_paths, paths, failure);
+        outcome = call(state, apply_paths, paths, false, failure);
     }
     if (outcome == OUTCOME_OK) {
         library_reseed(state->generator);
-        guard_limit_memory(guard, state->baseline, task_settings(task).memory_limit);
-        outcome = call(state, body, task, failure);
+        guard_limit_memory(guard, state->baseline, task_settings(errand->task).memory_limit);
+        outcome = call(state, errand->body, errand->task, preloaded, failure);
     }
     bool is_sound =
         state->stage == STAGE_READY && outcome != OUTCOME_MEMORY && !guard_is_stopping(guard);
@@ -278,23 +322,30 @@ static struct state *create_state(struct recipe *recipe)
     return state;
 }
 
-enum outcome state_run(struct task *task, void **local, struct blob *paths, lua_CFunction body,
-                       struct failure **failure)
+enum outcome state_run(const struct errand *errand, void **local, struct failure **failure)
 {
     void *borrowed = NULL;
     struct state **link = (struct state **)(local ? local : &borrowed);
     while (*link && (*link)->busy) {
         link = &(*link)->inner;
     }
-    if (!*link && !(*link = create_state(recipe_of(task->pool)))) {
+    if (!*link && !(*link = create_state(recipe_of(errand->task->pool)))) {
         return OUTCOME_MEMORY;
     }
     struct state *state = *link;
     state->busy = true;
-    enum outcome outcome = run_in(state, task, paths, body, failure);
+    enum outcome outcome = run_in(state, errand, failure);
     state->busy = false;
     states_destroy(borrowed);
     return outcome;
+}
+
+/* Now, so that the next task need not wait for it. */
+void states_idle(void *chain)
+{
+    if (chain) {
+        restore_image(chain);
+    }
 }
 
 void states_rest(void *chain)
@@ -313,13 +364,14 @@ void states_destroy(void *chain)
 {
     for (struct state *state = chain, *inner; state; state = inner) {
         inner = state->inner;
-        if (state->stage != STAGE_NONE) {
+        if (state->stage != STAGE_NONE && state->image == STAGE_NONE) {
             guard_enter(&state->guard, NULL);
             close_state(state);
             guard_leave(&state->guard);
         }
         arena_destroy(state->arena);
         blob_release(state->paths);
+        blob_release(state->preloaded);
         free(state);
     }
 }

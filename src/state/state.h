@@ -20,21 +20,33 @@ struct state {
     enum stage stage;
     enum stage image;
     struct generator generator;
-    struct blob *paths; /* those that a ready state was last given */
-    size_t baseline;    /* its size when it became ready */
+    struct blob *paths;     /* those that a ready state was last given */
+    size_t baseline;        /* its size when it became ready */
+    struct blob *preloaded; /* code that the image holds ready as a function */
+    const void *last_code;  /* only compared */
+    unsigned streak;        /* tasks in a row with that code */
     bool shows_warnings, is_mid_warning;
     bool image_shows_warnings;
+    bool was_used;
     bool closing;
     jmp_buf finalized;
     struct state *inner;
     bool busy;
 };
 
-/* Runs `body` in protected mode, in a ready state, with `task` as light userdata, and then the
- * state's finalizers. Sets `failure` unless the result is OUTCOME_OK; it may be NULL even so. */
-enum outcome state_run(struct task *task, void **local, struct blob *paths, lua_CFunction body,
-                       struct failure **failure);
+struct errand {
+    struct task *task;
+    struct blob *paths;
+    struct blob *code; /* of its function; may be NULL */
+    /* Gets `task` as light userdata, and a fresh function of `code` or nil. */
+    lua_CFunction body;
+};
 
-/* A keeper's `rest` and `leave`. */
+/* Runs the body in protected mode, in a ready state, and then the state's finalizers. Sets
+ * `failure` unless the result is OUTCOME_OK; it may be NULL even so. */
+enum outcome state_run(const struct errand *errand, void **local, struct failure **failure);
+
+/* What a keeper does. */
+void states_idle(void *chain);
 void states_rest(void *chain);
 void states_destroy(void *chain);

@@ -90,17 +90,27 @@ static struct blob *learn(lua_State *L, int index, struct depot *depot)
     }
 }
 
-struct blob *code_or_name(lua_State *L, int index)
+static int closure_slot(lua_State *L, int index)
 {
-    const void *closure = lua_topointer(L, index);
-    int slot = (int)(hash_mix((uintptr_t)closure) % CODE_SLOTS);
-    struct depot *depot = depot_push(L);
+    return (int)(hash_mix((uintptr_t)lua_topointer(L, index)) % CODE_SLOTS);
+}
+
+struct blob *code_recall(lua_State *L, int index)
+{
+    int slot = closure_slot(L, index);
+    const struct depot *depot = depot_push(L);
     lua_getiuservalue(L, -1, DEPOT_CLOSURES);
     lua_rawgeti(L, -1, slot + 1);
-    bool known = lua_topointer(L, -1) == closure;
+    bool known = lua_rawequal(L, -1, index);
     lua_pop(L, 3);
-    if (known) {
-        return depot->code_by_closure[slot];
+    return known ? depot->code_by_closure[slot] : NULL;
+}
+
+struct blob *code_or_name(lua_State *L, int index)
+{
+    struct blob *code = code_recall(L, index);
+    if (code) {
+        return code;
     }
     if (name_recall(L, index)) {
         return NULL;
@@ -111,7 +121,9 @@ struct blob *code_or_name(lua_State *L, int index)
         }
         return NULL;
     }
-    struct blob *code = learn(L, index, depot);
+    struct depot *depot = depot_get(L);
+    int slot = closure_slot(L, index);
+    code = learn(L, index, depot);
     if (code) {
         replace(&depot->code_by_closure[slot], blob_retain(code));
         depot_push(L);

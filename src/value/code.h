@@ -12,5 +12,8 @@ struct blob *code_dump(lua_State *L, const char *label);
  * with its name pushed if it belongs to a module, and nil pushed if it cannot travel. */
 struct blob *code_or_name(lua_State *L, int index);
 
+/* Only the cached code, if this very closure was sent lately. Raises only if there is no depot. */
+struct blob *code_recall(lua_State *L, int index);
+
 /* A blob that only says where the function at `index` was defined. NULL when out of memory. */
 struct blob *code_label_only(lua_State *L, int index);

@@ -10,13 +10,22 @@
 enum { CODE_SLOTS = 64 };
 
 /* Its user values. */
-enum { DEPOT_CLOSURES = 1, DEPOT_NAMES, DEPOT_PATH, DEPOT_CPATH, DEPOT_VALUES = DEPOT_CPATH };
+enum {
+    DEPOT_CLOSURES = 1,
+    DEPOT_NAMES,
+    DEPOT_PACKAGE,
+    DEPOT_PATH_KEY,
+    DEPOT_CPATH_KEY,
+    DEPOT_PATH,
+    DEPOT_CPATH,
+    DEPOT_VALUES = DEPOT_CPATH
+};
 
 struct depot {
     bool closed;
     struct list handles;
     struct blob *paths;
-    const char *path, *cpath; /* the strings that `paths` was made from */
+    const void *path, *cpath; /* the strings that `paths` was made from */
     struct blob *code_by_closure[CODE_SLOTS];
     struct blob *code_by_content[CODE_SLOTS];
 };

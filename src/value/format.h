@@ -24,6 +24,8 @@ enum tag {
     TAG_POINTER,
     TAG_SHORT_STRING, /* u8:size bytes */
     TAG_STRING,       /* u64:size bytes */
+    TAG_NEW_KEY,      /* u8:slot, and a string to keep there */
+    TAG_OLD_KEY,      /* u8:slot */
     TAG_REFERENCE,    /* u64:offset */
     TAG_TABLE,
     TAG_ENVIRONMENT, /* a table that inherits the globals */
@@ -43,7 +45,7 @@ enum tag {
 };
 
 #define NO_ATTACHMENT UINT32_MAX
-enum { SHORT_STRING = 64 };
+enum { SHORT_STRING = 64, KEY_SLOTS = 128 };
 
 /* A reference that the parcel holds. */
 struct attachment {

@@ -6,7 +6,13 @@
 #include "value/names.h"
 #include "value/paths.h"
 
-enum { MAX_RECURSION = 32, MAX_REBUILD_DEPTH = 400, STACK_PER_LEVEL = 24 };
+enum {
+    MAX_RECURSION = 32,
+    MAX_REBUILD_DEPTH = 400,
+    STACK_PER_LEVEL = 24,
+    KEYS_PAY_FROM = 512,
+    MARKING_PAYS_FROM = 512
+};
 
 /* What the place of a value says about it. */
 enum position { AS_VALUE, AS_METATABLE, AS_ENVIRONMENT };
@@ -25,7 +31,9 @@ struct packer {
     const void *globals;
     const void *plain_metatable; /* the last one seen to have no __gc or __transfer */
     uint32_t paths;
+    bool has_keys;
     struct seen seen;
+    const void *keys[KEY_SLOTS]; /* the string in each of the reader's slots, once `has_keys` */
 };
 
 static void pack_object(struct packer *packer, int index, int type, enum position position);
@@ -178,6 +186,27 @@ static void descend(struct packer *packer)
     }
 }
 
+/* Records repeat their keys, and the reader need not hash each again. */
+static void pack_key(struct packer *packer, int index, int type)
+{
+    lua_State *L = packer->L;
+    if (packer->out.size >= KEYS_PAY_FROM && type == LUA_TSTRING) {
+        if (!packer->has_keys) {
+            memset(packer->keys, 0, sizeof packer->keys);
+            packer->has_keys = true;
+        }
+        const void *key = lua_topointer(L, index);
+        uint8_t slot = (uint8_t)(hash_mix((uintptr_t)key) % KEY_SLOTS);
+        bool is_old = packer->keys[slot] == key;
+        put_tagged(&packer->out, is_old ? TAG_OLD_KEY : TAG_NEW_KEY, &slot, 1);
+        packer->keys[slot] = key;
+        if (is_old) {
+            return;
+        }
+    }
+    pack_value(packer, index, AS_VALUE);
+}
+
 static void pack_table_body(struct packer *packer, int table, size_t offset)
 {
     lua_State *L = packer->L;
@@ -185,11 +214,12 @@ static void pack_table_body(struct packer *packer, int table, size_t offset)
     lua_pushnil(L);
     int key = lua_gettop(L);
     for (; lua_next(L, table); lua_settop(L, key)) {
-        if (counts[1] == 0 && lua_isinteger(L, key) && lua_tointeger(L, key) == counts[0] + 1) {
+        int type = lua_type(L, key);
+        if (type == LUA_TNUMBER && counts[1] == 0 && lua_tointeger(L, key) == counts[0] + 1) {
             counts[0]++;
         } else {
             counts[1]++;
-            pack_value(packer, key, AS_VALUE);
+            pack_key(packer, key, type);
         }
         pack_value(packer, key + 1, AS_VALUE);
     }
@@ -270,6 +300,7 @@ static int call_transfer(struct packer *packer, int index)
     int first = lua_gettop(L);
     lua_pushvalue(L, index);
     int status = lua_pcall(L, 1, LUA_MULTRET, 0);
+    packer->has_keys = false; /* it may have freed one */
     if (status == LUA_ERRMEM) {
         lua_error(L);
     }
@@ -419,14 +450,21 @@ static bool pack_special_table(struct packer *packer, int index, enum position p
     return false;
 }
 
-static void pack_table(struct packer *packer, int index, const void *address,
+static void pack_table(struct packer *packer, int index, struct sighting *sighting,
                        enum position position)
 {
     lua_State *L = packer->L;
+    const void *address = sighting->address;
     const void *metatable = NULL;
     if (lua_getmetatable(L, index)) {
         metatable = lua_topointer(L, -1);
         lua_pop(L, 1);
+    } else if (packer->fields_marked && sighting->mark == MARK_NEW && position != AS_METATABLE) {
+        pack_copy(packer, index, sighting, TAG_TABLE, 0);
+        return;
+    }
+    if (packer->seen.count > MARKING_PAYS_FROM) {
+        mark_modules(packer, true); /* once, rather than asking of each table if it is a class */
     }
     if (position == AS_METATABLE && is_error_metatable(L, index)) {
         put_tag(&packer->out, TAG_ERROR_METATABLE);
@@ -517,7 +555,7 @@ static void pack_object(struct packer *packer, int index, int type, enum positio
         pack_reference(packer, index, *sighting);
     } else if (type == LUA_TTABLE) {
         if (sighting->mark != MARK_MODULE || !pack_if_named(packer, index)) {
-            pack_table(packer, index, address, position);
+            pack_table(packer, index, sighting, position);
         }
     } else if (type == LUA_TSTRING) {
         place(packer, sighting, MARK_OPAQUE);
@@ -598,20 +636,48 @@ static void pack_objects(lua_State *L, int count, const struct sending *sending,
     }
 }
 
-void parcel_pack(lua_State *L, int count, const struct sending *sending, struct parcel *parcel)
+/* Writes a function that was sent before and has only scalars and the globals as upvalues. */
+static struct blob *put_simple_function(lua_State *L, struct buffer *out, int index)
+{
+    struct blob *code = lua_checkstack(L, 3) ? code_recall(L, index) : NULL;
+    put_tagged(out, TAG_FUNCTION, &(uint32_t){0}, sizeof(uint32_t));
+    for (int i = 1; code && lua_getupvalue(L, index, i); i++, lua_pop(L, 1)) {
+        if (!put_scalar(L, out, -1, lua_type(L, -1))) {
+            lua_pushglobaltable(L);
+            code = lua_rawequal(L, -1, -2) ? code : NULL;
+            lua_pop(L, 1);
+            put_tag(out, TAG_GLOBALS);
+        }
+    }
+    return code;
+}
+
+bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel, bool with_function)
 {
     char storage[256];
     struct buffer out = BUFFER_OVER(storage);
-    for (int index = -count; index < 0; index++) {
-        if (!put_scalar(L, &out, index, lua_type(L, index))) {
-            buffer_free(&out);
-            pack_objects(L, count, sending, parcel);
-            return;
-        }
+    int index = lua_gettop(L) - count + 1;
+    struct attachment code = {NULL, with_function ? put_simple_function(L, &out, index++) : NULL};
+    bool simple = !with_function || code.object;
+    for (int left = count - with_function; simple && left > 0; left--, index++) {
+        simple = put_scalar(L, &out, index, lua_type(L, index));
     }
-    if (!parcel_seal(parcel, &out, count, 0)) {
-        error_raise_memory(L);
+    if (with_function) {
+        buffer_append(&out, &code, sizeof code);
     }
-    parcel->scalar = true;
+    out.failed |= !simple;
+    if (!parcel_seal(parcel, &out, count, with_function)) {
+        return false;
+    }
+    blob_retain(code.object);
+    parcel->scalar = !with_function;
     lua_pop(L, count);
+    return true;
+}
+
+void parcel_pack(lua_State *L, int count, const struct sending *sending, struct parcel *parcel)
+{
+    if (!parcel_pack_simple(L, count, parcel, false)) {
+        pack_objects(L, count, sending, parcel);
+    }
 }

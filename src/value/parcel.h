@@ -37,10 +37,17 @@ struct sending {
  * the parcel then stays empty. */
 void parcel_pack(lua_State *L, int count, const struct sending *sending, struct parcel *parcel);
 
+/* The same for the commonest values, which need no walk: scalars, after a function that has been
+ * sent before if `with_function`. Otherwise false, and nothing is popped or raised. */
+bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel, bool with_function);
+
 /* Pushes the values and returns how many. May raise. */
 int parcel_unpack(lua_State *L, const struct parcel *parcel, bool in_sandbox);
 
-/* The same in protected mode: returns a status, and pushes the values or an error. */
+/* The same, after popping nil or a newly loaded function of parcel_leading_code to use for it. */
+int parcel_unpack_onto(lua_State *L, const struct parcel *parcel, bool in_sandbox);
+
+/* parcel_unpack in protected mode: returns a status, and pushes the values or an error. */
 int parcel_try_unpack(lua_State *L, const struct parcel *parcel, bool in_sandbox);
 
 void parcel_clear(struct parcel *parcel);

@@ -22,9 +22,30 @@ static bool push_paths(lua_State *L)
     return present;
 }
 
+/* Asked at every submit, so the table and its keys are kept at hand. */
+static bool are_unchanged(lua_State *L, const struct depot *depot)
+{
+    lua_getiuservalue(L, -1, DEPOT_PACKAGE);
+    lua_getiuservalue(L, -2, DEPOT_PATH_KEY);
+    lua_rawget(L, -2);
+    lua_getiuservalue(L, -3, DEPOT_CPATH_KEY);
+    lua_rawget(L, -3);
+    bool unchanged = lua_topointer(L, -2) == depot->path && lua_topointer(L, -1) == depot->cpath;
+    lua_pop(L, 3);
+    return unchanged;
+}
+
 struct blob *paths_current(lua_State *L)
 {
     struct depot *depot = depot_push(L);
+    if (depot->paths && are_unchanged(L, depot)) {
+        lua_pop(L, 1);
+        return depot->paths;
+    }
+    lua_pushliteral(L, "path");
+    lua_setiuservalue(L, -2, DEPOT_PATH_KEY);
+    lua_pushliteral(L, "cpath");
+    lua_setiuservalue(L, -2, DEPOT_CPATH_KEY);
     if (!push_paths(L)) {
         lua_pop(L, 5);
         return NULL;
@@ -32,22 +53,19 @@ struct blob *paths_current(lua_State *L)
     size_t size;
     const char *path = lua_tostring(L, -2);
     const char *cpath = lua_tolstring(L, -1, &size);
-    if (path == depot->path && cpath == depot->cpath) {
-        lua_pop(L, 5);
-        return depot->paths;
-    }
     struct blob *paths = blob_create(path, cpath, size);
     if (!paths) {
         error_raise_memory(L);
     }
     blob_release(depot->paths);
     depot->paths = paths;
-    depot->path = path;
-    depot->cpath = cpath;
+    depot->path = lua_topointer(L, -2);
+    depot->cpath = lua_topointer(L, -1);
     /* Anchored, so that an equal address means an equal string. */
     lua_setiuservalue(L, -5, DEPOT_CPATH);
     lua_setiuservalue(L, -4, DEPOT_PATH);
-    lua_pop(L, 3);
+    lua_setiuservalue(L, -3, DEPOT_PACKAGE);
+    lua_pop(L, 2);
     return paths;
 }
 

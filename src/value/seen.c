@@ -1,6 +1,23 @@
 #include "value/seen.h"
 
+#include "base/platform.h"
+
 #include <stdlib.h>
+
+/* A large table is touched all over, and so gains from huge pages. */
+static bool is_mapped(size_t capacity)
+{
+    return capacity * sizeof(struct sighting) >= 2 << 20;
+}
+
+static void free_slots(const struct seen *seen, struct sighting *slots, size_t capacity)
+{
+    if (is_mapped(capacity)) {
+        platform_unmap(slots, capacity * sizeof *slots);
+    } else if (slots != seen->inline_slots) {
+        free(slots);
+    }
+}
 
 bool seen_grow(struct seen *seen)
 {
@@ -11,26 +28,24 @@ bool seen_grow(struct seen *seen)
     }
     struct sighting *old = seen->slots;
     size_t old_capacity = seen->capacity;
-    struct sighting *slots = calloc(old_capacity * 4, sizeof *slots);
+    size_t capacity = old_capacity * 4;
+    struct sighting *slots = is_mapped(capacity) ? platform_map(capacity * sizeof *slots)
+                                                 : calloc(capacity, sizeof *slots);
     if (!slots) {
         return false;
     }
     seen->slots = slots;
-    seen->capacity = old_capacity * 4;
+    seen->capacity = capacity;
     for (size_t i = 0; i < old_capacity; i++) {
         if (old[i].address) {
             *seen_probe(seen, old[i].address) = old[i];
         }
     }
-    if (old != seen->inline_slots) {
-        free(old);
-    }
+    free_slots(seen, old, old_capacity);
     return true;
 }
 
 void seen_free(struct seen *seen)
 {
-    if (seen->slots != seen->inline_slots) {
-        free(seen->slots);
-    }
+    free_slots(seen, seen->slots, seen->capacity);
 }

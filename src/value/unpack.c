@@ -9,10 +9,14 @@ struct unpacker {
     lua_State *L;
     const struct parcel *parcel;
     const char *start, *next;
-    int shared; /* stack index of a table from offset to object; nil until needed */
+    int shared; /* stack index of a table of keys and objects; nil until needed */
     int depth;
     bool in_sandbox;
 };
+
+/* Places in the table of what is referred to again. */
+#define KEY_SLOT(slot) ((slot) + 1)
+#define OBJECT_SLOT(offset) ((offset) + KEY_SLOTS + 1)
 
 static void unpack_object(struct unpacker *unpacker, const char *tag);
 
@@ -58,30 +62,37 @@ static inline void unpack_value(struct unpacker *unpacker)
     case TAG_SHORT_STRING:
         push_bytes(unpacker, READ(unpacker, uint8_t));
         break;
+    case TAG_OLD_KEY:
+        lua_rawgeti(L, unpacker->shared, KEY_SLOT(READ(unpacker, uint8_t)));
+        break;
     default:
         unpack_object(unpacker, tag);
     }
 }
 
-static void remember(struct unpacker *unpacker, const char *tag)
+static void keep(struct unpacker *unpacker, lua_Integer number)
 {
     lua_State *L = unpacker->L;
-    if (!(*tag & FLAG_SHARED)) {
-        return;
-    }
     if (lua_isnil(L, unpacker->shared)) {
-        lua_newtable(L);
+        lua_createtable(L, number <= KEY_SLOTS ? KEY_SLOTS : 0, 0);
         lua_replace(L, unpacker->shared);
     }
     lua_pushvalue(L, -1);
-    lua_rawseti(L, unpacker->shared, tag - unpacker->start);
+    lua_rawseti(L, unpacker->shared, number);
+}
+
+static void remember(struct unpacker *unpacker, const char *tag)
+{
+    if (*tag & FLAG_SHARED) {
+        keep(unpacker, OBJECT_SLOT(tag - unpacker->start));
+    }
 }
 
 /* Returns the object's tag. */
 static const char *recall(struct unpacker *unpacker)
 {
     int64_t offset = READ(unpacker, int64_t);
-    lua_rawgeti(unpacker->L, unpacker->shared, offset);
+    lua_rawgeti(unpacker->L, unpacker->shared, OBJECT_SLOT(offset));
     return unpacker->start + offset;
 }
 
@@ -218,6 +229,12 @@ static void unpack_object(struct unpacker *unpacker, const char *tag)
     case TAG_STRING:
         push_bytes(unpacker, READ(unpacker, uint64_t));
         break;
+    case TAG_NEW_KEY: {
+        uint8_t slot = READ(unpacker, uint8_t);
+        unpack_value(unpacker);
+        keep(unpacker, KEY_SLOT(slot));
+        break;
+    }
     case TAG_REFERENCE:
         recall(unpacker);
         break;
@@ -249,15 +266,22 @@ static void unpack_object(struct unpacker *unpacker, const char *tag)
     remember(unpacker, tag);
 }
 
-int parcel_unpack(lua_State *L, const struct parcel *parcel, bool in_sandbox)
+int parcel_unpack_onto(lua_State *L, const struct parcel *parcel, bool in_sandbox)
 {
     int count = (int)parcel->count;
     const char *start = parcel_bytes(parcel);
     const char *end = start + parcel_size(parcel) - parcel->attachments * sizeof(struct attachment);
     luaL_checkstack(L, count + STACK_PER_LEVEL + 8, "too many values to receive");
-    lua_pushnil(L);
     struct unpacker unpacker = {L, parcel, start, start, lua_gettop(L), 0, in_sandbox};
-    for (int i = 0; i < count; i++) {
+    bool has_function = !lua_isnil(L, -1);
+    if (has_function) {
+        lua_pushnil(L);
+        lua_insert(L, -2);
+        unpacker.next += 1 + sizeof(uint32_t);
+        remember(&unpacker, start);
+        unpack_body(&unpacker, start);
+    }
+    for (int i = has_function; i < count; i++) {
         unpack_value(&unpacker);
     }
     while (unpacker.next < end) {
@@ -265,6 +289,12 @@ int parcel_unpack(lua_State *L, const struct parcel *parcel, bool in_sandbox)
     }
     lua_remove(L, unpacker.shared);
     return count;
+}
+
+int parcel_unpack(lua_State *L, const struct parcel *parcel, bool in_sandbox)
+{
+    lua_pushnil(L);
+    return parcel_unpack_onto(L, parcel, in_sandbox);
 }
 
 static int unpack_protected(lua_State *L)
