@@ -1,18 +1,81 @@
 # Tests, benchmarks and linters. docs/testing.md describes them.
 
+.PHONY: specs test sanitize coverage fuzz soak bench lint
+
 BUSTED ?= $(shell command -v busted)
 TEST_COMPILE = $(CC) $(PROJECT_FLAGS) -Ispec $(CPPFLAGS) $(CFLAGS) $(FLAGS_$(VARIANT)) -pthread
+TEST_LIBS = $(LDFLAGS) $(LUA_LIBS) $(SYSTEM_LIBS)
+TEST_HEADERS := $(wildcard spec/c/*.h)
+
+C_TESTS := $(addprefix $(BUILD)/spec/c/,functions embedding schedules faults parts)
+C_EXAMPLES := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
+MUTANTS := $(patsubst spec/c/mutants/%.sed,$(BUILD)/spec/mutants/%,$(wildcard spec/c/mutants/*.sed))
+
+WRAP_schedules := lock_acquire lock_release thread_wake thread_park platform_wake
+WRAP_faults := malloc calloc aligned_alloc strdup realloc free pthread_create \
+	platform_map platform_remap platform_unmap arena_allocate
 
 $(BUILD)/spec/probe.so: spec/fixtures/probe.c | $(AFTER_DEPS)
 	@mkdir -p $(@D)
 	$(TEST_COMPILE) -fPIC -shared $< -o $@
 
-.PHONY: bench
+$(BUILD)/spec/c/%: spec/c/%.c $(TEST_HEADERS) $(OBJECTS)
+	@mkdir -p $(@D)
+	$(TEST_COMPILE) $< $(OBJECTS) $(foreach name,$(WRAP_$*),-Wl,--wrap=$(name)) $(TEST_LIBS) -o $@
+
+$(BUILD)/examples/%: examples/%.c $(STATIC)
+	@mkdir -p $(@D)
+	$(TEST_COMPILE) $^ $(TEST_LIBS) -o $@
+
+# The schedule test, on a copy of the pool with a fault put in.
+$(BUILD)/spec/mutants/%: spec/c/mutants/%.sed spec/c/schedules.c $(TEST_HEADERS) $(OBJECTS)
+	@rm -rf $@.src && mkdir -p $@.src && cp -r src/pool $@.src && sed -i -f $< $@.src/pool/*
+	$(TEST_COMPILE) -O0 -iquote $@.src spec/c/schedules.c $@.src/pool/*.c \
+	  $(filter-out $(BUILD)/obj/src/pool/%,$(OBJECTS)) \
+	  $(foreach name,$(WRAP_schedules),-Wl,--wrap=$(name)) $(TEST_LIBS) -o $@
+
+specs: all $(BUILD)/spec/probe.so $(C_TESTS) $(C_EXAMPLES) $(if $(VARIANT),,$(MUTANTS))
+
+# A variant's command stands in for lua5.4, which cannot load a sanitized module.
+test: specs
+ifeq ($(VARIANT),)
+	TIDEPOOL_BUILD=$(BUILD) TIDEPOOL_LUA=$(LUA) TIDEPOOL_LUA_PC=$(LUA_PC) $(LUA) $(BUSTED) $(BUSTED_FLAGS)
+else
+	$(MAKE) VARIANT= BUILD=build all build/spec/probe.so
+	TIDEPOOL_BUILD=$(BUILD) $(HOST) $(BUSTED) --exclude-tags=plain $(BUSTED_FLAGS)
+endif
+
+sanitize:
+	for variant in asan reference tsan; do $(MAKE) VARIANT=$$variant test || exit; done
+
+coverage:
+	rm -rf build/coverage
+	$(MAKE) VARIANT=coverage test
+	gcovr --filter src/ --gcov-ignore-parse-errors --fail-under-line 90 build/coverage/obj
+
+FUZZ_SECONDS ?= 30
+FUZZ_SOURCES := $(wildcard src/base/*.c src/value/*.c) src/state/arena.c src/state/slabs.c
+
+build/fuzz/%: spec/c/fuzz_%.c $(TEST_HEADERS) $(FUZZ_SOURCES) | $(AFTER_DEPS)
+	@mkdir -p $@.corpus
+	clang $(PROJECT_FLAGS) -Ispec -O1 -g $(FLAGS_asan) -fsanitize=fuzzer $< $(FUZZ_SOURCES) \
+	  $(TEST_LIBS) -o $@
+
+fuzz: build/fuzz/arena build/fuzz/values
+	for fuzzer in $^; do LUA_PATH='spec/fixtures/?.lua' $$fuzzer -max_total_time=$(FUZZ_SECONDS) \
+	  -len_control=0 -max_len=1500 -verbosity=0 -print_final_stats=1 -artifact_prefix=$$fuzzer- \
+	  $$fuzzer.corpus || exit; done
+
+SOAK_TASKS ?= 10000000
+
+soak: $(HOST)
+	$(HOST) spec/soak.lua $(SOAK_TASKS)
+
 PEER_FLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags glib-2.0 libuv))
 
 $(BUILD)/spec/bench/native: spec/bench/native.c $(STATIC)
 	@mkdir -p $(@D)
-	$(TEST_COMPILE) $(PEER_FLAGS) $^ $(LUA_LIBS) $(shell pkg-config --libs glib-2.0 libuv) -o $@
+	$(TEST_COMPILE) $(PEER_FLAGS) $^ $(TEST_LIBS) $(shell pkg-config --libs glib-2.0 libuv) -o $@
 
 $(BUILD)/spec/bench/tbb: spec/bench/tbb.cpp | $(AFTER_DEPS)
 	@mkdir -p $(@D)
@@ -20,3 +83,16 @@ $(BUILD)/spec/bench/tbb: spec/bench/tbb.cpp | $(AFTER_DEPS)
 
 bench: $(HOST) $(BUILD)/spec/bench/native $(BUILD)/spec/bench/tbb
 	@UV_THREADPOOL_SIZE=2 LUA_PATH='spec/bench/?.lua;;' $(LUA) spec/bench/run.lua '$(ONLY)' $(BUILD) $(LUA)
+
+C_FILES := $(wildcard src/*.h src/*/*.[ch] spec/*/*.[ch] spec/*/*.cpp examples/*.c)
+LUA_LANGUAGE_SERVER ?= lua-language-server
+
+build/tidy/%.c: %.c $(filter %.h,$(C_FILES)) .clang-tidy | $(AFTER_DEPS)
+	clang-tidy --quiet $< -- $(PROJECT_FLAGS) -Ispec $(PEER_FLAGS)
+	@mkdir -p $(@D) && touch $@
+
+lint: $(addprefix build/tidy/,$(filter %.c,$(C_FILES)))
+	clang-tidy --quiet $(filter %.cpp,$(C_FILES)) -- -std=c++17
+	clang-format --dry-run --Werror $(C_FILES)
+	luacheck --quiet . .busted .luacheckrc *.rockspec
+	$(LUA_LANGUAGE_SERVER) --check=lua --checklevel=Warning --logpath=build/luals --metapath=build/luals/meta

@@ -2,7 +2,7 @@
 
 #include <lauxlib.h>
 
-enum { MAX_FRAMES = 24 };
+enum { MAX_FRAMES = 24, DEEP_STACK = 2000 };
 
 static const char metatable_key;
 
@@ -43,9 +43,21 @@ void error_push_metatable(lua_State *L)
     lua_rawsetp(L, LUA_REGISTRYINDEX, &metatable_key);
 }
 
+void error_need_stack(lua_State *L, int slots)
+{
+    if (lua_checkstack(L, slots)) {
+        return;
+    }
+    lua_Debug frame;
+    bool overflows =
+        lua_gettop(L) + slots > LUAI_MAXSTACK / 2 || lua_getstack(L, DEEP_STACK, &frame);
+    lua_pushstring(L, overflows ? "stack overflow (too many values)" : "not enough memory");
+    error_throw(L);
+}
+
 void error_wrap(lua_State *L, enum outcome kind)
 {
-    luaL_checkstack(L, 8, NULL);
+    error_need_stack(L, 8);
     lua_createtable(L, 0, 4);
     lua_insert(L, -2);
     lua_setfield(L, -2, "message");
@@ -65,7 +77,7 @@ void error_throw(lua_State *L)
 
 void error_raise(lua_State *L, enum outcome kind, const char *format, ...)
 {
-    luaL_checkstack(L, 4, NULL);
+    error_need_stack(L, 4);
     va_list arguments;
     va_start(arguments, format);
     lua_pushvfstring(L, format, arguments);

@@ -18,6 +18,9 @@ _Noreturn void error_raise_memory(lua_State *L);
 /* lua_error, for compilers that must know it does not return. */
 _Noreturn void error_throw(lua_State *L);
 
+/* luaL_checkstack, which would call running out of memory a stack overflow. */
+void error_need_stack(lua_State *L, int slots);
+
 /* OUTCOME_OK if the value is not one of these errors. */
 enum outcome error_kind(lua_State *L, int index);
 

@@ -201,7 +201,7 @@ static const char *push_description(lua_State *L, int index)
 void refuse_value(lua_State *L, const struct walk *walk, int index, const char *what,
                   const char *hint)
 {
-    luaL_checkstack(L, 2 * LUA_MINSTACK, NULL);
+    error_need_stack(L, 2 * LUA_MINSTACK);
     lua_newtable(L);
     lua_newtable(L);
     struct search search = {

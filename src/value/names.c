@@ -157,7 +157,7 @@ bool name_search(lua_State *L, int index)
                             .address = lua_topointer(L, index),
                             .is_c_function = lua_iscfunction(L, index),
                             .max_length = lua_isfunction(L, index) ? MAX_PARTS : 2};
-    luaL_checkstack(L, LUA_MINSTACK, NULL);
+    error_need_stack(L, LUA_MINSTACK);
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
     search_table(&search);
     lua_pop(L, 1);

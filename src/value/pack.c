@@ -182,7 +182,7 @@ static void descend(struct packer *packer)
 {
     /* A level keeps three slots, and its calls need some more for a moment. */
     if (++packer->depth > 2) {
-        luaL_checkstack(packer->L, STACK_PER_LEVEL, "too many values to send");
+        error_need_stack(packer->L, STACK_PER_LEVEL);
     }
 }
 
@@ -305,7 +305,7 @@ static int call_transfer(struct packer *packer, int index)
         lua_error(L);
     }
     int count = lua_gettop(L) - first + 1;
-    luaL_checkstack(L, STACK_PER_LEVEL, "too many results of __transfer");
+    error_need_stack(L, STACK_PER_LEVEL);
     if (status != LUA_OK) {
         const char *reason = error_push_text(L, -1);
         refuse(packer, index, "an object",
@@ -573,7 +573,7 @@ static int pack_all(lua_State *L)
 {
     struct packer *packer = lua_touserdata(L, -1);
     int count = packer->walk.count;
-    luaL_checkstack(L, 2 * STACK_PER_LEVEL, "too many values to send");
+    error_need_stack(L, 2 * STACK_PER_LEVEL);
     lua_settop(L, count + 3);
     packer->backlog = count + 2;
     packer->walk.rebuilt = count + 3;
@@ -604,7 +604,7 @@ static void pack_objects(lua_State *L, int count, const struct sending *sending,
     char storage[512];
     struct attachment attachments[8];
     struct packer packer;
-    luaL_checkstack(L, 2, "too many values to send");
+    error_need_stack(L, 2);
     memset(&packer, 0, offsetof(struct packer, seen));
     seen_init(&packer.seen);
     packer.L = L;

@@ -147,7 +147,7 @@ static void unpack_function_body(struct unpacker *unpacker)
 static void unpack_body(struct unpacker *unpacker, const char *tag)
 {
     if (++unpacker->depth > 2) {
-        luaL_checkstack(unpacker->L, STACK_PER_LEVEL, "too many values to receive");
+        error_need_stack(unpacker->L, STACK_PER_LEVEL);
     }
     if ((*tag & TAG_MASK) == TAG_FUNCTION) {
         unpack_function_body(unpacker);
@@ -186,7 +186,7 @@ static void unpack_rebuilt(struct unpacker *unpacker)
 {
     lua_State *L = unpacker->L;
     int count = (int)READ(unpacker, uint32_t);
-    luaL_checkstack(L, count + 2 * STACK_PER_LEVEL, "too many values to receive");
+    error_need_stack(L, count + 2 * STACK_PER_LEVEL);
     for (int i = 0; i < count; i++) {
         unpack_value(unpacker);
     }
@@ -271,7 +271,7 @@ int parcel_unpack_onto(lua_State *L, const struct parcel *parcel, bool in_sandbo
     int count = (int)parcel->count;
     const char *start = parcel_bytes(parcel);
     const char *end = start + parcel_size(parcel) - parcel->attachments * sizeof(struct attachment);
-    luaL_checkstack(L, count + STACK_PER_LEVEL + 8, "too many values to receive");
+    error_need_stack(L, count + STACK_PER_LEVEL + 8);
     struct unpacker unpacker = {L, parcel, start, start, lua_gettop(L), 0, in_sandbox};
     bool has_function = !lua_isnil(L, -1);
     if (has_function) {

@@ -1,0 +1,293 @@
+/* The C API with Lua. */
+#include "c/api.h"
+
+#include <lauxlib.h>
+#include <lualib.h>
+#include <signal.h>
+#include <stdatomic.h>
+
+/* ThreadSanitizer delivers only a few signals to a thread that is in a Lua loop. */
+#define CHOSEN_SIGNAL SIGTRAP
+
+static tidepool_task *run_source(tidepool_pool *pool, const char *source)
+{
+    tidepool_task *task;
+    OK(tidepool_submit_source(pool, source, NULL, 0, NULL, &task));
+    return task;
+}
+
+static void expect_failure(tidepool_task *task, tidepool_status outcome, const char *part)
+{
+    CHECK(tidepool_wait(task, PATIENCE) == outcome && contains(tidepool_message(task), part));
+    CHECK(!tidepool_results(task, NULL));
+    tidepool_release(task);
+}
+
+static lua_State *open_state(void)
+{
+    lua_State *L = luaL_newstate();
+    luaL_openlibs(L);
+    luaL_requiref(L, "tidepool", luaopen_tidepool, true);
+    lua_pop(L, 1);
+    return L;
+}
+
+static void run(lua_State *L, const char *source)
+{
+    if (luaL_dostring(L, source)) {
+        check_failed(luaL_tolstring(L, -1, NULL), source, 0);
+    }
+}
+
+static void passes_arguments_and_reads_results(void)
+{
+    tidepool_pool *pool = create_single();
+    tidepool_task *task;
+    size_t count;
+    const tidepool_value given[] = {{TIDEPOOL_NIL},
+                                    {TIDEPOOL_BOOLEAN, .boolean = true},
+                                    {TIDEPOOL_INTEGER, .integer = INT64_MIN},
+                                    {TIDEPOOL_NUMBER, .number = 2.0},
+                                    {TIDEPOOL_STRING, .string = "a\0b", .length = 3},
+                                    {TIDEPOOL_STRING, .string = "text"},
+                                    {TIDEPOOL_POINTER, .pointer = pool}};
+    OK(tidepool_submit_source(pool, "\xEF\xBB\xBF#!lua\r\nreturn { 7 }, ...\r\n", given, 7, NULL,
+                              &task));
+    OK(tidepool_wait(task, PATIENCE));
+    const tidepool_value *got = tidepool_results(task, &count);
+    CHECK(count == 8 && got[0].type == TIDEPOOL_OTHER && !tidepool_message(task));
+    for (size_t i = 0; i < 7; i++) {
+        CHECK(got[i + 1].type == given[i].type);
+    }
+    CHECK(got[2].boolean && got[3].integer == INT64_MIN && got[4].number == 2.0);
+    CHECK(got[5].length == 3 && memcmp(got[5].string, "a\0b", 4) == 0);
+    CHECK(got[6].length == 4 && got[7].pointer == pool);
+
+    lua_State *L = luaL_newstate();
+    luaL_openlibs(L);
+    OK(tidepool_push_future(L, task));
+    tidepool_release(task);
+    lua_setglobal(L, "future");
+    run(L, "assert(future:get()[1] == 7)");
+    OK(tidepool_submit(pool, nothing, NULL, NULL, &task));
+    INVALID(tidepool_push_future(L, task));
+    OK(finish(task));
+    lua_close(L);
+
+    INVALID(tidepool_submit_source(pool, "", &(tidepool_value){TIDEPOOL_OTHER}, 1, NULL, NULL));
+    INVALID(tidepool_submit_source(pool, "", &(tidepool_value){TIDEPOOL_STRING}, 1, NULL, NULL));
+    INVALID(tidepool_submit_source(pool, "", given, 100001, NULL, NULL));
+    OK(tidepool_destroy(pool));
+}
+
+static void calls_a_function_of_a_module(void)
+{
+    tidepool_pool *pool = create_single();
+    tidepool_task *task;
+    tidepool_value text = {TIDEPOOL_STRING, .string = " tide "};
+    OK(tidepool_submit_call(pool, "pl.stringx", "strip", &text, 1, NULL, &task));
+    OK(tidepool_wait(task, PATIENCE));
+    CHECK(strcmp(tidepool_results(task, NULL)->string, "tide") == 0);
+    tidepool_release(task);
+    OK(tidepool_submit_call(pool, "string", "nope", NULL, 0, NULL, &task));
+    expect_failure(task, TIDEPOOL_ERROR, "module 'string' has no function 'nope'");
+    OK(tidepool_submit_call(pool, "nowhere", "f", NULL, 0, NULL, &task));
+    expect_failure(task, TIDEPOOL_ERROR, "module 'nowhere' not found");
+    OK(tidepool_destroy(pool));
+}
+
+static void gives_typed_errors_under_limits_and_a_sandbox(void)
+{
+    tidepool_options options = defaults();
+    options.sandbox = true;
+    options.memory_limit = 1 << 20;
+    tidepool_pool *pool = create(options);
+    tidepool_task_options named = task_defaults(pool);
+    tidepool_task *task;
+    named.name = "handler";
+    OK(tidepool_submit_source(pool, "\nerror 'boom'", NULL, 0, &named, &task));
+    CHECK(tidepool_wait(task, PATIENCE) && contains(tidepool_traceback(task), "handler:2:"));
+    expect_failure(task, TIDEPOOL_ERROR, "handler:2: boom");
+    named.timeout = 0.02;
+    OK(tidepool_submit_source(pool, "while true do end", NULL, 0, &named, &task));
+    expect_failure(task, TIDEPOOL_TIMEOUT, "timeout");
+    expect_failure(run_source(pool, "x ="), TIDEPOOL_ERROR, "source:1: unexpected symbol");
+    expect_failure(run_source(pool, "local t while true do t = { t } end"), TIDEPOOL_MEMORY,
+                   "memory");
+    expect_failure(run_source(pool, "io.open 'x'"), TIDEPOOL_ERROR, "global 'io'");
+    expect_failure(run_source(pool, "return print"), TIDEPOOL_TRANSFER, "plain data");
+    expect_failure(run_source(pool, "local c = require('tidepool').channel() c:close() c:send(1)"),
+                   TIDEPOOL_CLOSED, "closed");
+    OK(tidepool_destroy(pool));
+}
+
+static int host_work(lua_State *L)
+{
+    sem_post(lua_touserdata(L, lua_upvalueindex(1)));
+    while (!tidepool_stopping()) {
+    }
+    return 0;
+}
+
+static int open_host(lua_State *L)
+{
+    lua_newtable(L);
+    lua_pushinteger(L, 42);
+    lua_setfield(L, -2, "answer");
+    return 1;
+}
+
+static void give_host_functions(lua_State *L, void *arrived)
+{
+    INVALID(tidepool_configure_state(L, &(tidepool_options){0}));
+    lua_pushlightuserdata(L, arrived);
+    lua_pushcclosure(L, host_work, 1);
+    lua_setglobal(L, "work");
+    luaL_requiref(L, "host", open_host, false);
+}
+
+static void gives_tasks_its_own_functions_which_see_a_cancel(void)
+{
+    sem_t arrived;
+    sem_init(&arrived, 0, 0);
+    tidepool_options options = defaults();
+    options.sandbox = true;
+    options.setup = give_host_functions;
+    options.setup_data = &arrived;
+    tidepool_pool *pool = create(options);
+    OK(finish(run_source(pool, "assert(require('host').answer == 42)")));
+    tidepool_task *task = run_source(pool, "work()");
+    await(&arrived);
+    CHECK(tidepool_cancel(task) && finish(task) == TIDEPOOL_CANCELLED);
+    OK(tidepool_destroy(pool));
+}
+
+static void hands_a_pool_to_a_script_and_keeps_it(void)
+{
+    tidepool_pool *pool = create_single();
+    lua_State *L = open_state();
+    OK(tidepool_push_pool(L, pool));
+    lua_setglobal(L, "pool");
+    /* The close must see that a task of the guest pool can still end this wait. */
+    run(L, "local tidepool, channel = tidepool, tidepool.channel()\n"
+           "assert(pool:submit(math.abs, -2):get() == 2)\n"
+           "local pool = pool\n"
+           "pool:after(0.1, function() channel:send(1) end)\n"
+           "tidepool.new():submit(function() pool:submit(type, channel:receive()):get() end)");
+    lua_close(L);
+    OK(finish(run_source(pool, "")));
+    CHECK(stats_of(pool).completed == 4);
+    OK(tidepool_destroy(pool));
+}
+
+static void takes_a_pool_that_a_script_configured(void)
+{
+    lua_State *L = open_state();
+    tidepool_pool *pool;
+    run(L, "return 1, tidepool.new { max_workers = 3, init = function() greeting = 'hi' end }");
+    INVALID(tidepool_take_pool(L, 1, &pool));
+    OK(tidepool_take_pool(L, -1, &pool));
+    CHECK(lua_gettop(L) == 2);
+    lua_close(L);
+    tidepool_options options;
+    OK(tidepool_get_options(pool, &options, sizeof options));
+    CHECK(options.max_workers == 3);
+    OK(finish(run_source(pool, "assert(greeting == 'hi')")));
+    OK(tidepool_destroy(pool));
+}
+
+static void keeps_two_host_states_independent(void)
+{
+    lua_State *one = open_state();
+    lua_State *other = open_state();
+    run(one, "tidepool.new():submit(tidepool.sleep, 0.02)");
+    run(other, "local channel = tidepool.channel() gate, pool = channel, tidepool.new()\n"
+               "future = pool:submit(function() return channel:receive() end)");
+    lua_close(one);
+    run(other, "gate:send(5) assert(future:get() == 5 and pool:submit(math.abs, 1):get() == 1)");
+    lua_close(other);
+}
+
+static char warnings[4096];
+
+static void keep_warning(void *count, const char *message)
+{
+    ++*(atomic_int *)count;
+    snprintf(warnings, sizeof warnings, "%s", message);
+}
+
+static void receives_warnings_from_its_pools_and_a_scripts(void)
+{
+    atomic_int count = 0;
+    sem_t arrived;
+    tidepool_options options = defaults();
+    options.warn = keep_warning;
+    options.warn_data = &count;
+    options.setup = give_host_functions;
+    options.setup_data = &arrived;
+    tidepool_pool *pool = create(options);
+    tidepool_release(run_source(pool, "error 'from C'"));
+    OK(tidepool_destroy(pool));
+    CHECK(count == 1 && contains(warnings, "unread failure") && contains(warnings, "from C"));
+
+    lua_State *L = open_state();
+    OK(tidepool_configure_state(L, &options));
+    run(L, "tidepool.new():submit(function() error(require('host').answer) end)");
+    lua_close(L);
+    CHECK(count == 2 && contains(warnings, "42"));
+}
+
+static volatile sig_atomic_t own_signals;
+
+static void count_signal(int signal_number)
+{
+    (void)signal_number;
+    own_signals++;
+}
+
+static int use_stack(void *unused)
+{
+    volatile char large[6 << 20];
+    for (size_t i = sizeof large; i > 0; i -= 4096) {
+        large[i - 1] = 0;
+    }
+    return large[4095] + nothing(unused);
+}
+
+static void chooses_the_signal_and_the_stack_size(void)
+{
+    sigaction(CHOSEN_SIGNAL, &(struct sigaction){.sa_handler = count_signal}, NULL);
+    tidepool_options options = defaults();
+    options.interrupt_signal = CHOSEN_SIGNAL;
+    options.stack_size = 8 << 20;
+    options.timeout = 0.5;
+    tidepool_pool *pool = create(options);
+    CHECK(finish(run_source(pool, "while true do end")) == TIDEPOOL_TIMEOUT);
+    CHECK(own_signals == 0 && stats_of(pool).stuck == 0);
+    raise(CHOSEN_SIGNAL);
+    CHECK(own_signals == 1);
+    struct sigaction usual;
+    sigaction(SIGURG, NULL, &usual);
+    CHECK(usual.sa_handler == SIG_DFL);
+
+    tidepool_task_options untimed = task_defaults(pool);
+    tidepool_task *task;
+    untimed.timeout = TIDEPOOL_FOREVER;
+    OK(tidepool_submit(pool, use_stack, NULL, &untimed, &task));
+    OK(finish(task));
+    OK(tidepool_destroy(pool));
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {TEST(passes_arguments_and_reads_results),
+                                        TEST(calls_a_function_of_a_module),
+                                        TEST(gives_typed_errors_under_limits_and_a_sandbox),
+                                        TEST(gives_tasks_its_own_functions_which_see_a_cancel),
+                                        TEST(hands_a_pool_to_a_script_and_keeps_it),
+                                        TEST(takes_a_pool_that_a_script_configured),
+                                        TEST(keeps_two_host_states_independent),
+                                        TEST(receives_warnings_from_its_pools_and_a_scripts),
+                                        TEST(chooses_the_signal_and_the_stack_size)};
+    return run_tests(tests, COUNT_OF(tests), argv[argc > 0]);
+}

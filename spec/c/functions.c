@@ -1,0 +1,412 @@
+/* The C API without Lua. */
+#include "c/api.h"
+
+#include <dirent.h>
+#include <math.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <sys/wait.h>
+
+static int count_up(void *counter)
+{
+    ++*(atomic_int *)counter;
+    return 0;
+}
+
+static int fail_twice(void *attempts)
+{
+    return ++*(atomic_int *)attempts <= 2;
+}
+
+static int run_until_stopped(void *arrived)
+{
+    sem_post(arrived);
+    while (!tidepool_stopping()) {
+    }
+    return 0;
+}
+
+static void names_its_version_and_statuses(void)
+{
+    CHECK(strcmp(tidepool_version(), TIDEPOOL_VERSION) == 0);
+    for (int status = 1; status <= TIDEPOOL_INVALID + 1; status++) {
+        CHECK(strcmp(tidepool_strerror((tidepool_status)status),
+                     tidepool_strerror((tidepool_status)(status - 1))) != 0);
+    }
+    CHECK(*tidepool_detail() == '\0');
+}
+
+static void runs_functions_and_finishes_them_at_destroy(void)
+{
+    tidepool_pool *pool;
+    atomic_int counter = 0;
+    OK(tidepool_create(&pool, NULL));
+    for (int i = 0; i < 50001; i++) {
+        OK(tidepool_submit(pool, count_up, &counter, NULL, NULL));
+    }
+    CHECK(stats_of(pool).submitted == 50001);
+    OK(tidepool_destroy(pool));
+    CHECK(counter == 50001);
+}
+
+static void waits_with_a_timeout_and_cancels(void)
+{
+    tidepool_pool *pool = create_single();
+    tidepool_task *running;
+    tidepool_task *queued;
+    sem_t arrived;
+    sem_init(&arrived, 0, 0);
+    OK(tidepool_submit(pool, run_until_stopped, &arrived, NULL, &running));
+    OK(tidepool_submit(pool, nothing, NULL, NULL, &queued));
+    await(&arrived);
+    CHECK(tidepool_wait(running, 0.01) == TIDEPOOL_PENDING && !tidepool_message(running));
+    CHECK(tidepool_wait_idle(pool, 0) == TIDEPOOL_PENDING && !tidepool_stopping());
+    CHECK(tidepool_cancel(queued) && !tidepool_cancel(queued) && tidepool_cancel(running));
+    CHECK(tidepool_wait(running, INFINITY) == TIDEPOOL_CANCELLED);
+    OK(tidepool_wait_idle(pool, TIDEPOOL_FOREVER));
+    OK(tidepool_destroy(pool));
+
+    const char *message = tidepool_message(queued);
+    CHECK(contains(message, "was cancelled") && tidepool_message(queued) == message);
+    CHECK(!tidepool_traceback(queued) && !tidepool_results(queued, NULL));
+    CHECK(finish(queued) == TIDEPOOL_CANCELLED && finish(running) == TIDEPOOL_CANCELLED);
+}
+
+static void never_resolves_a_function_that_still_runs(void)
+{
+    tidepool_pool *pool = create_single();
+    tidepool_task *task;
+    struct gate gate;
+    gate_init(&gate);
+    OK(tidepool_submit(pool, gate_pass, &gate, NULL, &task));
+    await(&gate.arrived);
+    CHECK(tidepool_cancel(task) && tidepool_wait(task, 0.7) == TIDEPOOL_PENDING);
+    sem_post(&gate.opened);
+    CHECK(finish(task) == TIDEPOOL_CANCELLED);
+    OK(tidepool_destroy(pool));
+}
+
+struct ending {
+    tidepool_pool *pool;
+    tidepool_status outcome;
+    int calls;
+};
+
+static void note_ending(tidepool_task *task, tidepool_status outcome, void *data)
+{
+    struct ending *ending = data;
+    CHECK(tidepool_task_data(task) == data && tidepool_wait(task, 0) == outcome);
+    INVALID(tidepool_destroy(ending->pool));
+    ending->outcome = outcome;
+    ending->calls++;
+}
+
+static void applies_task_options_and_calls_back_once(void)
+{
+    tidepool_pool *pool = create_single();
+    struct ending endings[3] = {{pool}, {pool}, {pool}};
+    atomic_int attempts[2] = {0, 0};
+    sem_t arrived;
+    sem_init(&arrived, 0, 0);
+    tidepool_task_options options = task_defaults(pool);
+    options.done = note_ending;
+    options.delay = options.retry_delay = 0.001;
+    for (int i = 0; i < 2; i++) {
+        options.retries = i + 1;
+        options.data = &endings[i];
+        OK(tidepool_submit(pool, fail_twice, &attempts[i], &options, NULL));
+    }
+    options.timeout = 0.01;
+    options.data = &endings[2];
+    OK(tidepool_submit(pool, run_until_stopped, &arrived, &options, NULL));
+    OK(tidepool_destroy(pool));
+    CHECK(endings[0].outcome == TIDEPOOL_ERROR && attempts[0] == 2);
+    CHECK(endings[1].outcome == TIDEPOOL_OK && attempts[1] == 3);
+    CHECK(endings[2].outcome == TIDEPOOL_TIMEOUT);
+    CHECK(endings[0].calls == 1 && endings[1].calls == 1 && endings[2].calls == 1);
+}
+
+static void resizes_and_applies_the_policies(void)
+{
+    tidepool_options options = defaults();
+    options.name = "sized";
+    options.max_workers = 1;
+    options.queue_limit = 1;
+    options.on_full = TIDEPOOL_REJECT;
+    tidepool_pool *pool = create(options);
+    struct gate gate;
+    gate_init(&gate);
+    OK(tidepool_submit(pool, gate_pass, &gate, NULL, NULL));
+    OK(tidepool_submit(pool, gate_pass, &gate, NULL, NULL));
+    CHECK(tidepool_submit(pool, nothing, NULL, NULL, NULL) == TIDEPOOL_REJECTED);
+    CHECK(contains(tidepool_detail(), "queue_limit"));
+
+    OK(tidepool_get_options(pool, &options, sizeof options));
+    CHECK(strcmp(options.name, "sized") == 0 && options.stack_size == 2 << 20);
+    options.max_workers = 2;
+    options.priority = 7;
+    OK(tidepool_configure(pool, &options));
+    tidepool_stats stats = stats_of(pool);
+    CHECK(stats.active == 2 && stats.queued == 0 && stats.rejected == 1);
+    CHECK(task_defaults(pool).priority == 7);
+    sem_post(&gate.opened);
+    sem_post(&gate.opened);
+    OK(tidepool_wait_idle(pool, PATIENCE));
+    CHECK(stats_of(pool).completed == 2 && stats_of(pool).run.max > 0);
+    OK(tidepool_destroy(pool));
+}
+
+static int wait_for_own_pool(void *pool)
+{
+    tidepool_task *subtask;
+    INVALID(tidepool_join(pool, 0));
+    INVALID(tidepool_destroy(pool));
+    OK(tidepool_submit(pool, nothing, NULL, NULL, &subtask));
+    OK(tidepool_wait(subtask, TIDEPOOL_FOREVER));
+    tidepool_release(subtask);
+    return 0;
+}
+
+static void runs_subtasks_but_lets_no_task_wait_for_its_pool(void)
+{
+    tidepool_pool *pool = create_single();
+    tidepool_task *task;
+    OK(tidepool_submit(pool, wait_for_own_pool, pool, NULL, &task));
+    OK(finish(task));
+    OK(tidepool_destroy(pool));
+}
+
+static void answers_every_call_after_shutdown(void)
+{
+    tidepool_pool *pool = create_single();
+    tidepool_options options = defaults();
+    tidepool_task_options later = task_defaults(pool);
+    tidepool_task *task;
+    later.delay = 1000;
+    OK(tidepool_submit(pool, nothing, NULL, &later, &task));
+    OK(tidepool_shutdown(pool, false));
+    CHECK(tidepool_join(pool, 0.01) == TIDEPOOL_PENDING);
+    OK(tidepool_shutdown(pool, true));
+    OK(tidepool_join(pool, PATIENCE));
+    CHECK(finish(task) == TIDEPOOL_CANCELLED);
+
+    CHECK(tidepool_submit(pool, nothing, NULL, NULL, &task) == TIDEPOOL_REJECTED && !task);
+    CHECK(tidepool_submit_source(pool, "", NULL, 0, NULL, NULL) == TIDEPOOL_REJECTED);
+    CHECK(tidepool_submit_call(pool, "a", "b", NULL, 0, &later, NULL) == TIDEPOOL_REJECTED);
+    CHECK(contains(tidepool_detail(), "shut down") && stats_of(pool).rejected == 3);
+    OK(tidepool_configure(pool, &options));
+    OK(tidepool_wait_idle(pool, 0));
+    OK(tidepool_shutdown(pool, false));
+    OK(tidepool_destroy(pool));
+}
+
+static void answers_null_everywhere(void)
+{
+    tidepool_pool *pool = create_single();
+    tidepool_options options = defaults();
+    tidepool_task_options task_options;
+    tidepool_stats stats;
+    size_t count = 1;
+    INVALID(tidepool_options_init(NULL, sizeof options));
+    INVALID(tidepool_create(NULL, NULL));
+    INVALID(tidepool_get_options(NULL, &options, sizeof options));
+    INVALID(tidepool_get_options(pool, NULL, sizeof options));
+    INVALID(tidepool_configure(NULL, &options));
+    INVALID(tidepool_configure(pool, NULL));
+    INVALID(tidepool_get_stats(NULL, &stats, sizeof stats));
+    INVALID(tidepool_get_stats(pool, NULL, sizeof stats));
+    INVALID(tidepool_wait_idle(NULL, 0));
+    INVALID(tidepool_shutdown(NULL, false));
+    INVALID(tidepool_join(NULL, 0));
+    INVALID(tidepool_task_options_init(NULL, &task_options, sizeof task_options));
+    INVALID(tidepool_task_options_init(pool, NULL, sizeof task_options));
+    INVALID(tidepool_submit(NULL, nothing, NULL, NULL, NULL));
+    INVALID(tidepool_submit(pool, NULL, NULL, NULL, NULL));
+    INVALID(tidepool_submit_source(NULL, "", NULL, 0, NULL, NULL));
+    INVALID(tidepool_submit_source(pool, NULL, NULL, 0, NULL, NULL));
+    INVALID(tidepool_submit_source(pool, "", NULL, 1, NULL, NULL));
+    INVALID(tidepool_submit_call(pool, NULL, "f", NULL, 0, NULL, NULL));
+    INVALID(tidepool_submit_call(pool, "m", NULL, NULL, 0, NULL, NULL));
+    INVALID(tidepool_wait(NULL, 0));
+    INVALID(tidepool_inbox_create(NULL));
+    INVALID(tidepool_inbox_add(NULL, NULL));
+    INVALID(tidepool_configure_state(NULL, &options));
+    INVALID(tidepool_push_pool(NULL, pool));
+    INVALID(tidepool_take_pool(NULL, 1, &pool));
+    INVALID(tidepool_push_future(NULL, NULL));
+    CHECK(!tidepool_cancel(NULL) && !tidepool_results(NULL, &count) && count == 0);
+    CHECK(!tidepool_message(NULL) && !tidepool_traceback(NULL) && !tidepool_task_data(NULL));
+    CHECK(tidepool_inbox_fd(NULL) == -1 && !tidepool_inbox_take(NULL));
+    tidepool_release(NULL);
+    tidepool_inbox_destroy(NULL);
+    OK(tidepool_destroy(NULL));
+    OK(tidepool_destroy(pool));
+}
+
+#define REFUSES(field, value)                                                                      \
+    options = defaults();                                                                          \
+    options.field = value;                                                                         \
+    INVALID(tidepool_create(&unmade, &options));                                                   \
+    INVALID(tidepool_configure(pool, &options));                                                   \
+    CHECK(!unmade && contains(tidepool_detail(), #field))
+
+static void names_each_bad_option(void)
+{
+    tidepool_pool *pool = create_single();
+    tidepool_pool *unmade;
+    tidepool_options options;
+    REFUSES(max_workers, 0);
+    REFUSES(min_workers, 100000);
+    REFUSES(keep_alive, NAN);
+    REFUSES(growth, (tidepool_growth)3);
+    REFUSES(on_full, (tidepool_on_full)5);
+    REFUSES(timeout, 0);
+    REFUSES(memory_limit, 0);
+    REFUSES(retries, -1);
+    REFUSES(retry_delay, -1);
+    REFUSES(interrupt_signal, SIGKILL);
+    REFUSES(interrupt_signal, 1000);
+    REFUSES(stack_size, 4096);
+    INVALID(tidepool_create(&unmade, &(tidepool_options){.max_workers = 1}));
+
+    tidepool_task_options task_options = task_defaults(pool);
+    task_options.delay = -1;
+    INVALID(tidepool_submit(pool, nothing, NULL, &task_options, NULL));
+    CHECK(contains(tidepool_detail(), "delay"));
+    INVALID(tidepool_submit(pool, nothing, NULL, &(tidepool_task_options){0}, NULL));
+    INVALID(tidepool_wait_idle(pool, NAN));
+    CHECK(stats_of(pool).submitted == 0);
+    OK(tidepool_destroy(pool));
+}
+
+static void serves_a_caller_built_against_a_later_header(void)
+{
+    struct {
+        tidepool_options known;
+        int later;
+    } options = {.later = 1};
+    tidepool_pool *pool;
+    OK(tidepool_options_init(&options.known, sizeof options));
+    OK(tidepool_create(&pool, &options.known));
+    options.later = 1;
+    INVALID(tidepool_configure(pool, &options.known));
+
+    tidepool_stats stats = {.spawned = 77};
+    OK(tidepool_get_stats(pool, &stats, offsetof(tidepool_stats, spawned)));
+    CHECK(stats.spawned == 77);
+    OK(tidepool_destroy(pool));
+}
+
+static bool is_readable(tidepool_inbox *inbox, double seconds)
+{
+    struct pollfd descriptor = {tidepool_inbox_fd(inbox), POLLIN, 0};
+    return poll(&descriptor, 1, (int)(seconds * 1000)) == 1;
+}
+
+static void tells_an_event_loop_through_a_descriptor(void)
+{
+    tidepool_pool *pool = create_single();
+    tidepool_inbox *inbox;
+    tidepool_task *tasks[3];
+    struct gate gate;
+    gate_init(&gate);
+    OK(tidepool_inbox_create(&inbox));
+    for (int i = 0; i < 3; i++) {
+        OK(tidepool_submit(pool, i == 1 ? nothing : gate_pass, &gate, NULL, &tasks[i]));
+        OK(tidepool_inbox_add(inbox, tasks[i]));
+        tidepool_release(tasks[i]);
+    }
+    await(&gate.arrived);
+    CHECK(!is_readable(inbox, 0) && !tidepool_inbox_take(inbox));
+    sem_post(&gate.opened);
+    await(&gate.arrived);
+    for (int i = 0; i < 2; i++) {
+        CHECK(is_readable(inbox, PATIENCE) && tidepool_inbox_take(inbox) == tasks[i]);
+        OK(finish(tasks[i]));
+    }
+    CHECK(!is_readable(inbox, 0));
+    tidepool_inbox_destroy(inbox);
+    sem_post(&gate.opened);
+    OK(tidepool_destroy(pool));
+}
+
+static int count_entries(const char *path)
+{
+    int count = 0;
+    DIR *folder = opendir(path);
+    for (; readdir(folder); count++) {
+    }
+    closedir(folder);
+    return count;
+}
+
+static void use_a_pool(void)
+{
+    tidepool_options options = defaults();
+    options.timeout = 100;
+    tidepool_pool *pool = create(options);
+    tidepool_inbox *inbox;
+    OK(tidepool_inbox_create(&inbox));
+    for (int i = 0; i < 20; i++) {
+        OK(tidepool_submit_source(pool, "io.tmpfile() require('tidepool').new():submit(type, 1)",
+                                  NULL, 0, NULL, NULL));
+    }
+    tidepool_inbox_destroy(inbox);
+    OK(tidepool_destroy(pool));
+}
+
+static void leaves_no_thread_or_descriptor(void)
+{
+    use_a_pool(); /* a sanitizer starts a thread of its own */
+    int threads = count_entries("/proc/self/task");
+    int descriptors = count_entries("/proc/self/fd");
+    use_a_pool();
+    CHECK(count_entries("/proc/self/fd") == descriptors);
+    /* The system lists a thread for a moment after it has been joined. */
+    for (int tries = 0; count_entries("/proc/self/task") > threads; tries++) {
+        CHECK(tries < 1000);
+        poll(NULL, 0, 1);
+    }
+}
+
+static void refuses_the_child_of_a_fork(void)
+{
+    tidepool_pool *pool = create_single();
+    tidepool_task *task;
+    struct gate gate;
+    gate_init(&gate);
+    OK(tidepool_submit(pool, gate_pass, &gate, NULL, &task));
+    await(&gate.arrived);
+    pid_t child = fork();
+    if (child == 0) {
+        CHECK(tidepool_submit(pool, nothing, NULL, NULL, NULL) == TIDEPOOL_REJECTED);
+        CHECK(contains(tidepool_detail(), "fork") && finish(task) == TIDEPOOL_REJECTED);
+        CHECK(tidepool_join(pool, 1) == TIDEPOOL_REJECTED);
+        _exit((int)tidepool_destroy(pool));
+    }
+    int status;
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    sem_post(&gate.opened);
+    OK(finish(task));
+    OK(tidepool_destroy(pool));
+}
+
+int main(int argc, char **argv)
+{
+    static const struct test tests[] = {TEST(names_its_version_and_statuses),
+                                        TEST(runs_functions_and_finishes_them_at_destroy),
+                                        TEST(waits_with_a_timeout_and_cancels),
+                                        TEST(never_resolves_a_function_that_still_runs),
+                                        TEST(applies_task_options_and_calls_back_once),
+                                        TEST(resizes_and_applies_the_policies),
+                                        TEST(runs_subtasks_but_lets_no_task_wait_for_its_pool),
+                                        TEST(answers_every_call_after_shutdown),
+                                        TEST(answers_null_everywhere),
+                                        TEST(names_each_bad_option),
+                                        TEST(serves_a_caller_built_against_a_later_header),
+                                        TEST(tells_an_event_loop_through_a_descriptor),
+                                        TEST(leaves_no_thread_or_descriptor),
+                                        TEST(refuses_the_child_of_a_fork)};
+    return run_tests(tests, COUNT_OF(tests), argv[argc > 0]);
+}

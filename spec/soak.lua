@@ -1,0 +1,117 @@
+-- `make soak`: mixed tasks with failures, timeouts, cancels and resizes, until the count is reached.
+local lfs = require "lfs"
+local tidepool = require "tidepool"
+
+local TASKS, MOST_SECONDS, ROUND = math.tointeger((...)), 600, 5000
+local began, pool, witness = tidepool.now(), tidepool.new { keep_alive = 0.001 }, tidepool.channel()
+local hasty, stubborn = pool:with { timeout = 0.001 }, pool:with { retries = 1, priority = 1 }
+
+local function entries(folder)
+  local count = 0
+  for _ in lfs.dir(folder) do
+    count = count + 1
+  end
+  return count
+end
+
+local function footprint()
+  collectgarbage()
+  collectgarbage()
+  repeat
+    tidepool.sleep(0.05)
+  until pool:stats().workers == 0
+  local status <close> = io.open "/proc/self/status"
+  local resident = tonumber(status:read("a"):match "VmRSS:%s*(%d+)")
+  return {
+    resident = resident,
+    threads = entries "/proc/self/task",
+    descriptors = entries "/proc/self/fd",
+  }
+end
+
+local function attend(id)
+  witness:send(id)
+  return id
+end
+
+local function attend_and_fail(id) error(attend(id)) end
+
+local function litter(id)
+  local _ = io.open "/dev/null", { ("x"):rep(id % 5000) }
+  return pool:submit(attend, id):get()
+end
+
+local function spin()
+  repeat
+  until false
+end
+
+-- Returns a future, the outcome that it must have, and how often it must have run.
+local function submit(id)
+  local choice = math.random(1000)
+  if choice == 1 then return hasty:submit(spin), "timeout", 0 end
+  if choice <= 20 then return pool:submit(litter, id), "ok", 1 end
+  if choice <= 40 then return stubborn:submit(attend_and_fail, id), "error", 2 end
+  if choice <= 60 then return pool:after(math.random() / 1000, attend, id), "ok", 1 end
+  if choice <= 90 then return pool:submit(attend_and_fail, id), "error", 1 end
+  local future = pool:submit(attend, id)
+  if choice <= 120 and future:cancel() then return future, "cancelled" end
+  return future, "ok", 1
+end
+
+local function round()
+  local futures, outcomes, expected, runs = {}, {}, {}, {}
+  for id = 1, ROUND do
+    futures[id], outcomes[id], expected[id] = submit(id)
+    if id % 1000 == 0 then
+      pool:configure {
+        max_workers = math.random(8),
+        growth = ({ "idle_first", "spawn_first" })[math.random(2)],
+      }
+    end
+  end
+  for id, future in ipairs(futures) do
+    local ok, value = future:result(60)
+    assert(
+      outcomes[id] == (ok and value == id and "ok" or not ok and value.kind),
+      "a wrong outcome"
+    )
+  end
+  while #witness > 0 do
+    local id = witness:receive()
+    runs[id] = (runs[id] or 0) + 1
+  end
+  for id = 1, ROUND do
+    local count = runs[id] or 0
+    assert(count == expected[id] or not expected[id] and count <= 1, "a task was lost or ran twice")
+  end
+end
+
+math.randomseed(1)
+local first
+for tenth = 1, 10 do
+  while pool:stats().submitted < TASKS * tenth // 10 do
+    assert(tidepool.now() - began < MOST_SECONDS, "out of time")
+    round()
+  end
+  local stats, now = pool:stats(), footprint()
+  first = first or now
+  print(
+    ("%9d tasks  %6d KiB  %d threads  %d descriptors"):format(
+      stats.submitted,
+      now.resident,
+      now.threads - 2,
+      now.descriptors - 2
+    )
+  )
+  assert(
+    stats.submitted == stats.completed + stats.failed + stats.cancelled,
+    "the counters do not add up"
+  )
+  assert(
+    now.threads == first.threads and now.descriptors == first.descriptors,
+    "threads or descriptors leak"
+  )
+  assert(now.resident < first.resident + 10e3, "memory grows")
+end
+print(("none lost or run twice in %.0f s"):format(tidepool.now() - began))
