@@ -1,0 +1,112 @@
+local helpers = require "spec.helpers"
+local quote = helpers.quote
+
+local function output(example)
+  local run = helpers.shell(helpers.host .. " examples/" .. example)
+  assert.same({ 0, "" }, { run.status, run.err })
+  return run.out
+end
+
+local function as_saved_on_windows(text) return "\xEF\xBB\xBF" .. text:gsub("\n", "\r\n") .. "\r\n" end
+
+describe("the example", function()
+  it("word_count counts words, and shows the pool grow and shrink", function()
+    local folder <close> = helpers.folder()
+    local one = helpers.write(folder "an été.txt", as_saved_on_windows "The tide,\n\nthe café\n")
+    local other = helpers.write(folder "other.txt", "the café")
+    local text = output(("word_count.lua %s %s"):format(quote(one), other))
+    assert.matches("^at first: +0 workers.*finished: +[12] workers.*later: +0 workers", text)
+    assert.matches("6 words in 2 files\n +3 the\n +2 café\n +1 tide\n$", text)
+  end)
+
+  it(
+    "slow_calls gets every answer, 32 calls at a time",
+    function() assert.equal("sum 40200, with at most 32 calls at once\n", output "slow_calls.lua") end
+  )
+
+  it(
+    "sort works on one worker and on four",
+    function()
+      assert.equal(
+        ("sorted 100000 numbers in 16 tasks\n"):rep(2),
+        output "sort.lua 1" .. output "sort.lua 4"
+      )
+    end
+  )
+
+  it(
+    "periodic takes five samples",
+    function() assert.matches("sample 5: load %d+%.%d%d\n$", output "periodic.lua") end
+  )
+
+  it("json_lines keeps order and reports bad records, however the file was saved", function()
+    local folder <close> = helpers.folder()
+    local saved = helpers.write(
+      folder "commandes d'été.jsonl",
+      as_saved_on_windows(helpers.read "examples/orders.jsonl")
+    )
+    for _, path in ipairs { "examples/orders.jsonl", saved } do
+      local run = helpers.shell(helpers.host .. " examples/json_lines.lua " .. quote(path))
+      assert.same({ 0, "shop-1\t10.00\ncafé-2\t30.00\nshop-5\t0.70\n" }, { run.status, run.out })
+      assert.matches(
+        "^line 3: [^\n]*Expected comma[^\n]*\nline 4: no price or quantity\n$",
+        run.err
+      )
+    end
+  end)
+
+  it(
+    "pipeline sums squares",
+    function() assert.equal("sum of squares: 333833500\n", output "pipeline.lua") end
+  )
+
+  it(
+    "lookup factorises",
+    function()
+      assert.equal(
+        "2 x 2 x 2 x 3 x 3 x 5\n3 x 5 x 17 x 257\n999983\n3 x 3 x 3 x 7 x 11 x 13 x 37\n",
+        output "lookup.lua"
+      )
+    end
+  )
+
+  it("search finds text all through a tree", function()
+    local folder <close> = helpers.folder()
+    os.execute("mkdir -p " .. quote(folder "a b/é") .. " && ln -s .. " .. quote(folder "a b/loop"))
+    helpers.write(folder "a b/é/deep", as_saved_on_windows "no\n50% (off)\n")
+    helpers.write(folder "top", "nothing")
+    assert.equal(folder "a b/é/deep:2:50% (off)\n", output("search.lua '% (' " .. folder.path))
+  end)
+
+  it("growth draws each policy", function()
+    local picture = output "growth.lua"
+    assert.matches("^<svg.*idle_first.*spawn_first.*queue_first.*</svg>\n$", picture)
+    assert.equal(3, select(2, picture:gsub('<path d="M40 %d+H[^"]*" fill="none"', "")))
+  end)
+
+  it("minimal.c greets, in under 30 lines", function()
+    assert.equal("hello, world\n", helpers.shell(helpers.build .. "/examples/minimal").out)
+    assert.is_true(select(2, helpers.read("examples/minimal.c"):gsub("\n", "")) < 30)
+  end)
+
+  it("server.c keeps answering while a handler loops forever", function()
+    local server = io.popen("timeout 100 " .. helpers.build .. "/examples/server 0 1000")
+    local port = server:read "n"
+    local function send(line)
+      local connection = assert(require("socket").connect("127.0.0.1", port))
+      connection:send(line .. "\r\n")
+      return connection
+    end
+    local endless = send "hits() while true do end"
+    local asked = 0
+    helpers.eventually(function()
+      asked = asked + 1
+      return tonumber((send("return hits()"):receive())) == asked + 1
+    end)
+    assert.equal("42", send("return 6 * 7"):receive())
+    helpers.contains(send("io.open 'x'"):receive(), "global 'io'")
+    assert.equal("bye", send("quit"):receive())
+    helpers.contains(endless:receive(), "was cancelled")
+    assert.is_true(server:close())
+  end)
+end)
