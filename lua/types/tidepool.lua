@@ -1,0 +1,267 @@
+---@meta tidepool
+-- Definitions for editors. docs/reference.md has the details. Times are seconds.
+
+---@alias tidepool.Growth "idle_first"|"spawn_first"|"queue_first"
+---@alias tidepool.OnFull "block"|"reject"|"caller"|"drop_oldest"|"drop_new"
+---@alias tidepool.Status "scheduled"|"queued"|"running"|"done"|"failed"|"cancelled"
+---@alias tidepool.Items any[]|tidepool.Shared|function|table
+
+---@class tidepool.Error
+---@field kind "error"|"timeout"|"cancelled"|"memory"|"transfer"|"rejected"|"closed"|"pending"
+---@field message string
+---@field traceback string
+---@field value any what the task raised, where that can travel
+---@field index? integer of the item or future, from a map, `all` or `any`
+
+---@class tidepool.TaskLimits
+---@field timeout? number from the start of a run
+---@field memory_limit? number bytes of live data
+---@field priority? integer higher first
+---@field retries? number after `error` or `timeout`
+---@field retry_delay? number doubles each time
+
+---@class tidepool.TaskOptions: tidepool.TaskLimits
+---@field name? string
+---@field ordered? boolean for imap
+---@field window? integer most items of a map in flight
+---@field progress? boolean|fun(done: integer, total: integer?)
+---@field fixed_delay? boolean for every: count from the end of a run
+
+---@class tidepool.Settings: tidepool.TaskLimits
+---@field min_workers? integer
+---@field max_workers? number
+---@field keep_alive? number
+---@field growth? tidepool.Growth
+---@field queue_limit? number
+---@field on_full? tidepool.OnFull
+
+---@class tidepool.Options: tidepool.Settings
+---@field name? string
+---@field init? fun() prepares the state that each task starts from
+---@field reuse_state? boolean
+---@field sandbox? boolean
+
+---@alias tidepool.Latency { p50: number, p99: number, max: number }
+
+---@class tidepool.Stats
+---@field workers integer
+---@field idle integer
+---@field active integer
+---@field stuck integer
+---@field queued integer
+---@field scheduled integer
+---@field peak_workers integer
+---@field spawned integer
+---@field retired integer
+---@field submitted integer
+---@field completed integer
+---@field failed integer
+---@field cancelled integer
+---@field rejected integer
+---@field wait tidepool.Latency
+---@field run tidepool.Latency
+---@field state_source "image"|"init_per_task"|"reused"
+
+---A frozen table that every task reads in place.
+---@class tidepool.Shared: userdata
+---@field [any] any
+
+---@class tidepool.Future
+local future = {}
+
+---Returns the task's results, or raises its error.
+---@param timeout? number
+---@return any ...
+function future:get(timeout) end
+
+---@param timeout? number
+---@return boolean ok
+---@return any ... the results, or a tidepool.Error
+function future:result(timeout) end
+
+---@param timeout? number
+---@return boolean finished
+function future:wait(timeout) end
+
+---@return tidepool.Status
+function future:status() end
+
+---@return boolean cancelled by this call
+function future:cancel() end
+
+---@class tidepool.Pool
+local pool = {}
+
+---Runs a copy of `fn` on copies of the arguments, in a state of its own.
+---@param fn function
+---@param ... any
+---@return tidepool.Future
+function pool:submit(fn, ...) end
+
+---The same pool, with options for the tasks submitted through it.
+---@param options tidepool.TaskOptions
+---@return tidepool.Pool
+function pool:with(options) end
+
+---@param fn fun(item: any): any, any?
+---@param items tidepool.Items
+---@param ... any an iterator's state, control and closing values
+---@return any[]
+function pool:map(fn, items, ...) end
+
+---@param fn fun(item: any): any, any?
+---@param items tidepool.Items
+---@param ... any an iterator's state, control and closing values
+---@return fun(): integer, boolean, any
+function pool:imap(fn, items, ...) end
+
+---@param delay number
+---@param fn function
+---@param ... any
+---@return tidepool.Future
+function pool:after(delay, fn, ...) end
+
+---@param period number
+---@param fn function
+---@param ... any
+---@return tidepool.Future
+function pool:every(period, fn, ...) end
+
+---@param settings tidepool.Settings
+function pool:configure(settings) end
+
+---@return tidepool.Options
+function pool:options() end
+
+---@return integer started
+function pool:prestart() end
+
+---@return tidepool.Stats
+function pool:stats() end
+
+---@param timeout? number
+---@return boolean idle
+function pool:wait_idle(timeout) end
+
+function pool:shutdown() end
+
+---@return integer never_started
+function pool:shutdown_now() end
+
+---@param timeout? number
+---@return boolean ended
+function pool:join(timeout) end
+
+function pool:close() end
+
+---@class tidepool.Channel
+---@operator len: integer
+local channel = {}
+
+---@param value any
+---@param timeout? number
+---@return true?, "timeout"?
+function channel:send(value, timeout) end
+
+---@param timeout? number
+---@return any value
+---@return ("timeout"|"closed")?
+function channel:receive(timeout) end
+
+---@return fun(): any
+function channel:each() end
+
+---@param err? any raised as `closed` in senders, and in receivers once it is drained
+function channel:close(err) end
+
+---Finished futures, for an event loop.
+---@class tidepool.Inbox
+---@operator len: integer
+local inbox = {}
+
+---@param watched tidepool.Future
+---@return tidepool.Future
+function inbox:add(watched) end
+
+---@return tidepool.Future?
+function inbox:take() end
+
+---@return integer descriptor
+function inbox:pollfd() end
+
+---@return "r"
+function inbox:events() end
+
+function inbox:close() end
+
+local tidepool = {}
+
+---@type string
+tidepool._VERSION = ""
+
+---@param options? tidepool.Options
+---@return tidepool.Pool
+function tidepool.new(options) end
+
+---@param options? tidepool.Options
+---@return tidepool.Pool
+function tidepool.single(options) end
+
+---@param size integer
+---@param options? tidepool.Options
+---@return tidepool.Pool
+function tidepool.fixed(size, options) end
+
+---@param options? tidepool.Options
+---@return tidepool.Pool
+function tidepool.cached(options) end
+
+---@param futures tidepool.Future[]
+---@param timeout? number
+---@return any[]
+function tidepool.all(futures, timeout) end
+
+---@param futures tidepool.Future[]
+---@param timeout? number
+---@return any ...
+function tidepool.any(futures, timeout) end
+
+---@param futures tidepool.Future[]
+---@param timeout? number
+---@return fun(): tidepool.Future, integer
+function tidepool.as_completed(futures, timeout) end
+
+---@return tidepool.Inbox
+function tidepool.inbox() end
+
+---@param capacity? number 0 for a rendezvous; unbounded by default
+---@return tidepool.Channel
+function tidepool.channel(capacity) end
+
+---@param channels tidepool.Channel[]
+---@param timeout? number
+---@return tidepool.Channel?
+---@return any value or "timeout" or "closed"
+function tidepool.select(channels, timeout) end
+
+---@param data table
+---@return tidepool.Shared
+function tidepool.share(data) end
+
+---@param shared tidepool.Shared
+---@return table
+function tidepool.copy(shared) end
+
+---@param path string|false
+function tidepool.trace(path) end
+
+---@param seconds number
+function tidepool.sleep(seconds) end
+
+---@return number
+function tidepool.now() end
+
+---@return integer
+function tidepool.cpus() end
+
+return tidepool

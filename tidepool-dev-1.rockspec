@@ -1,0 +1,28 @@
+rockspec_format = "3.0"
+package = "tidepool"
+version = "dev-1"
+
+-- For `luarocks make` in a checkout.
+source = { url = "git+file://." }
+
+description = {
+  summary = "An elastic thread pool in which each task has its own Lua state",
+  license = "MIT",
+}
+
+supported_platforms = { "linux" }
+dependencies = { "lua >= 5.4, < 5.5" }
+
+build = {
+  type = "make",
+  build_target = "build/bin/tidepool build/lua/tidepool.so",
+  build_variables = { CFLAGS = "$(CFLAGS)", LUA_CFLAGS = "-I$(LUA_INCDIR)" },
+  install_pass = false,
+  install = {
+    bin = { "build/bin/tidepool" },
+    lib = { tidepool = "build/lua/tidepool.so" },
+  },
+  copy_directories = { "docs", "examples" },
+}
+
+test = { type = "command", command = "make test" }
