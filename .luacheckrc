@@ -8,4 +8,4 @@ exclude_files = { "build" }
 ignore = { "211/_" }
 
 files["lua/types"] = { unused_args = false, ignore = { "241" } }
-files["spec"] = { std = "+busted" }
+files["spec"] = { std = "+busted", max_code_line_length = 125 } -- they quote programs

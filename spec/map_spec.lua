@@ -139,12 +139,9 @@ describe("maps", function()
     local lines, _, _, file = io.lines(helpers.write(folder "lines", ("x\n"):rep(1000)))
     local first = tidepool.channel()
     first:send(true)
-    for _ in
-      pool
-        :with({ ordered = false })
-        :imap(function() return first:receive() end, lines, nil, nil, file)
-    do -- luacheck: ignore 512
-      break
+    local function task() return first:receive() end
+    for _, ok in pool:with({ ordered = false }):imap(task, lines, nil, nil, file) do
+      if ok then break end
     end
     assert.is_true(pool:wait_idle(60))
     assert.same({ 1, "closed file" }, { pool:stats().completed, io.type(file) })

@@ -37,7 +37,7 @@ end
 local function attend_and_fail(id) error(attend(id)) end
 
 local function litter(id)
-  local _ = io.open "/dev/null", { ("x"):rep(id % 5000) }
+  local _ = { io.open "/dev/null", ("x"):rep(id % 5000) }
   return pool:submit(attend, id):get()
 end
 

@@ -26,18 +26,6 @@ local function check_futures(caller, futures)
   return list
 end
 
----@param futures tidepool.Future[]
----@param decider? "success"|"failure"
----@return tidepool.Collector
-local function collect(futures, decider)
-  local inbox = core.inbox(decider)
-  for index, future in ipairs(futures) do
-    if decider then core.mark_read(future) end
-    inbox:add(future, index)
-  end
-  return inbox
-end
-
 ---The last first, or the pool would start each as the one before it is cancelled.
 ---@param futures tidepool.Future[]
 local function cancel_all(futures)
@@ -46,13 +34,37 @@ local function cancel_all(futures)
   end
 end
 
----@param left integer
+---Iterates over the futures as they finish. Those of `all` and `any`, which give a `decider`, count
+---as read, and are cancelled when the loop is left.
 ---@param futures tidepool.Future[]
 ---@param timeout? number
-local function raise_pending(left, futures, timeout)
-  core.raise_pending(
-    ("%d of %d futures have not finished after %s s"):format(left, #futures, timeout)
-  )
+---@param decider? "success"|"failure"
+---@return fun(): tidepool.Future?, integer?
+---@return nil, nil, table
+local function finishing(futures, timeout, decider)
+  local deadline, left, inbox = core.deadline(timeout), #futures, core.inbox(decider)
+  for index, future in ipairs(futures) do
+    if decider then core.mark_read(future) end
+    inbox:add(future, index)
+  end
+
+  local function step()
+    if left == 0 then return end
+    local index = inbox:take(deadline)
+    if not index then
+      local message = "%d of %d futures have not finished after %s s"
+      core.raise_pending(message:format(left, #futures, timeout))
+    end
+    left = left - 1
+    return futures[index], index
+  end
+
+  local function close()
+    inbox:close()
+    if decider and left > 0 then cancel_all(futures) end
+  end
+
+  return step, nil, nil, setmetatable({}, { __close = close })
 end
 
 local combinators = {}
@@ -61,19 +73,10 @@ local combinators = {}
 ---@param timeout? number
 ---@return any[]
 function combinators.all(futures, timeout)
-  futures = check_futures("tidepool.all", futures)
-  local deadline = core.deadline(timeout)
-  local inbox <close> = collect(futures, "failure")
   local results = {}
-  for left = #futures, 1, -1 do
-    local index = inbox:take(deadline)
-    if not index then
-      cancel_all(futures)
-      return raise_pending(left, futures, timeout)
-    end
-    local ok, value = futures[index]:result()
+  for future, index in finishing(check_futures("tidepool.all", futures), timeout, "failure") do
+    local ok, value = future:result()
     if not ok then
-      cancel_all(futures)
       value.index = index
       error(value)
     end
@@ -88,20 +91,10 @@ end
 function combinators.any(futures, timeout)
   futures = check_futures("tidepool.any", futures)
   if #futures == 0 then core.complain "tidepool.any takes at least one future" end
-  local deadline = core.deadline(timeout)
-  local inbox <close> = collect(futures, "success")
   local first_error
-  for left = #futures, 1, -1 do
-    local index = inbox:take(deadline)
-    if not index then
-      cancel_all(futures)
-      return raise_pending(left, futures, timeout)
-    end
-    local outcome = table.pack(futures[index]:result())
-    if outcome[1] then
-      cancel_all(futures)
-      return table.unpack(outcome, 2, outcome.n)
-    end
+  for future, index in finishing(futures, timeout, "success") do
+    local outcome = table.pack(future:result())
+    if outcome[1] then return table.unpack(outcome, 2, outcome.n) end
     outcome[2].index = index
     first_error = first_error or outcome[2]
   end
@@ -111,19 +104,9 @@ end
 ---@param futures tidepool.Future[]
 ---@param timeout? number
 ---@return fun(): tidepool.Future?, integer?
----@return nil, nil, tidepool.Collector
+---@return nil, nil, table
 function combinators.as_completed(futures, timeout)
-  futures = check_futures("tidepool.as_completed", futures)
-  local deadline, left = core.deadline(timeout), #futures
-  local inbox = collect(futures)
-  local function step()
-    if left == 0 then return end
-    local index = inbox:take(deadline)
-    if not index then return raise_pending(left, futures, timeout) end
-    left = left - 1
-    return futures[index], index
-  end
-  return step, nil, nil, inbox
+  return finishing(check_futures("tidepool.as_completed", futures), timeout)
 end
 
 return combinators

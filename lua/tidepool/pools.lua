@@ -33,7 +33,10 @@ end
 
 ---@param given? tidepool.Options
 ---@return tidepool.Pool
-function pools.cached(given) return from_preset({ max_workers = math.huge, queue_limit = 0 }, given) end
+function pools.cached(given)
+  local preset = { max_workers = math.huge, queue_limit = 0 }
+  return from_preset(preset, given)
+end
 
 ---@param pool tidepool.Pool
 ---@param given tidepool.Settings

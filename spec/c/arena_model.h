@@ -20,6 +20,7 @@ struct model {
 static inline void model_verify(const struct model_block *block, size_t size)
 {
     /* Compared with itself, one byte on, a block is equal only if all its bytes are. */
+    CHECK(size == 0 || block->bytes);
     CHECK(size == 0 ||
           (*block->bytes == block->fill && !memcmp(block->bytes, block->bytes + 1, size - 1)));
 }

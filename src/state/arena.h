@@ -31,8 +31,8 @@ struct arena *arena_create(void);
 void arena_destroy(struct arena *arena);
 struct meter *arena_meter(struct arena *arena);
 
-/* A lua_Alloc. */
-void *arena_allocate(void *arena, void *block, size_t old_size, size_t new_size);
+/* A lua_Alloc, whose first argument is the arena. */
+void *arena_allocate(void *opaque, void *block, size_t old_size, size_t new_size);
 
 /* Whether arena_reset frees everything, so that lua_close need not. */
 extern const bool arena_frees_in_bulk;

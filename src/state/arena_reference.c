@@ -30,9 +30,9 @@ struct meter *arena_meter(struct arena *arena)
     return &arena->meter;
 }
 
-void *arena_allocate(void *arena, void *block, size_t old_size, size_t new_size)
+void *arena_allocate(void *opaque, void *block, size_t old_size, size_t new_size)
 {
-    struct meter *meter = arena_meter(arena);
+    struct meter *meter = arena_meter(opaque);
     void *moved = NULL;
     old_size = block ? old_size : 0;
     if (new_size == 0) {

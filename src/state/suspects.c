@@ -72,7 +72,7 @@ void suspects_push(lua_State *L, int index)
     static const char named[] = "nil value (global '";
     const char *message = lua_type(L, index) == LUA_TSTRING ? lua_tostring(L, index) : "";
     const char *name = strstr(message, named);
-    char list[MAX_LIST];
+    char list[MAX_LIST] = "";
     size_t size = 0;
     if (name) {
         name += sizeof named - 1;
