@@ -180,7 +180,7 @@ describe("a signal to the host", function()
     end)
   end
 
-  it("ends a script that no hook can reach, and one that is finishing its work", function()
+  it("ends a script that no hook can reach, and one that is finishing its work #plain", function()
     for _, rest in ipairs { "coroutine.wrap(function() while true do end end)()", "" } do
       local run = script([[
         tidepool.new():after(0.05, function() require("probe").signal(15) tidepool.sleep(1000) end)

@@ -133,6 +133,26 @@ describe("subtasks", function()
     assert.equal("cancelled", handed:receive(60):status())
   end)
 
+  it("leave a task that is not one to finish, when its waiter is stopped", function()
+    local pool, started = tidepool.single(), tidepool.channel()
+    local gate <close> = helpers.gate()
+    local handed, pass = tidepool.channel(), gate.pass
+    local waiter = pool:submit(function() handed:receive():get() end)
+    local stranger = pool:submit(function()
+      started:send(true)
+      pass()
+      tidepool.sleep(0.1)
+      return "finished"
+    end)
+    handed:send(stranger)
+    started:receive()
+    waiter:cancel()
+    assert.equal("cancelled", failure(waiter).kind)
+    gate.open()
+    pool:close()
+    assert.equal("finished", stranger:get(0))
+  end)
+
   it("may use a pool of their own, but not wait for the one they run in", function()
     local pool <close> = tidepool.single()
     assert.same(

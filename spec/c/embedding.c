@@ -180,6 +180,20 @@ static void hands_a_pool_to_a_script_and_keeps_it(void)
     OK(tidepool_destroy(pool));
 }
 
+static void lets_a_script_close_a_pushed_pool_that_its_own_pool_feeds(void)
+{
+    tidepool_pool *pool = create_single();
+    lua_State *L = open_state();
+    OK(tidepool_push_pool(L, pool));
+    lua_setglobal(L, "pool");
+    run(L, "local channel = tidepool.channel()\n"
+           "local consumer = pool:submit(function() return channel:receive() end)\n"
+           "tidepool.new():after(0.1, function() channel:send(1) end)\n"
+           "pool:close() assert(consumer:get() == 1)");
+    lua_close(L);
+    OK(tidepool_destroy(pool));
+}
+
 static void takes_a_pool_that_a_script_configured(void)
 {
     lua_State *L = open_state();
@@ -227,7 +241,9 @@ static void receives_warnings_from_its_pools_and_a_scripts(void)
     options.setup_data = &arrived;
     tidepool_pool *pool = create(options);
     tidepool_release(run_source(pool, "error 'from C'"));
+    tidepool_task *kept = run_source(pool, "error 'read later'");
     OK(tidepool_destroy(pool));
+    CHECK(finish(kept) == TIDEPOOL_ERROR);
     CHECK(count == 1 && contains(warnings, "unread failure") && contains(warnings, "from C"));
 
     lua_State *L = open_state();
@@ -280,14 +296,16 @@ static void chooses_the_signal_and_the_stack_size(void)
 
 int main(int argc, char **argv)
 {
-    static const struct test tests[] = {TEST(passes_arguments_and_reads_results),
-                                        TEST(calls_a_function_of_a_module),
-                                        TEST(gives_typed_errors_under_limits_and_a_sandbox),
-                                        TEST(gives_tasks_its_own_functions_which_see_a_cancel),
-                                        TEST(hands_a_pool_to_a_script_and_keeps_it),
-                                        TEST(takes_a_pool_that_a_script_configured),
-                                        TEST(keeps_two_host_states_independent),
-                                        TEST(receives_warnings_from_its_pools_and_a_scripts),
-                                        TEST(chooses_the_signal_and_the_stack_size)};
+    static const struct test tests[] = {
+        TEST(passes_arguments_and_reads_results),
+        TEST(calls_a_function_of_a_module),
+        TEST(gives_typed_errors_under_limits_and_a_sandbox),
+        TEST(gives_tasks_its_own_functions_which_see_a_cancel),
+        TEST(hands_a_pool_to_a_script_and_keeps_it),
+        TEST(lets_a_script_close_a_pushed_pool_that_its_own_pool_feeds),
+        TEST(takes_a_pool_that_a_script_configured),
+        TEST(keeps_two_host_states_independent),
+        TEST(receives_warnings_from_its_pools_and_a_scripts),
+        TEST(chooses_the_signal_and_the_stack_size)};
     return run_tests(tests, COUNT_OF(tests), argv[argc > 0]);
 }

@@ -27,6 +27,15 @@ static void *count(void *block)
     return block;
 }
 
+static bool starts_late;
+static void *(*late_body)(void *);
+
+static void *start_late(void *argument)
+{
+    nanosleep(&(struct timespec){.tv_nsec = 100000000}, NULL);
+    return late_body(argument);
+}
+
 // NOLINTBEGIN(bugprone-reserved-identifier)
 #define WRAP(type, name, parameters)                                                               \
     type __real_##name parameters;                                                                 \
@@ -91,6 +100,10 @@ WRAP(int, pthread_create,
         return EAGAIN;
     }
     threads_allowed -= threads_allowed > 0;
+    if (starts_late) {
+        late_body = body;
+        body = start_late;
+    }
     return __real_pthread_create(id, attributes, body, argument);
 }
 // NOLINTEND(bugprone-reserved-identifier)
@@ -236,6 +249,14 @@ static void finishes_all_work_with_one_thread_and_refuses_with_none(void)
     lua_close(L);
 }
 
+static void waits_at_a_close_for_a_thread_that_starts_late(void)
+{
+    lua_State *L = open_scenarios();
+    starts_late = true;
+    call(L, "with_a_late_thread", 0);
+    lua_close(L);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -247,6 +268,7 @@ int main(int argc, char **argv)
         TEST(survives_in_maps),
         TEST(survives_in_shutdown),
         TEST(survives_in_the_c_api),
+        TEST(waits_at_a_close_for_a_thread_that_starts_late),
         TEST(finishes_all_work_with_one_thread_and_refuses_with_none)};
     return run_tests(tests, COUNT_OF(tests), argv[argc > 0]);
 }

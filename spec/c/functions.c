@@ -177,6 +177,106 @@ static void runs_subtasks_but_lets_no_task_wait_for_its_pool(void)
     OK(tidepool_destroy(pool));
 }
 
+static int nap(void *unused)
+{
+    return poll(NULL, 0, 200) + nothing(unused);
+}
+
+static int wait_for_task(void *task)
+{
+    return (int)tidepool_wait(task, TIDEPOOL_FOREVER);
+}
+
+static void destroys_a_pool_whose_task_waits_on_another(void)
+{
+    tidepool_pool *pool = create_single();
+    tidepool_pool *other = create_single();
+    tidepool_task *awaited;
+    tidepool_task *waiter;
+    OK(tidepool_submit(other, nap, NULL, NULL, &awaited));
+    OK(tidepool_submit(pool, wait_for_task, awaited, NULL, &waiter));
+    OK(tidepool_destroy(pool));
+    OK(finish(waiter));
+    OK(finish(awaited));
+    OK(tidepool_destroy(other));
+}
+
+struct relay {
+    tidepool_pool *pool;
+    tidepool_task_options options;
+    sem_t entered;
+    atomic_bool ended;
+};
+
+static void resubmit(tidepool_task *task, tidepool_status outcome, void *data)
+{
+    struct relay *relay = data;
+    CHECK(task && outcome == TIDEPOOL_OK);
+    relay->ended =
+        tidepool_submit(relay->pool, nothing, NULL, &relay->options, NULL) != TIDEPOOL_OK;
+}
+
+static void linger(tidepool_task *task, tidepool_status outcome, void *data)
+{
+    struct relay *relay = data;
+    CHECK(task && outcome == TIDEPOOL_CANCELLED);
+    sem_post(&relay->entered);
+    relay->ended = nap(NULL) == 0;
+}
+
+static int cancel(void *task)
+{
+    return !tidepool_cancel(task);
+}
+
+static void refuses_and_awaits_callbacks_at_destroy(void)
+{
+    tidepool_pool *other = create_single();
+    for (int lingers = 0; lingers < 2; lingers++) {
+        struct relay relay = {create_single()};
+        tidepool_task *task;
+        sem_init(&relay.entered, 0, 0);
+        relay.options = task_defaults(relay.pool);
+        relay.options.done = lingers ? linger : resubmit;
+        relay.options.delay = lingers ? 1000 : 0;
+        relay.options.data = &relay;
+        OK(tidepool_submit(relay.pool, nothing, NULL, &relay.options, &task));
+        if (lingers) {
+            OK(tidepool_submit(other, cancel, task, NULL, NULL));
+            await(&relay.entered);
+        }
+        OK(tidepool_destroy(relay.pool));
+        CHECK(relay.ended);
+        OK(tidepool_wait_idle(other, PATIENCE));
+        tidepool_release(task);
+    }
+    OK(tidepool_destroy(other));
+}
+
+static int destroy_once_stopped(void *data)
+{
+    struct relay *relay = data;
+    tidepool_task *task;
+    OK(tidepool_submit(relay->pool, nap, NULL, NULL, &task));
+    run_until_stopped(&relay->entered);
+    OK(tidepool_destroy(relay->pool));
+    relay->ended = tidepool_wait(task, 0) != TIDEPOOL_PENDING;
+    tidepool_release(task);
+    return 0;
+}
+
+static void destroys_a_pool_fully_from_a_stopped_task(void)
+{
+    tidepool_pool *pool = create_single();
+    struct relay relay = {create_single()};
+    tidepool_task *task;
+    sem_init(&relay.entered, 0, 0);
+    OK(tidepool_submit(pool, destroy_once_stopped, &relay, NULL, &task));
+    await(&relay.entered);
+    CHECK(tidepool_cancel(task) && finish(task) == TIDEPOOL_CANCELLED && relay.ended);
+    OK(tidepool_destroy(pool));
+}
+
 static void answers_every_call_after_shutdown(void)
 {
     tidepool_pool *pool = create_single();
@@ -401,6 +501,9 @@ int main(int argc, char **argv)
                                         TEST(applies_task_options_and_calls_back_once),
                                         TEST(resizes_and_applies_the_policies),
                                         TEST(runs_subtasks_but_lets_no_task_wait_for_its_pool),
+                                        TEST(destroys_a_pool_whose_task_waits_on_another),
+                                        TEST(refuses_and_awaits_callbacks_at_destroy),
+                                        TEST(destroys_a_pool_fully_from_a_stopped_task),
                                         TEST(answers_every_call_after_shutdown),
                                         TEST(answers_null_everywhere),
                                         TEST(names_each_bad_option),

@@ -38,7 +38,9 @@ tidepool_status tidepool_inbox_add(tidepool_inbox *inbox, tidepool_task *task)
     if (!inbox_may_add(&inbox->inbox, task_of(task))) {
         return refused(REFUSED_INHERITED);
     }
-    return inbox_add(&inbox->inbox, task_of(task), 0) ? TIDEPOOL_OK : refused(REFUSED_NO_MEMORY);
+    return inbox_add(&inbox->inbox, task_of(task)->pool, task_of(task), 0)
+               ? TIDEPOOL_OK
+               : refused(REFUSED_NO_MEMORY);
 }
 
 tidepool_task *tidepool_inbox_take(tidepool_inbox *inbox)

@@ -205,8 +205,10 @@ tidepool_status read_task_options(const tidepool_task_options *given, struct tas
     if (!(own.delay >= 0)) {
         return invalid("delay must be 0 or more");
     }
-    *request = (struct task_request){
-        .name = own.name, .delayed = own.delay > 0, .delay = span_from_seconds(own.delay)};
+    *request = (struct task_request){.name = own.name,
+                                     .calls_back = own.done != NULL,
+                                     .delayed = own.delay > 0,
+                                     .delay = span_from_seconds(own.delay)};
     const char *problem = read_task_settings(&own, &request->settings);
     task->done = own.done;
     task->data = own.data;

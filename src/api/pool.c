@@ -141,12 +141,12 @@ tidepool_status tidepool_destroy(tidepool_pool *pool)
         return TIDEPOOL_INVALID;
     }
     struct domain *domain = pool_domain(pool->pool);
+    tidepool_shutdown(pool, false);
     if (pool->owns_domain) {
         domain_finish(domain);
         domain_dissolve(domain);
     } else {
-        while (pool_close(pool->pool) == WAIT_SIGNALLED) {
-        }
+        pool_close_fully(pool->pool);
     }
     sheaves_close(&pool->sheaves);
     pool_disown(pool->pool);

@@ -13,6 +13,7 @@ static int finalize(lua_State *L)
     depot_close(L);
     if (anchor->domain) {
         domain_finish(anchor->domain);
+        domain_report_unread(anchor->domain);
         if (anchor->finished) {
             anchor->finished(anchor->domain);
         }

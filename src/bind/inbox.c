@@ -92,7 +92,7 @@ static int inbox_method_add(lua_State *L)
     if (!inbox_may_add(&collector->inbox, &job->task)) {
         raise_inherited(L);
     }
-    if (!inbox_add(&collector->inbox, &job->task, lua_tointeger(L, 3))) {
+    if (!inbox_add(&collector->inbox, job->task.pool, &job->task, lua_tointeger(L, 3))) {
         error_raise_memory(L);
     }
     return 0;
@@ -167,7 +167,7 @@ static bool submit_item(lua_State *L, struct collector *batch, const struct task
             return error_kind(L, -1) == OUTCOME_TRANSFER ? false : lua_error(L);
         }
     }
-    if (!inbox_add(&batch->inbox, &job->task, index)) {
+    if (!inbox_add(&batch->inbox, batch->pool, &job->task, index)) {
         error_raise_memory(L);
     }
     enum admission admission = submit_job(L, batch->pool, job, request);
@@ -243,7 +243,6 @@ static const struct handle_type inbox_type = {
                                   {"descriptor", inbox_method_descriptor},
                                   {"close", method_close},
                                   {NULL, NULL}},
-    .metamethods = (const luaL_Reg[]){{"__close", method_close}, {NULL, NULL}},
     .release = destroy};
 
 static const struct handle_type batch_type = {

@@ -122,7 +122,8 @@ static int method_close(lua_State *L)
 {
     struct pool *pool = check_pool(L, 1);
     check_not_own_pool(L, pool, FOREVER);
-    while (wait_goes_on(L, pool_close(pool), NULL)) {
+    const struct anchor *anchor = anchor_ensure(L);
+    while (wait_goes_on(L, pool_close(pool, anchor ? anchor->domain : NULL), NULL)) {
     }
     return 0;
 }

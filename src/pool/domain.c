@@ -61,7 +61,7 @@ static void report_at_exit(void)
             }
         }
     }
-    unread_report_all(NULL);
+    domain_report_unread(NULL);
     trace_finish_for(NULL);
 }
 
@@ -146,8 +146,8 @@ static bool enrol(struct domain *domain, struct pool *pool, bool guest)
 {
     lock_acquire(&domain->lock);
     struct list *place = seek(domain, pool->number);
-    struct member *member = member_at(domain, place);
-    if ((!member || member->pool != pool) && (member = malloc(sizeof *member))) {
+    struct member *member = CONTAINER_OF(place, struct member, link);
+    if ((place == &domain->members || member->pool != pool) && (member = malloc(sizeof *member))) {
         member->pool = pool_retain(pool);
         list_append(place, &member->link);
     }

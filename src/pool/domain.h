@@ -31,14 +31,19 @@ bool domain_tour(struct domain *domain, struct tour *tour);
 /* Cancels every task, and shuts down pools made later too. Returns how many were unfinished. */
 size_t domain_abort(struct domain *domain);
 
-/* Finishes accepted work, ends the pools, and reports unread failures. Stuck workers stay behind.
- * The last call on a domain but for domain_tour, domain_unread_count and domain_dissolve. */
+/* Finishes accepted work and ends the pools. Stuck workers stay behind. */
 void domain_finish(struct domain *domain);
+
+/* Reports the failures that nobody has read yet; with NULL, those of every domain. */
+void domain_report_unread(const struct domain *domain);
 size_t domain_unread_count(const struct domain *domain);
 
 /* Lets go of the pools still listed, and of the creator's reference. */
 void domain_dissolve(struct domain *domain);
 
 /* Shuts one pool down and waits for all but its stuck workers. Outside a task, it cancels tasks
- * whose waits nothing can end any more. */
-enum wait_result pool_close(struct pool *pool);
+ * whose waits nothing can end any more, in its domain or in that of the `closer`, if any. */
+enum wait_result pool_close(struct pool *pool, struct domain *closer);
+
+/* The same, to the end, whatever signals come and even if the calling task is stopped. */
+void pool_close_fully(struct pool *pool);

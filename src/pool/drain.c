@@ -22,8 +22,9 @@ static bool is_stalled(const struct pool *pool, const struct task *task)
     if (task_stop_reason(task) != OUTCOME_OK) {
         return false;
     }
-    if (runner->worker && runner->worker->pool == pool && runner->worker->abandoned > 0) {
-        return true;
+    if (runner->worker && runner->worker->pool == pool && runner->worker->abandoned > 0 &&
+        atomic_load(&runner->task) != task) {
+        return true; /* beneath a stuck task, or one that is judged by itself */
     }
     return atomic_load(&runner->park) == THREAD_ASLEEP && atomic_load(&runner->waits_untimed);
 }
@@ -32,6 +33,7 @@ static void survey_pool(const struct pool *pool, struct survey *survey)
 {
     const struct timer *timer = &pool->timer;
     survey->may_progress |= timer->tasks.count > 0 && timer->tasks.entries[0].key != FOREVER;
+    survey->may_progress |= pool->in_transit > 0;
     survey->activity += pool->submitted + pool->completed + pool->failed + pool->cancelled;
     LIST_EACH(link, &pool->running) {
         const struct task *task = CONTAINER_OF(link, struct task, link);
@@ -91,7 +93,7 @@ static void break_deadlock(struct pool *pool)
     buffer_free(&text);
 }
 
-enum wait_result pool_close(struct pool *pool)
+enum wait_result pool_close(struct pool *pool, struct domain *closer)
 {
     if (pool_inherited(pool)) {
         return WAIT_INHERITED;
@@ -102,11 +104,19 @@ enum wait_result pool_close(struct pool *pool)
     }
     enum wait_result result;
     while ((result = pool_wait_closed(pool, deadline_after(LOOK_EVERY))) == WAIT_TIMED_OUT) {
-        if (is_deadlocked(pool->domain)) {
+        if (is_deadlocked(pool->domain) && (!closer || is_deadlocked(closer))) {
             break_deadlock(pool);
         }
     }
     return result;
+}
+
+void pool_close_fully(struct pool *pool)
+{
+    struct task *caller = thread_switch_task(NULL);
+    while (pool_close(pool, NULL) == WAIT_SIGNALLED) {
+    }
+    thread_switch_task(caller);
 }
 
 /* Pools stay open meanwhile, since a task of one may still submit to another. */
@@ -134,6 +144,7 @@ void domain_finish(struct domain *domain)
     if (domain_inherited(domain)) {
         return;
     }
+    struct task *caller = thread_switch_task(NULL);
     while (!drain_a_while(domain)) {
         if (!is_deadlocked(domain)) {
             continue;
@@ -145,10 +156,11 @@ void domain_finish(struct domain *domain)
         }
     }
     for (struct tour tour = {0}; domain_tour(domain, &tour);) {
-        while (!tour.guest && pool_close(tour.pool) == WAIT_SIGNALLED) {
+        if (!tour.guest) {
+            pool_close_fully(tour.pool);
         }
     }
     thread_reap();
-    unread_report_all(domain);
     trace_finish_for(domain);
+    thread_switch_task(caller);
 }

@@ -87,7 +87,7 @@ static bool has_ended(const struct pool *pool)
 
 static bool has_only_stuck_threads(const struct pool *pool)
 {
-    return pool_is_spent(pool) && pool->threads == pool->census.stuck;
+    return pool_is_spent(pool) && pool->threads == pool->census.stuck && pool->calling_back == 0;
 }
 
 static enum wait_result reap_if_done(enum wait_result result)

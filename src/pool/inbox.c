@@ -67,7 +67,7 @@ bool inbox_may_add(const struct inbox *inbox, const struct task *task)
            (task_finished(task) || !pool_inherited(task->pool));
 }
 
-bool inbox_add(struct inbox *inbox, struct task *task, int64_t tag)
+bool inbox_add(struct inbox *inbox, struct pool *pool, struct task *task, int64_t tag)
 {
     struct slip *slip = malloc(sizeof *slip);
     if (!slip) {
@@ -75,6 +75,7 @@ bool inbox_add(struct inbox *inbox, struct task *task, int64_t tag)
     }
     *slip = (struct slip){.watcher.notify = notify, .inbox = inbox, .task = task, .tag = tag};
     task_retain(task);
+    inbox->has_foreign |= pool_is_foreign(pool);
     list_init(&slip->news);
     list_append(&inbox->candidates, &slip->link);
     task_watch(task, &slip->watcher);
@@ -108,6 +109,7 @@ static enum wait_result await_news(struct inbox *inbox, int64_t deadline, size_t
 {
     enum wait_result result = WAIT_DONE;
     bool helps = deadline == FOREVER && thread_task();
+    deadline = hopeful(deadline, inbox->has_foreign);
     lock_acquire(&inbox->lock);
     for (read_news(inbox); list_empty(&inbox->ready) && result == WAIT_DONE; read_news(inbox)) {
         if (helps && !list_empty(&inbox->candidates)) {

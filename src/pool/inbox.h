@@ -9,6 +9,7 @@ enum decider { DECIDED_BY_NONE, DECIDED_BY_SUCCESS, DECIDED_BY_FAILURE };
 struct inbox {
     unsigned generation;
     enum decider decider;
+    bool has_foreign;
     struct list candidates; /* not known to have finished, and perhaps in a queue */
     struct list pending;    /* the others not known to have finished */
     struct list ready;
@@ -31,8 +32,9 @@ void inbox_destroy(struct inbox *inbox, bool cancel);
 /* False if either is from before a fork, and the task could never arrive. */
 bool inbox_may_add(const struct inbox *inbox, const struct task *task);
 
-/* Keeps a reference. False when out of memory. */
-bool inbox_add(struct inbox *inbox, struct task *task, int64_t tag);
+/* Keeps a reference. The task is in `pool`, or about to be submitted to it. False when out of
+ * memory. */
+bool inbox_add(struct inbox *inbox, struct pool *pool, struct task *task, int64_t tag);
 
 /* Undoes inbox_add for a task that its pool then refused. */
 void inbox_retract(struct inbox *inbox, struct task *task);

@@ -28,6 +28,7 @@ struct worker {
     int64_t idle_since;
     int abandoned; /* tasks on its stack whose futures have given up on it */
     bool blocked;
+    bool prestarted; /* fixed before it starts */
 
     /* Its own. */
     struct pool *pool;
@@ -52,6 +53,7 @@ struct timer {
     int64_t needed_at; /* when `reserved` last fell to 0 */
 };
 
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): cache lines are kept apart
 struct pool {
     /* Fixed at creation. */
     char *name;
@@ -95,6 +97,8 @@ struct pool {
     size_t threads; /* workers, also retired ones that have not ended, and the timer's */
     struct timer timer;
 
+    size_t in_transit;   /* workers with no task that have yet to look at the queue */
+    size_t calling_back; /* callbacks under way on threads that the pool will not join */
     size_t ended_since_trim;
     size_t peak_workers;
     uint64_t spawned, retired, failed, cancelled, rejected;
@@ -141,6 +145,18 @@ static inline bool pool_is_spent(const struct pool *pool)
     return pool->phase != POOL_OPEN && pool->unfinished == 0;
 }
 
+/* A drain sees only its own domain, so a task's wait on a pool outside it must not look endless. */
+static inline bool pool_is_foreign(const struct pool *pool)
+{
+    const struct task *task = thread_task();
+    return task && task->pool->domain != pool->domain;
+}
+
+static inline int64_t hopeful(int64_t deadline, bool is_foreign)
+{
+    return deadline == FOREVER && is_foreign ? FOREVER - 1 : deadline;
+}
+
 /* dispatch.c */
 void enqueue(struct task *task, bool in_front);
 void dequeue(struct task *task);
@@ -173,6 +189,7 @@ struct attempt {
 void attempt_run(struct attempt *attempt, void **local); /* without the lock */
 void attempt_conclude(const struct attempt *attempt);
 void task_run_here(struct task *task);
+struct task *thread_switch_task(struct task *task); /* without the lock; returns the one before */
 
 /* worker.c */
 struct worker *worker_reserve(struct pool *pool);
@@ -206,7 +223,6 @@ void interrupt_flush(struct thread *self);
 /* unread.c, without the lock */
 void unread_add(struct task *task);
 void unread_drop(struct task *task);
-void unread_report_all(const struct domain *domain);
 
 /* domain.c, without the lock */
 bool domain_add(struct domain *domain, struct pool *pool);

@@ -63,11 +63,14 @@ static enum task_status count_outcome(struct pool *pool, struct task *task)
 void task_finish(struct task *task, enum outcome outcome, enum cause cause)
 {
     struct pool *pool = task->pool;
-    task->outcome = outcome;
-    task->cause = cause;
+    task->outcome = (uint8_t)outcome;
+    task->cause = (uint8_t)cause;
     pool->unfinished--;
     timer_unreserve(pool, task);
     if (task->plan) {
+        const struct worker *self = thread_self()->worker;
+        task->plan->request.calls_back &= !self || self->pool != pool;
+        pool->calling_back += task->plan->request.calls_back;
         list_remove(&task->plan->repeating);
         if (queue_priority(task) != 0 && --pool->ranked == 0) {
             heap_shrink(&pool->queue.ranks);
@@ -120,7 +123,7 @@ bool task_stop(struct task *task, enum outcome outcome)
         (earlier != OUTCOME_OK && outcome != OUTCOME_CANCELLED)) {
         return false;
     }
-    atomic_store(&task->stop, outcome);
+    atomic_store(&task->stop, (uint8_t)outcome);
     if (atomic_load(&task->in_family)) {
         family_doom_subtasks(task);
         task->pool->has_doomed = true;

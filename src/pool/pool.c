@@ -197,7 +197,7 @@ enum wait_result pool_observe(struct pool *pool, struct list *line,
     struct observer observer = {.thread = thread_self(), .satisfied = satisfied};
     list_append(line, &observer.link);
     pool_unlock(pool);
-    enum wait_result result = wait_for_wake(deadline);
+    enum wait_result result = wait_for_wake(hopeful(deadline, pool_is_foreign(pool)));
     pool_lock(pool);
     list_remove(&observer.link);
     return result;
@@ -246,6 +246,11 @@ static void settle(struct task *task)
         unread_add(task);
     }
     task->kind->settled(task);
+    if (task->plan && task->plan->request.calls_back) {
+        pool_lock(task->pool);
+        task->pool->calling_back--;
+        pool_unlock(task->pool);
+    }
     task_release(task);
 }
 

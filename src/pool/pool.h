@@ -43,8 +43,8 @@ struct latency {
     X(stuck)                                                                                       \
     X(queued)                                                                                      \
     X(scheduled)                                                                                   \
-    X(peak_workers) X(spawned) X(retired) X(submitted) X(completed) X(failed) X(cancelled)         \
-        X(rejected)
+    X(peak_workers)                                                                                \
+    X(spawned) X(retired) X(submitted) X(completed) X(failed) X(cancelled) X(rejected)
 
 #define DECLARE_COUNT(name) uint64_t name;
 struct pool_stats {

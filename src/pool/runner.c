@@ -15,6 +15,16 @@ static void start_timeout(struct task *task)
     pool_unlock(task->pool);
 }
 
+struct task *thread_switch_task(struct task *task)
+{
+    struct task *previous = thread_task();
+    atomic_store_explicit(&thread_self()->task, task, memory_order_relaxed);
+    if (task && task->kind->interrupt && task_stop_reason(task) != OUTCOME_OK) {
+        task->kind->interrupt(); /* its signal may have come while it was not the innermost */
+    }
+    return previous;
+}
+
 void attempt_run(struct attempt *attempt, void **local)
 {
     struct task *task = attempt->task;
@@ -34,10 +44,7 @@ void attempt_run(struct attempt *attempt, void **local)
         attempt->outcome = task->kind->run(task, local);
     }
     self->depth--;
-    atomic_store_explicit(&self->task, outer, memory_order_relaxed);
-    if (outer && outer->kind->interrupt && task_stop_reason(outer) != OUTCOME_OK) {
-        outer->kind->interrupt(); /* its signal may have come while this task was innermost */
-    }
+    thread_switch_task(outer);
     attempt->ended = clock_now();
     if (task_stop_reason(task) != OUTCOME_OK) {
         family_cancel_doomed(); /* or this very thread might start one of them next */
@@ -101,9 +108,11 @@ static void return_from_abandoned(struct task *task)
         pool->census.stuck--;
     }
     /* Freeing a task can lock pools. The worker still counts as busy meanwhile. */
+    pool->in_transit++;
     pool_unlock(pool);
     task_release(task);
     pool_lock(pool);
+    pool->in_transit--;
 }
 
 void attempt_conclude(const struct attempt *attempt)

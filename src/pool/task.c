@@ -180,7 +180,7 @@ enum wait_result task_wait(struct task *task, int64_t deadline)
         struct sleeper sleeper = {{.notify = wake_sleeper}, thread_self()};
         task_watch(task, &sleeper.watcher);
         if (!task_finished(task) && !(deadline == FOREVER && may_help(task))) {
-            result = wait_asleep(deadline);
+            result = wait_asleep(hopeful(deadline, pool_is_foreign(task->pool)));
         }
         task_unwatch(task, &sleeper.watcher);
     }

@@ -71,6 +71,7 @@ struct task_request {
     int64_t delay;
     bool repeats; /* every `delay` */
     bool fixed_delay;
+    bool calls_back; /* closing the pool waits for its kind's `settled` */
 };
 
 /* Kept apart, so that a plain task stays small. */

@@ -208,6 +208,8 @@ int trace_start(const char *path, const struct domain *owner)
         error = trace.file < 0 ? errno : 0;
     }
     if (!error) {
+        static char storage[256];
+        trace.text = BUFFER_OVER(storage);
         trace.error = 0;
         trace.generation = process_generation();
         trace.began = clock_now();

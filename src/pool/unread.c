@@ -1,4 +1,5 @@
 /* Failures that nobody has read. Each is reported once: when its task is freed, or at exit. */
+#include "pool/domain.h"
 #include "pool/internal.h"
 
 static struct list unread = {&unread, &unread};
@@ -47,8 +48,7 @@ void unread_drop(struct task *task)
     report_and_unlock(task);
 }
 
-/* NULL stands for every domain. */
-void unread_report_all(const struct domain *domain)
+void domain_report_unread(const struct domain *domain)
 {
     for (;;) {
         process_lock(LOCK_UNREAD);

@@ -31,6 +31,7 @@ struct task *worker_withdraw(struct worker *worker)
     struct task *task = atomic_load(&worker->handed);
     pool->peak_workers -= pool->peak_workers == pool->census.workers;
     pool->census.workers--;
+    pool->in_transit -= worker->prestarted;
     pool->threads--;
     pool->spawned--;
     free(worker);
@@ -192,6 +193,7 @@ static void *worker_main(void *argument)
     struct task *task = take_handed(worker);
     if (!task) {
         pool_lock(pool);
+        pool->in_transit -= worker->prestarted;
         task = take_handed(worker);
         task = task ? task : take_next_or_idle(worker, clock_now());
         pool_unlock(pool);
@@ -261,8 +263,12 @@ size_t pool_prestart(struct pool *pool)
         struct list workers;
         list_init(&workers);
         pool_lock(pool);
-        if (pool->phase == POOL_OPEN && pool->census.workers < pool->settings.limits.min_workers) {
-            worker_reserve(pool);
+        bool wanted =
+            pool->phase == POOL_OPEN && pool->census.workers < pool->settings.limits.min_workers;
+        struct worker *worker = wanted ? worker_reserve(pool) : NULL;
+        if (worker) {
+            worker->prestarted = true;
+            pool->in_transit++;
         }
         list_splice(&workers, &pool->unstarted);
         pool_unlock(pool);
