@@ -6,7 +6,7 @@ int main(void)
 {
     tidepool_pool *pool;
     tidepool_task *task;
-    tidepool_value name = {.type = TIDEPOOL_STRING, .string = "world"};
+    tidepool_value name = {.type = TIDEPOOL_C_STRING, .string = "world"};
     if (tidepool_create(&pool, NULL) != TIDEPOOL_OK) {
         return 1;
     }

@@ -51,7 +51,7 @@ static void start_handler(struct client *client)
 {
     tidepool_task_options options;
     tidepool_task *task;
-    tidepool_value line = {.type = TIDEPOOL_STRING, .string = client->line};
+    tidepool_value line = {.type = TIDEPOOL_C_STRING, .string = client->line};
     tidepool_task_options_init(pool, &options, sizeof options);
     options.data = client;
     tidepool_status status = tidepool_submit_source(

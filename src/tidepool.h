@@ -122,7 +122,8 @@ TIDEPOOL_API tidepool_status tidepool_create(tidepool_pool **pool, const tidepoo
 TIDEPOOL_API tidepool_status tidepool_get_options(tidepool_pool *pool, tidepool_options *options,
                                                   size_t size);
 
-/* Resizes a running pool and sets its task defaults, all or nothing. Ignores the fixed fields. */
+/* Resizes a running pool and sets its task defaults, all or nothing. Ignores the fixed fields, but
+ * refuses a `sandbox` that the pool does not have. */
 TIDEPOOL_API tidepool_status tidepool_configure(tidepool_pool *pool,
                                                 const tidepool_options *options);
 
@@ -172,9 +173,10 @@ typedef enum tidepool_type {
     TIDEPOOL_BOOLEAN = 1,
     TIDEPOOL_INTEGER = 2,
     TIDEPOOL_NUMBER = 3,
-    TIDEPOOL_STRING = 4,
-    TIDEPOOL_POINTER = 5, /* light userdata */
-    TIDEPOOL_OTHER = 6    /* a result that only Lua can hold: see tidepool_push_future */
+    TIDEPOOL_STRING = 4,   /* `length` bytes at `string` */
+    TIDEPOOL_C_STRING = 5, /* only for an argument: `string` up to its NUL */
+    TIDEPOOL_POINTER = 6,  /* light userdata */
+    TIDEPOOL_OTHER = 7     /* a result that only Lua can hold: see tidepool_push_future */
 } tidepool_type;
 
 typedef struct tidepool_value {
@@ -186,7 +188,7 @@ typedef struct tidepool_value {
         const char *string; /* a result's is followed by a NUL */
         void *pointer;
     };
-    size_t length; /* of a string; in an argument, 0 means up to its NUL */
+    size_t length;
 } tidepool_value;
 
 /* Fills in the pool's present defaults. Pass `sizeof *options`. */
@@ -259,7 +261,8 @@ TIDEPOOL_API void tidepool_inbox_destroy(tidepool_inbox *inbox);
 TIDEPOOL_API int luaopen_tidepool(struct lua_State *L);
 
 /* Gives pools that scripts of L create the `setup`, `warn`, `interrupt_signal` and `stack_size`
- * of `options`. Call it before they create any. */
+ * of `options`. Call it before they create any. The other options are the scripts' to choose, and a
+ * `sandbox` is refused rather than ignored. */
 TIDEPOOL_API tidepool_status tidepool_configure_state(struct lua_State *L,
                                                       const tidepool_options *options);
 

@@ -41,6 +41,9 @@ return function(items, state, control)
   if type(items) ~= "table" and not core.is_shared(items) then
     core.complain(("items must be a list or an iterator (got %s)"):format(type(items)))
   end
+  if type(state) == "table" then
+    core.complain "a map takes nothing after its list: options go in pool:with{...}"
+  end
   local length = length_of_list(items)
   return function(index)
     if index <= length then return items[index] end

@@ -135,7 +135,7 @@ end
 ---@return any[]
 function map.map(view, fn, items, ...)
   if not view.settings.progress and not core.is_callable(items) then
-    local _, length = open_items(items)
+    local _, length = open_items(items, ...)
     local batch <close> = core.batch(view.pool, fn, "failure")
     local results, index, err = batch:run(view.request, items, length, window_of(view))
     if results then return results end

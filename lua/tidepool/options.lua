@@ -114,6 +114,14 @@ local function distance(word, other)
   return row[#other]
 end
 
+-- Words whose nearest spelling is not what is meant.
+local MEANT = {
+  workers = "max_workers",
+  threads = "max_workers",
+  size = "max_workers",
+  retry = "retries",
+}
+
 ---@param typed string
 ---@param names string
 ---@return string
@@ -123,7 +131,7 @@ local function nearest(typed, names)
   for name in names:gmatch "%S+" do
     -- "max" is nearer to "max_workers" than to "name".
     local is_part = #typed >= 3 and name:find(typed, 1, true)
-    local cost = is_part and 1 or distance(typed, name)
+    local cost = name == MEANT[typed] and 0 or is_part and 1 or distance(typed, name)
     if cost < least then
       best, least = name, cost
     end
@@ -161,6 +169,9 @@ local options = {}
 function options.check(caller, given, base)
   if given ~= nil and type(given) ~= "table" and not core.is_shared(given) then
     core.complain(("%s takes a table of options (got %s)"):format(caller, show(given)))
+  end
+  if type(given) == "table" and type(rawget(given, "cpus")) == "function" then
+    core.complain(("%s is a function of the module: call it with a dot"):format(caller))
   end
   local checked = {}
   for name, value in pairs(base or {}) do

@@ -49,7 +49,7 @@ static void passes_arguments_and_reads_results(void)
                                     {TIDEPOOL_INTEGER, .integer = INT64_MIN},
                                     {TIDEPOOL_NUMBER, .number = 2.0},
                                     {TIDEPOOL_STRING, .string = "a\0b", .length = 3},
-                                    {TIDEPOOL_STRING, .string = "text"},
+                                    {TIDEPOOL_C_STRING, .string = "text"},
                                     {TIDEPOOL_POINTER, .pointer = pool}};
     OK(tidepool_submit_source(pool, "\xEF\xBB\xBF#!lua\r\nreturn { 7 }, ...\r\n", given, 7, NULL,
                               &task));
@@ -57,7 +57,8 @@ static void passes_arguments_and_reads_results(void)
     const tidepool_value *got = tidepool_results(task, &count);
     CHECK(count == 8 && got[0].type == TIDEPOOL_OTHER && !tidepool_message(task));
     for (size_t i = 0; i < 7; i++) {
-        CHECK(got[i + 1].type == given[i].type);
+        CHECK(got[i + 1].type ==
+              (given[i].type == TIDEPOOL_C_STRING ? TIDEPOOL_STRING : given[i].type));
     }
     CHECK(got[2].boolean && got[3].integer == INT64_MIN && got[4].number == 2.0);
     CHECK(got[5].length == 3 && memcmp(got[5].string, "a\0b", 4) == 0);
@@ -84,10 +85,15 @@ static void calls_a_function_of_a_module(void)
 {
     tidepool_pool *pool = create_single();
     tidepool_task *task;
-    tidepool_value text = {TIDEPOOL_STRING, .string = " tide "};
+    tidepool_value text = {TIDEPOOL_C_STRING, .string = " tide "};
     OK(tidepool_submit_call(pool, "pl.stringx", "strip", &text, 1, NULL, &task));
     OK(tidepool_wait(task, PATIENCE));
     CHECK(strcmp(tidepool_results(task, NULL)->string, "tide") == 0);
+    tidepool_release(task);
+    text.type = TIDEPOOL_STRING; /* whose length of 0 is meant */
+    OK(tidepool_submit_call(pool, "string", "len", &text, 1, NULL, &task));
+    OK(tidepool_wait(task, PATIENCE));
+    CHECK(tidepool_results(task, NULL)->integer == 0);
     tidepool_release(task);
     OK(tidepool_submit_call(pool, "string", "nope", NULL, 0, NULL, &task));
     expect_failure(task, TIDEPOOL_ERROR, "module 'string' has no function 'nope'");
@@ -119,6 +125,18 @@ static void gives_typed_errors_under_limits_and_a_sandbox(void)
     expect_failure(run_source(pool, "local c = require('tidepool').channel() c:close() c:send(1)"),
                    TIDEPOOL_CLOSED, "closed");
     OK(tidepool_destroy(pool));
+}
+
+static void refuses_a_sandbox_that_would_not_hold(void)
+{
+    tidepool_pool *pool = create_single();
+    tidepool_options options = defaults();
+    options.sandbox = true;
+    INVALID(tidepool_configure(pool, &options));
+    OK(tidepool_destroy(pool));
+    lua_State *L = luaL_newstate();
+    INVALID(tidepool_configure_state(L, &options));
+    lua_close(L);
 }
 
 static int host_work(lua_State *L)
@@ -300,6 +318,7 @@ int main(int argc, char **argv)
         TEST(passes_arguments_and_reads_results),
         TEST(calls_a_function_of_a_module),
         TEST(gives_typed_errors_under_limits_and_a_sandbox),
+        TEST(refuses_a_sandbox_that_would_not_hold),
         TEST(gives_tasks_its_own_functions_which_see_a_cancel),
         TEST(hands_a_pool_to_a_script_and_keeps_it),
         TEST(lets_a_script_close_a_pushed_pool_that_its_own_pool_feeds),

@@ -37,6 +37,9 @@ tidepool_status tidepool_configure_state(lua_State *L, const tidepool_options *o
     }
     struct pool_options read;
     tidepool_status status = read_options(options, &read);
+    if (status == TIDEPOOL_OK && read.sandbox) {
+        return invalid("sandbox is an option of a pool, not of a state");
+    }
     return status == TIDEPOOL_OK ? protect(L, configure_state, &read, 0) : status;
 }
 

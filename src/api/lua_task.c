@@ -157,8 +157,10 @@ static bool put_value(struct buffer *out, const tidepool_value *value)
         put_pointer(out, value->pointer);
         return true;
     case TIDEPOOL_STRING:
+    case TIDEPOOL_C_STRING:
         if (value->string) {
-            put_string(out, value->string, value->length ? value->length : strlen(value->string));
+            put_string(out, value->string,
+                       value->type == TIDEPOOL_STRING ? value->length : strlen(value->string));
         }
         return value->string != NULL;
     default:

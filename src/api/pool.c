@@ -59,6 +59,9 @@ tidepool_status tidepool_configure(tidepool_pool *pool, const tidepool_options *
     if (status != TIDEPOOL_OK || (status = read_options(options, &read)) != TIDEPOOL_OK) {
         return status;
     }
+    if (read.sandbox && !recipe_of(pool->pool)->sandbox) {
+        return invalid("sandbox is fixed when a pool is created");
+    }
     do {
         read.settings.version = pool_settings(pool->pool).version;
     } while (!pool_configure(pool->pool, &read.settings));

@@ -9,6 +9,7 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -112,6 +113,17 @@ size_t platform_cpus(void)
     size_t cores = platform_cores();
     size_t quota = platform_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup");
     return quota < cores ? quota : cores;
+}
+
+uintptr_t platform_stack_floor(void)
+{
+    pthread_attr_t attributes;
+    void *floor = NULL;
+    if (pthread_getattr_np(pthread_self(), &attributes) == 0) {
+        pthread_attr_getstack(&attributes, &floor, &(size_t){0});
+        pthread_attr_destroy(&attributes);
+    }
+    return (uintptr_t)floor;
 }
 
 void platform_name_thread(const char *name)

@@ -36,6 +36,9 @@ size_t platform_cpus(void);
  * /sys/fs/cgroup. */
 size_t platform_cpu_quota(const char *membership, const char *mount);
 
+/* The lowest address of this thread's stack, or 0 when out of memory. */
+uintptr_t platform_stack_floor(void);
+
 void platform_name_thread(const char *name);
 uint64_t platform_entropy(void);
 

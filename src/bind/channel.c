@@ -57,16 +57,16 @@ static _Noreturn void raise_closed(lua_State *L, struct channel *channel)
     if (!error) {
         error_raise(L, OUTCOME_CLOSED, "the channel is closed");
     }
-    lua_settop(L, 0);
+    int text = lua_gettop(L) + 1; /* above the handle, which keeps the error alive */
     if (parcel_try_unpack(L, &letter_of(error)->parcel, in_sandbox()) != LUA_OK) {
-        const char *reason = error_push_text(L, 1);
+        const char *reason = error_push_text(L, text);
         error_raise(L, OUTCOME_CLOSED, "the channel was closed by an error: %s", reason);
     }
-    lua_settop(L, 2);
-    lua_insert(L, 1);
+    lua_settop(L, text + 1);
+    lua_pushvalue(L, text);
     error_wrap(L, OUTCOME_CLOSED);
-    lua_insert(L, 1);
-    lua_setfield(L, 1, "value");
+    lua_insert(L, -2);
+    lua_setfield(L, -2, "value");
     error_throw(L);
 }
 
@@ -197,8 +197,9 @@ static int method_close(lua_State *L)
         lua_getfield(L, 2, "value");
     }
     if (lua_pcall(L, 3, 0, 0) != LUA_OK) {
-        lua_settop(L, text); /* the value cannot travel, but the text can */
+        lua_pushvalue(L, text); /* the value cannot travel, but the text can */
         channel_close(channel, &write_letter(L, 1)->message);
+        error_pass_on_stop(L);
     }
     return 0;
 }
@@ -222,10 +223,7 @@ int channel_new(lua_State *L)
         capacity = (size_t)given;
     }
     struct handle *handle = handle_new(L, &channel_type);
-    handle->object = channel_create(capacity);
-    if (!handle->object) {
-        error_raise_memory(L);
-    }
+    handle_hold(L, handle, channel_create(capacity));
     return 1;
 }
 

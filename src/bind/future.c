@@ -44,9 +44,12 @@ static void push_error(lua_State *L, const struct job *job)
         lua_pushfstring(L, "stack traceback:\n\t%s: in the task's function", job->origin->label);
     }
     lua_setfield(L, error, "traceback");
-    if (failure && failure->value.count > 0 &&
-        parcel_try_unpack(L, &failure->value, in_sandbox()) == LUA_OK) {
-        lua_setfield(L, error, "value");
+    if (failure && failure->value.count > 0) {
+        if (parcel_try_unpack(L, &failure->value, in_sandbox()) == LUA_OK) {
+            lua_setfield(L, error, "value");
+        } else {
+            error_pass_on_stop(L);
+        }
     }
     lua_settop(L, error);
 }

@@ -44,10 +44,7 @@ static struct collector *push_collector(lua_State *L, const struct handle_type *
     static const char *const deciders[] = {"none", "success", "failure", NULL};
     enum decider chosen = (enum decider)luaL_checkoption(L, decider, "none", deciders);
     struct handle *handle = handle_new(L, type);
-    struct collector *collector = handle->object = calloc(1, sizeof *collector);
-    if (!collector) {
-        error_raise_memory(L);
-    }
+    struct collector *collector = handle_hold(L, handle, calloc(1, sizeof *collector));
     inbox_init(&collector->inbox, chosen);
     return collector;
 }

@@ -123,10 +123,7 @@ int core_create(lua_State *L)
     struct setup setup;
     struct domain *domain = anchor_domain(L, &setup);
     struct handle *unfinished = handle_new(L, &recipe_type);
-    struct recipe *recipe = unfinished->object = recipe_create(luaopen_tidepool, setup);
-    if (!recipe) {
-        error_raise_memory(L);
-    }
+    struct recipe *recipe = handle_hold(L, unfinished, recipe_create(luaopen_tidepool, setup));
     recipe->reuse_state = reuse_state;
     recipe->sandbox = sandbox;
     if (lua_getfield(L, 1, "init") != LUA_TNIL) {
@@ -134,11 +131,8 @@ int core_create(lua_State *L)
         parcel_pack(L, 1, &sending, &recipe->init);
     }
     struct handle *handle = handle_new(L, &pool_type);
-    handle->object = pool_create(domain, name, &settings, &recipe->keeper);
-    if (!handle->object) {
-        error_raise_memory(L);
-    }
-    unfinished->object = NULL;
+    handle_hold(L, handle, pool_create(domain, name, &settings, &recipe->keeper));
+    unfinished->claim->object = NULL; /* it is the pool's now */
     return 1;
 }
 

@@ -61,10 +61,7 @@ static int submit(lua_State *L, const struct task_request *request, int function
     int count = lua_gettop(L) - function + 1;
     weigh_results(L, recipe_of(pool));
     struct handle *future = handle_new(L, &future_type);
-    struct job *job = future->object = job_create();
-    if (!job) {
-        error_raise_memory(L);
-    }
+    struct job *job = handle_hold(L, future, job_create());
     lua_insert(L, function);
     job->paths = blob_retain(paths_current(L));
     if (parcel_pack_simple(L, count, &job->input, true)) {

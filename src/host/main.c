@@ -41,6 +41,7 @@ static int cancel_everything(lua_State *L)
 static int conclude(lua_State *L, int status)
 {
     signals_forget_state();
+    thread_self()->sole_waker = NULL;
     lua_sethook(L, NULL, 0, 0);
     if (status != EXIT_SUCCESS || signals_exit_status()) {
         lua_pushcfunction(L, cancel_everything);
@@ -63,6 +64,9 @@ static int os_exit(lua_State *L)
 static int describe_error(lua_State *L)
 {
     const char *text = error_push_text(L, 1);
+    if (error_kind(L, 1) != OUTCOME_OK && lua_getfield(L, 1, "index") == LUA_TNUMBER) {
+        text = lua_pushfstring(L, "%s (item %I)", text, lua_tointeger(L, -1));
+    }
     if (error_kind(L, 1) != OUTCOME_OK && lua_getfield(L, 1, "traceback") == LUA_TSTRING) {
         error_push_traceback(L, 1);
         if (lua_rawequal(L, -1, -2)) {
@@ -135,6 +139,7 @@ static int run(lua_State *L)
 
     struct anchor *anchor = anchor_ensure(L);
     anchor->finished = note_finished;
+    thread_self()->sole_waker = anchor->domain;
     if (command.stats) {
         domain_keep_history(anchor->domain);
     }

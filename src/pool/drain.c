@@ -13,6 +13,7 @@ struct survey {
     size_t unfinished;  /* in the domain's own pools */
     uint64_t submitted; /* likewise */
     bool may_progress;
+    bool has_stuck;
     uint64_t activity; /* a sum of counters that only grow */
 };
 
@@ -34,6 +35,7 @@ static void survey_pool(const struct pool *pool, struct survey *survey)
     const struct timer *timer = &pool->timer;
     survey->may_progress |= timer->tasks.count > 0 && timer->tasks.entries[0].key != FOREVER;
     survey->may_progress |= pool->in_transit > 0;
+    survey->has_stuck |= pool->census.stuck > 0;
     survey->activity += pool->submitted + pool->completed + pool->failed + pool->cancelled;
     LIST_EACH(link, &pool->running) {
         const struct task *task = CONTAINER_OF(link, struct task, link);
@@ -65,6 +67,12 @@ static bool is_deadlocked(struct domain *domain)
     }
     struct survey second = survey_domain(domain);
     return !second.may_progress && second.activity == first.activity;
+}
+
+/* A stuck worker may yet return. */
+bool domain_is_still(struct domain *domain)
+{
+    return !domain_inherited(domain) && is_deadlocked(domain) && !survey_domain(domain).has_stuck;
 }
 
 /* Running tasks go first: the queued ones behind them may then run after all. */

@@ -229,6 +229,9 @@ bool domain_add(struct domain *domain, struct pool *pool);
 void domain_remove(struct domain *domain, struct pool *pool);
 void domain_count_unread(struct domain *domain);
 
+/* drain.c, without the lock */
+bool domain_is_still(struct domain *domain);
+
 /* trace.c */
 extern atomic_uint trace_epoch; /* odd while a trace is being written */
 static inline bool tracing(void)

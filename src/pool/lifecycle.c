@@ -97,6 +97,7 @@ void task_abandon(struct task *task)
         pool->census.stuck++;
         pool->blocked -= worker->blocked;
     }
+    interrupt_send(task); /* for commands that its <close> handlers started */
     task_detach(task_retain(task));
     task_finish(task, task_stop_reason(task), CAUSE_STUCK);
     dispatch_queue(pool, 1);

@@ -31,7 +31,12 @@ struct thread *thread_adopt(void)
 
 bool thread_has_stack_for_lua(void)
 {
-    return (uintptr_t)__builtin_frame_address(0) > thread_self()->stack_floor + LUA_STACK_NEED;
+    struct thread *self = thread_self();
+    if (!self->stack_floor) {
+        self->stack_floor = platform_stack_floor(); /* few workers ever ask */
+    }
+    return self->stack_floor &&
+           (uintptr_t)__builtin_frame_address(0) > self->stack_floor + LUA_STACK_NEED;
 }
 
 static void send_deferred_wakes(void)

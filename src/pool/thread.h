@@ -9,6 +9,7 @@
 
 #include <pthread.h>
 
+struct domain;
 struct task;
 struct worker;
 
@@ -24,7 +25,8 @@ struct thread {
     /* Touched only by the thread itself and its signal handler. */
     struct task *_Atomic task; /* the innermost one that it runs */
     struct worker *worker;     /* NULL on an application's thread */
-    uintptr_t stack_floor;     /* set while it runs tasks */
+    uintptr_t stack_floor;     /* 0 until it is needed */
+    struct domain *sole_waker; /* if set, only this domain's tasks can end its waits */
     int depth;                 /* tasks on its stack */
 };
 

@@ -2,6 +2,8 @@
 
 #include "pool/internal.h"
 
+#include <stdio.h>
+
 /* Short waits, which are nearly all, never touch the pool's lock. */
 static enum park_result park_worker_untimed(struct thread *self)
 {
@@ -14,6 +16,32 @@ static enum park_result park_worker_untimed(struct thread *self)
     return result;
 }
 
+/* Two looks, since one could fall between a task's end and the wake-up that follows from it. */
+static enum park_result park_script_untimed(struct thread *self)
+{
+    for (int still = 0; still < 2; still = domain_is_still(self->sole_waker) ? still + 1 : 0) {
+        enum park_result result = thread_park(self, deadline_after(STARVED_AFTER));
+        if (result != PARK_TIMED_OUT) {
+            return result;
+        }
+    }
+    fputs("tidepool: the script is in a wait that no task can end any more, such as on a channel "
+          "that nobody closes, or in join before shutdown\n",
+          stderr);
+    return thread_park(self, FOREVER);
+}
+
+static enum park_result park(struct thread *self, const struct task *task, int64_t limit)
+{
+    if (limit == FOREVER && task && self->worker) {
+        return park_worker_untimed(self);
+    }
+    if (limit == FOREVER && !task && self->sole_waker) {
+        return park_script_untimed(self);
+    }
+    return thread_park(self, limit);
+}
+
 enum wait_result wait_asleep(int64_t deadline)
 {
     struct thread *self = thread_self();
@@ -23,8 +51,7 @@ enum wait_result wait_asleep(int64_t deadline)
     }
     int64_t limit = task ? time_min(deadline, task_cleanup_deadline(task)) : deadline;
     atomic_store_explicit(&self->waits_untimed, limit == FOREVER, memory_order_relaxed);
-    enum park_result result = limit == FOREVER && task && self->worker ? park_worker_untimed(self)
-                                                                       : thread_park(self, limit);
+    enum park_result result = park(self, task, limit);
     if (task && task_must_stop(task)) {
         return WAIT_STOPPED;
     }
@@ -44,7 +71,8 @@ enum wait_result wait_until(int64_t deadline)
 {
     enum wait_result result;
     do {
-        result = wait_asleep(deadline);
+        /* A script may well sleep until a signal comes. */
+        result = wait_asleep(thread_task() ? deadline : time_min(deadline, FOREVER - 1));
     } while (result == WAIT_DONE);
     return result == WAIT_TIMED_OUT ? WAIT_DONE : result;
 }

@@ -5,8 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* The thread's own data and a guard page come out of its stack. */
-enum { STACK_OVERHEAD = 64 << 10, THREAD_NAME_LENGTH = 15, BURST = 64 };
+enum { THREAD_NAME_LENGTH = 15, BURST = 64 };
 
 /* Counts the worker at once, so that the cap holds, and leaves its thread to pool_unlock. */
 struct worker *worker_reserve(struct pool *pool)
@@ -186,8 +185,6 @@ static void *worker_main(void *argument)
     struct pool *pool = worker->pool;
     thread_current = &worker->thread;
     worker->thread.id = pthread_self();
-    worker->thread.stack_floor =
-        (uintptr_t)__builtin_frame_address(0) - pool->environment.stack_size + STACK_OVERHEAD;
     name_thread(worker);
 
     struct task *task = take_handed(worker);

@@ -7,12 +7,14 @@
 #include <lualib.h>
 #include <signal.h>
 #include <spawn.h>
+#include <stdlib.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 extern char **environ;
 
-/* Listed in the guard from its start until just before it is reaped, so its id cannot be reused. */
+/* Listed in the guard from its start until just before it is reaped, so its id cannot be reused.
+ * Not part of a userdata, which Lua may free without its finalizer. */
 struct child {
     struct child *_Atomic next;
     pid_t id;
@@ -20,13 +22,20 @@ struct child {
 
 struct pipeline {
     luaL_Stream stream;
-    struct child child;
+    struct child *child;
 };
 
 void children_kill(struct guard *guard)
 {
     for (const struct child *child = guard->children; child; child = child->next) {
         kill(-child->id, SIGKILL);
+    }
+}
+
+void children_forget(struct guard *guard)
+{
+    for (struct child *child; (child = guard->children); free(child)) {
+        guard->children = child->next;
     }
 }
 
@@ -52,17 +61,19 @@ static int spawn_shell(pid_t *id, const char *command, const posix_spawn_file_ac
 }
 
 /* Sets errno on failure. */
-static bool start(struct child *child, const char *command,
-                  const posix_spawn_file_actions_t *actions)
+static struct child *start(const char *command, const posix_spawn_file_actions_t *actions)
 {
-    errno = spawn_shell(&child->id, command, actions);
-    if (errno) {
-        return false;
+    struct child *child = malloc(sizeof *child);
+    int error = child ? spawn_shell(&child->id, command, actions) : ENOMEM;
+    if (error) {
+        free(child);
+        errno = error;
+        return NULL;
     }
     child->next = guard_current->children;
     guard_current->children = child;
     guard_interrupt(); /* the signal may have come before the child was listed */
-    return true;
+    return child;
 }
 
 /* During clean-up no signal will come, so the deadline is watched here. */
@@ -88,15 +99,15 @@ static int finish(lua_State *L, struct child *child)
 {
     await_exit(child);
     struct child *_Atomic *link = &guard_current->children;
-    while (*link && *link != child) {
+    while (*link != child) {
         link = &(*link)->next;
     }
-    if (*link) {
-        *link = child->next;
-    }
+    *link = child->next;
+    pid_t id = child->id;
+    free(child);
     int status = -1;
     errno = 0;
-    waitpid(child->id, &status, 0);
+    waitpid(id, &status, 0);
     return luaL_execresult(L, status);
 }
 
@@ -107,15 +118,15 @@ static int os_execute(lua_State *L)
         lua_pushboolean(L, access("/bin/sh", X_OK) == 0);
         return 1;
     }
-    struct child child;
-    return start(&child, command, NULL) ? finish(L, &child) : luaL_fileresult(L, false, NULL);
+    struct child *child = start(command, NULL);
+    return child ? finish(L, child) : luaL_fileresult(L, false, NULL);
 }
 
 static int close_pipeline(lua_State *L)
 {
     struct pipeline *pipeline = luaL_checkudata(L, 1, LUA_FILEHANDLE);
     fclose(pipeline->stream.f);
-    return finish(L, &pipeline->child);
+    return finish(L, pipeline->child);
 }
 
 static bool start_piped(struct pipeline *pipeline, const char *command, int child_end, int target)
@@ -125,7 +136,7 @@ static bool start_piped(struct pipeline *pipeline, const char *command, int chil
         return false;
     }
     bool started = (errno = posix_spawn_file_actions_adddup2(&actions, child_end, target)) == 0 &&
-                   start(&pipeline->child, command, &actions);
+                   (pipeline->child = start(command, &actions));
     posix_spawn_file_actions_destroy(&actions);
     return started;
 }

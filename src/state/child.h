@@ -8,5 +8,8 @@ struct guard;
 
 void child_install(lua_State *L);
 
+/* Frees what is left of the commands whose files Lua never finalized. */
+void children_forget(struct guard *guard);
+
 /* Safe in a signal handler. */
 void children_kill(struct guard *guard);

@@ -1,4 +1,4 @@
-/* pcall, xpcall and coroutines that let a stop through, and keep track of who is running. */
+/* pcall, xpcall, load and coroutines that let a stop through, and keep track of who is running. */
 #include "state/guard.h"
 #include "state/library.h"
 #include "state/modules.h"
@@ -54,7 +54,7 @@ static int base_pcall(lua_State *L)
 static int is_stop(lua_State *L)
 {
     const struct guard *guard = guard_current;
-    guard_push_raised(L);
+    error_push_stop(L);
     lua_pushboolean(L, guard_is_stopping(guard) &&
                            (lua_rawequal(L, 1, -1) || task_must_stop(guard->task)));
     return 1;
@@ -86,6 +86,18 @@ static int base_xpcall(lua_State *L)
     lua_copy(L, 1, 2);
     lua_replace(L, 1);
     return call_protected(L, 1);
+}
+
+/* It catches what its reader raises. */
+static int base_load(lua_State *L)
+{
+    bool began_in_cleanup = guard_is_cleaning_up(guard_current);
+    if (in_sandbox()) {
+        sandbox_restrict_load(L);
+    }
+    int results = library_call_replaced(L);
+    let_stop_through(L, began_in_cleanup);
+    return results;
 }
 
 /* Moves the arguments in and the results out. Returns their number, or -1 with an error pushed. */
@@ -239,5 +251,6 @@ void control_install(lua_State *L)
                                          {"close", coroutine_close},
                                          {NULL, NULL}};
     library_replace(L, LUA_GNAME, base, false);
+    library_replace(L, LUA_GNAME, (const luaL_Reg[]){{"load", base_load}, {NULL, NULL}}, true);
     library_replace(L, LUA_COLIBNAME, coroutine, false);
 }

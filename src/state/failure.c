@@ -95,7 +95,7 @@ enum outcome failure_capture(lua_State *L, int status, struct failure **failure)
 {
     if (is_stopping()) {
         /* Whatever a <close> handler raised on top of it, the stop is what happened. */
-        if (guard_push_raised(L) == LUA_TNIL) {
+        if (error_push_stop(L) == LUA_TNIL) {
             return task_stop_reason(guard_current->task);
         }
     } else if (status == LUA_ERRMEM) {

@@ -7,8 +7,6 @@ enum { CLEANUP_HOOK_COUNT = 1000, CLEANUP_MEMORY = 1 << 20, LIMIT_SLACK = 16 };
 
 THREAD_LOCAL struct guard *guard_current;
 
-static const char raised_key;
-
 static void hook(lua_State *L, lua_Debug *event);
 
 static lua_State *running(const struct guard *guard)
@@ -30,7 +28,7 @@ void guard_interrupt(void)
     if (running(guard)) {
         set_hook(running(guard), 1);
     }
-    if (!guard_is_cleaning_up(guard)) {
+    if (task_must_stop(guard->task)) {
         children_kill(guard);
     }
 }
@@ -134,16 +132,10 @@ static void hook(lua_State *L, lua_Debug *event)
     }
 }
 
-int guard_push_raised(lua_State *L)
-{
-    return lua_rawgetp(L, LUA_REGISTRYINDEX, &raised_key);
-}
-
 static void remember_raised(lua_State *L, enum outcome kind)
 {
     error_wrap(L, kind);
-    lua_pushvalue(L, -1);
-    lua_rawsetp(L, LUA_REGISTRYINDEX, &raised_key);
+    error_set_stop(L);
 }
 
 void guard_push_explanation(lua_State *L, const struct task *task, enum outcome outcome)
@@ -162,18 +154,20 @@ void guard_raise(lua_State *L)
     struct guard *guard = guard_current;
     struct task *task = thread_task();
     bool is_guarded = guard && guard->task == task; /* not so for a C task's own lua_State */
-    if (is_guarded && !task_is_cleaning_up(task)) {
+    /* An error ends with the finalizer that raised it, and lua_gc answers -1 in one. */
+    bool begins_cleanup = !task_is_cleaning_up(task) && lua_gc(L, LUA_GCISRUNNING) != -1;
+    if (is_guarded && begins_cleanup) {
         children_kill(guard);
         guard->meter->threshold = guard->meter->ceiling =
             sum(guard->meter->ceiling, CLEANUP_MEMORY);
     }
-    if (!task_is_cleaning_up(task)) {
+    if (begins_cleanup) {
         task_begin_cleanup(task);
     }
     if (is_guarded) {
         set_hook(L, task_must_stop(task) ? 1 : CLEANUP_HOOK_COUNT);
     }
-    if (!is_guarded || guard_push_raised(L) == LUA_TNIL) {
+    if (!is_guarded || error_push_stop(L) == LUA_TNIL) {
         enum outcome outcome = task_stop_reason(task);
         guard_push_explanation(L, task, outcome);
         remember_raised(L, outcome);

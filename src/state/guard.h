@@ -23,6 +23,7 @@ struct guard {
     size_t allowance; /* most that `meter` may show of live data */
     int coroutine_depth;
     bool sandboxed;
+    bool closing;    /* the state's last finalizers are running */
     bool memory_due; /* the hook is to weigh the live data */
 
     /* A debugger's hook, while ours stands in for a memory check. */
@@ -70,9 +71,6 @@ _Noreturn void guard_raise(lua_State *L);
 
 /* Pushes what task_explain says. */
 void guard_push_explanation(lua_State *L, const struct task *task, enum outcome outcome);
-
-/* Pushes the stop's error, or nil if it has not been raised. */
-int guard_push_raised(lua_State *L);
 
 /* Fails the task with the message on top of the stack, past any pcall. */
 _Noreturn void guard_fail(lua_State *L);

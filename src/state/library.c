@@ -3,6 +3,7 @@
 #include "base/hash.h"
 #include "state/child.h"
 #include "state/guard.h"
+#include "state/late_files.h"
 #include "value/paths.h"
 
 #include <locale.h>
@@ -55,14 +56,19 @@ static int math_randomseed(lua_State *L)
         lua_pushinteger(L, (lua_Integer)random_word());
         lua_pushinteger(L, (lua_Integer)random_word());
     }
-    if (!lua_isinteger(L, 1)) {
-        luaL_checknumber(L, 1);
-    }
-    luaL_optinteger(L, 2, 0);
-    lua_pushvalue(L, lua_upvalueindex(1));
-    lua_insert(L, 1);
-    lua_call(L, lua_gettop(L) - 1, LUA_MULTRET);
-    return lua_gettop(L);
+    return lua_tocfunction(L, lua_upvalueindex(2))(L);
+}
+
+/* Lua's runs in our frame, and looks for the generator in its first upvalue. */
+static void replace_randomseed(lua_State *L)
+{
+    lua_getglobal(L, LUA_MATHLIBNAME);
+    lua_getfield(L, -1, "randomseed");
+    lua_getupvalue(L, -1, 1);
+    lua_insert(L, -2);
+    lua_pushcclosure(L, math_randomseed, 2);
+    lua_setfield(L, -2, "randomseed");
+    lua_pop(L, 1);
 }
 
 static int os_exit(lua_State *L)
@@ -97,17 +103,17 @@ static int debug_sethook(lua_State *L)
 
 void library_open(lua_State *L)
 {
-    static const luaL_Reg math[] = {{"randomseed", math_randomseed}, {NULL, NULL}};
     static const luaL_Reg os[] = {{"exit", os_exit}, {"setlocale", os_setlocale}, {NULL, NULL}};
     static const luaL_Reg debug[] = {{"sethook", debug_sethook}, {NULL, NULL}};
     luaL_openlibs(L);
-    library_replace(L, LUA_MATHLIBNAME, math, true);
+    replace_randomseed(L);
     library_replace(L, LUA_OSLIBNAME, os, true);
     library_replace(L, LUA_DBLIBNAME, debug, true);
     control_install(L);
     output_install(L);
     modules_install(L);
     child_install(L);
+    late_files_install(L);
     lua_getglobal(L, "require");
     paths_set_require(L);
 }

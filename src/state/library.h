@@ -3,6 +3,7 @@
 #pragma once
 
 #include <lauxlib.h>
+#include <stdbool.h>
 
 void library_open(lua_State *L);
 
@@ -28,3 +29,5 @@ void output_install(lua_State *L);
 void modules_install(lua_State *L);
 void sandbox_prepare(lua_State *L);
 void sandbox_seal(lua_State *L);
+void sandbox_restrict_load(lua_State *L); /* changes the arguments of `load` */
+bool sandbox_removes(const char *global);

@@ -1,5 +1,6 @@
 /* Takes from a prepared state whatever reaches outside it. Libraries are emptied in place, so that
  * a module which kept one in a local loses it too. */
+#include "base/words.h"
 #include "state/guard.h"
 #include "state/library.h"
 #include "value/paths.h"
@@ -8,17 +9,21 @@
 #include <stdbool.h>
 #include <string.h>
 
-static int base_load(lua_State *L)
+static const char *const libraries[] = {LUA_IOLIBNAME, LUA_DBLIBNAME, LUA_LOADLIBNAME, NULL};
+static const char *const loaders[] = {"dofile", "loadfile", NULL};
+
+bool sandbox_removes(const char *global)
 {
-    if (!in_sandbox()) {
-        return library_call_replaced(L);
-    }
+    return is_among(global, libraries) || is_among(global, loaders);
+}
+
+void sandbox_restrict_load(lua_State *L)
+{
     if (lua_gettop(L) < 3) {
         lua_settop(L, 3);
     }
     lua_pushstring(L, strchr(luaL_optstring(L, 3, "t"), 't') ? "t" : "");
     lua_replace(L, 3);
-    return library_call_replaced(L);
 }
 
 /* Hooks do not run in a finalizer, so an endless one could not be stopped. */
@@ -51,8 +56,7 @@ static bool is_harmless(lua_State *L, const char *library, int key)
 {
     const char *name = lua_type(L, key) == LUA_TSTRING ? lua_tostring(L, key) : "";
     return strcmp(library, LUA_OSLIBNAME) == 0 &&
-           (!strcmp(name, "time") || !strcmp(name, "clock") || !strcmp(name, "date") ||
-            !strcmp(name, "difftime"));
+           is_among(name, (const char *const[]){"time", "clock", "date", "difftime", NULL});
 }
 
 static void empty_library(lua_State *L, int loaded, const char *library)
@@ -76,29 +80,28 @@ static void remove_field(lua_State *L, int table, const char *name)
     lua_rawset(L, table);
 }
 
-/* Before init, since modules keep these two in locals, and would lend tasks the real ones. */
+/* Before init, since modules keep it in a local, and would lend tasks the real one. */
 void sandbox_prepare(lua_State *L)
 {
-    static const luaL_Reg base[] = {
-        {"load", base_load}, {"setmetatable", base_setmetatable}, {NULL, NULL}};
+    static const luaL_Reg base[] = {{"setmetatable", base_setmetatable}, {NULL, NULL}};
     library_replace(L, LUA_GNAME, base, true);
 }
 
 void sandbox_seal(lua_State *L)
 {
-    static const char *const libraries[] = {LUA_IOLIBNAME, LUA_DBLIBNAME, LUA_LOADLIBNAME};
     lua_pushglobaltable(L);
     int globals = lua_gettop(L);
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
     int loaded = globals + 1;
-    for (size_t i = 0; i < sizeof libraries / sizeof *libraries; i++) {
+    for (size_t i = 0; libraries[i]; i++) {
         empty_library(L, loaded, libraries[i]);
         remove_field(L, loaded, libraries[i]);
         remove_field(L, globals, libraries[i]);
     }
     empty_library(L, loaded, LUA_OSLIBNAME);
-    remove_field(L, globals, "dofile");
-    remove_field(L, globals, "loadfile");
+    for (size_t i = 0; loaders[i]; i++) {
+        remove_field(L, globals, loaders[i]);
+    }
 
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
     lua_pushliteral(L, "require");

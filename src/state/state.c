@@ -5,7 +5,9 @@
  * nothing has to know whether a task left finalizers. */
 #include "state/state.h"
 
+#include "state/child.h"
 #include "state/inspect.h"
+#include "state/late_files.h"
 #include "value/depot.h"
 #include "value/paths.h"
 
@@ -28,9 +30,10 @@ static struct state *current_state(void)
 static int finalize_sentinel(lua_State *L)
 {
     struct state *state = current_state();
-    state->guard.children = NULL;
+    late_files_close(L);
+    children_forget(&state->guard);
     depot_close(L);
-    if (state->closing && arena_frees_in_bulk) {
+    if (state->guard.closing && arena_frees_in_bulk) {
         longjmp(state->finalized, 1);
     }
     return 0;
@@ -149,11 +152,11 @@ static bool preload(struct state *state, struct blob *code)
 
 static void close_state(struct state *state)
 {
-    state->closing = true;
+    state->guard.closing = true;
     if (setjmp(state->finalized) == 0) {
         lua_close(state->L);
     }
-    state->closing = false;
+    state->guard.closing = false;
     state->stage = STAGE_NONE;
     arena_reset(state->arena);
 }

@@ -28,7 +28,6 @@ struct state {
     bool shows_warnings, is_mid_warning;
     bool image_shows_warnings;
     bool was_used;
-    bool closing;
     jmp_buf finalized;
     struct state *inner;
     bool busy;

@@ -1,5 +1,7 @@
 #include "state/suspects.h"
 
+#include "state/guard.h"
+#include "state/library.h"
 #include "value/code.h"
 
 #include <ctype.h>
@@ -55,8 +57,8 @@ static void push_undefined(lua_State *L, const char *list, size_t size)
     lua_pushliteral(L, "");
     for (const char *name = list; name < list + size;) {
         size_t length = name_length(name, LONGEST_NAME);
-        lua_pushlstring(L, name, length);
-        bool undefined = lua_rawget(L, -3) == LUA_TNIL;
+        bool withheld = sandbox_removes(lua_pushlstring(L, name, length)) && in_sandbox();
+        bool undefined = lua_rawget(L, -3) == LUA_TNIL && !withheld;
         lua_pop(L, 1);
         if (undefined) {
             lua_pushlstring(L, name, length + 1);

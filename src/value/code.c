@@ -1,5 +1,5 @@
 /* Two small direct-mapped caches. The first knows a closure again; the second knows a new closure
- * of old code, which is then neither stored twice nor searched for among the modules again. */
+ * of old code, which is then not stored twice, and seldom searched for among the modules. */
 #include "value/code.h"
 
 #include "base/buffer.h"
@@ -72,22 +72,16 @@ static void replace(struct blob **slot, struct blob *code)
 static struct blob *learn(lua_State *L, int index, struct depot *depot)
 {
     size_t slot = 0;
-    for (bool searched = false;; searched = true) {
-        lua_pushvalue(L, index);
-        struct blob *code = dump(L, NULL, depot, &slot);
-        lua_pop(L, 1);
-        if (!code) {
-            error_raise_memory(L);
-        }
-        if (searched || code == depot->code_by_content[slot]) {
-            replace(&depot->code_by_content[slot], code);
-            return code;
-        }
-        blob_release(code); /* the search can raise */
-        if (name_search(L, index)) {
-            return NULL;
-        }
+    lua_pushvalue(L, index);
+    struct blob *code = dump(L, NULL, depot, &slot);
+    lua_pop(L, 1);
+    if (!code) {
+        error_raise_memory(L);
     }
+    bool is_old = code == depot->code_by_content[slot];
+    replace(&depot->code_by_content[slot], code);
+    /* Neither runs a finalizer, which could take the slot, unless it finds a name. */
+    return (!is_old || name_is_possible(L, index)) && name_search(L, index) ? NULL : code;
 }
 
 static int closure_slot(lua_State *L, int index)

@@ -19,9 +19,11 @@ static void create(lua_State *L)
 {
     struct depot *depot = lua_newuserdatauv(L, sizeof *depot, DEPOT_VALUES);
     *depot = (struct depot){0};
-    list_init(&depot->handles);
+    list_init(&depot->claims);
     add_weak_table(L, DEPOT_CLOSURES, "v", CODE_SLOTS);
     add_weak_table(L, DEPOT_NAMES, "k", 0);
+    lua_pushliteral(L, "__index");
+    lua_setiuservalue(L, -2, DEPOT_INDEX_KEY);
     /* A finalizer may have made one while we allocated. */
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &depot_key) != LUA_TUSERDATA) {
         lua_copy(L, -2, -1);
@@ -60,8 +62,8 @@ void depot_close(lua_State *L)
         return;
     }
     depot->closed = true;
-    while (!list_empty(&depot->handles)) {
-        handle_drop(CONTAINER_OF(depot->handles.next, struct handle, link));
+    for (struct list *link; (link = list_pop(&depot->claims));) {
+        claim_release(CONTAINER_OF(link, struct claim, link));
     }
     blob_release(depot->paths);
     for (int slot = 0; slot < CODE_SLOTS; slot++) {

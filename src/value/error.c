@@ -4,7 +4,7 @@
 
 enum { MAX_FRAMES = 24, DEEP_STACK = 2000 };
 
-static const char metatable_key;
+static const char metatable_key, stop_key;
 
 static int to_string(lua_State *L)
 {
@@ -91,6 +91,37 @@ void error_raise_memory(lua_State *L)
     error_raise(L, OUTCOME_MEMORY, "not enough memory");
 }
 
+void error_set_stop(lua_State *L)
+{
+    lua_pushvalue(L, -1);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &stop_key);
+}
+
+int error_push_stop(lua_State *L)
+{
+    return lua_rawgetp(L, LUA_REGISTRYINDEX, &stop_key);
+}
+
+void error_pass_on_stop(lua_State *L)
+{
+    if (error_push_stop(L) != LUA_TNIL && lua_rawequal(L, -1, -2)) {
+        error_throw(L);
+    }
+    lua_pop(L, 1);
+}
+
+bool error_try_call(lua_State *L, int arguments, int results)
+{
+    int status = lua_pcall(L, arguments, results, 0);
+    if (status == LUA_ERRMEM) {
+        error_throw(L);
+    }
+    if (status != LUA_OK) {
+        error_pass_on_stop(L);
+    }
+    return status == LUA_OK;
+}
+
 enum outcome error_kind(lua_State *L, int index)
 {
     index = lua_absindex(L, index);
@@ -132,6 +163,7 @@ const char *error_push_text(lua_State *L, int index)
         if (lua_pcall(L, 1, 1, 0) == LUA_OK && lua_type(L, -1) == LUA_TSTRING) {
             return lua_tostring(L, -1);
         }
+        error_pass_on_stop(L);
         lua_pop(L, 1);
     }
     if (lua_isstring(L, index)) {

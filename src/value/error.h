@@ -21,6 +21,17 @@ _Noreturn void error_throw(lua_State *L);
 /* luaL_checkstack, which would call running out of memory a stack overflow. */
 void error_need_stack(lua_State *L, int slots);
 
+/* The error that this state's task is being stopped with: the first leaves it on the stack, and the
+ * second pushes it, or nil if it has not been raised. */
+void error_set_stop(lua_State *L);
+int error_push_stop(lua_State *L);
+
+/* Raises the error on top of the stack again if it is the stop. */
+void error_pass_on_stop(lua_State *L);
+
+/* lua_pcall for a user's code: false with an error pushed, but raises a stop or a memory error. */
+bool error_try_call(lua_State *L, int arguments, int results);
+
 /* OUTCOME_OK if the value is not one of these errors. */
 enum outcome error_kind(lua_State *L, int index);
 

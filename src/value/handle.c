@@ -1,8 +1,9 @@
 #include "value/handle.h"
 
-#include "value/depot.h"
+#include "value/error.h"
 
 #include <limits.h>
+#include <stdlib.h>
 
 enum { NOTABLE_SIZE = 4 << 10 };
 
@@ -33,7 +34,7 @@ struct handle *handle_at(lua_State *L, int index)
 void *handle_test(lua_State *L, int index, const struct handle_type *type)
 {
     const struct handle *handle = handle_at(L, index);
-    return handle && handle->type == type ? handle->object : NULL;
+    return handle && handle->type == type ? handle_object(handle) : NULL;
 }
 
 void *handle_check(lua_State *L, int index, const struct handle_type *type)
@@ -42,18 +43,32 @@ void *handle_check(lua_State *L, int index, const struct handle_type *type)
     if (!object) {
         const struct handle *handle = handle_at(L, index);
         luaL_argcheck(L, !handle || handle->type != type, index, "it has been closed or collected");
+        lua_Debug frame;
+        if (index == 1 && type->methods && lua_getstack(L, 0, &frame) &&
+            lua_getinfo(L, "n", &frame) && strcmp(frame.namewhat, "field") == 0) {
+            luaL_error(L, "'%s' is a method of a %s: call it with a colon", frame.name, type->name);
+        }
         luaL_typeerror(L, index, type->name);
     }
     return object;
 }
 
+void claim_release(struct claim *claim)
+{
+    struct claim released = *claim;
+    list_remove(&claim->link);
+    free(claim);
+    if (released.object) {
+        released.type->release(released.object);
+    }
+}
+
 void handle_drop(struct handle *handle)
 {
-    void *object = handle->object;
-    handle->object = NULL;
-    list_remove(&handle->link);
-    if (object) {
-        handle->type->release(object);
+    if (handle_is_live(handle)) {
+        struct claim *claim = handle->claim;
+        handle->claim = NULL;
+        claim_release(claim);
     }
 }
 
@@ -67,7 +82,7 @@ int handle_equal(lua_State *L)
 {
     const struct handle *one = handle_at(L, 1);
     const struct handle *other = handle_at(L, 2);
-    lua_pushboolean(L, one && other && one->object == other->object);
+    lua_pushboolean(L, one && other && handle_object(one) == handle_object(other));
     return 1;
 }
 
@@ -99,21 +114,33 @@ struct handle *handle_new(lua_State *L, const struct handle_type *type)
 {
     struct depot *depot = depot_get(L);
     struct handle *handle = lua_newuserdatauv(L, sizeof *handle, 0);
-    *handle = (struct handle){.type = type};
+    *handle = (struct handle){.type = type, .depot = depot};
     push_metatable(L, type);
     lua_setmetatable(L, -2);
-    list_append(&depot->handles, &handle->link);
+    handle->claim = malloc(sizeof *handle->claim);
+    if (!handle->claim) {
+        error_raise_memory(L);
+    }
+    *handle->claim = (struct claim){.type = type};
+    list_append(&depot->claims, &handle->claim->link);
     return handle;
+}
+
+void *handle_hold(lua_State *L, struct handle *handle, void *object)
+{
+    if (!object) {
+        error_raise_memory(L);
+    }
+    return handle->claim->object = object;
 }
 
 void handle_push(lua_State *L, const struct handle_type *type, void *object)
 {
-    if (type->push) {
-        type->push(L, object);
-        return;
+    if (type->push_view) {
+        type->push_view(L, object);
+    } else {
+        type->retain(handle_hold(L, handle_new(L, type), object));
     }
-    handle_new(L, type)->object = object;
-    type->retain(object);
 }
 
 void handle_weigh(lua_State *L, size_t size)

@@ -1,7 +1,7 @@
 /* Userdata that stand for objects outside any Lua state. Those of a type with `retain` travel. */
 #pragma once
 
-#include "base/list.h"
+#include "value/depot.h"
 
 #include <lauxlib.h>
 
@@ -11,23 +11,56 @@ struct handle_type {
     const luaL_Reg *metamethods;
     void (*retain)(void *object);
     void (*release)(void *object);
-    void (*push)(lua_State *L, void *object); /* if it is not handle_push */
+    void (*push_view)(lua_State *L, void *object); /* if its handles are views */
     bool enters_sandbox;
 };
 
-struct handle {
-    void *object; /* NULL before it is set and after it is finalized */
+/* What a handle owns. It lies outside the userdata, which Lua frees without its finalizer if that
+ * cannot be called, as at a C stack overflow. The depot then still finds it. */
+struct claim {
+    struct list link;
     const struct handle_type *type;
-    struct list link; /* in the depot */
+    void *object;
 };
+
+struct handle {
+    const struct handle_type *type;
+    union {
+        struct {
+            struct claim *claim; /* NULL once dropped */
+            const struct depot *depot;
+        };
+        struct { /* in a view */
+            void *part;
+            const struct handle *whole;
+        };
+    };
+};
+
+static inline bool handle_is_live(const struct handle *owner)
+{
+    return owner->claim && !owner->depot->closed;
+}
+
+/* NULL once it is dropped or finalized. */
+static inline void *handle_object(const struct handle *handle)
+{
+    if (handle->type->push_view) {
+        return handle_is_live(handle->whole) ? handle->part : NULL;
+    }
+    return handle_is_live(handle) ? handle->claim->object : NULL;
+}
 
 /* An empty handle. The owner comes first, so that no error can leak what it will own. */
 struct handle *handle_new(lua_State *L, const struct handle_type *type);
 
+/* Gives a new handle its object, and returns that. Raises `memory` if it is NULL. */
+void *handle_hold(lua_State *L, struct handle *handle, void *object);
+
 /* Takes a new reference. */
 void handle_push(lua_State *L, const struct handle_type *type, void *object);
 
-/* Marks the metatable on top of the stack as that of userdata that start as a struct handle. */
+/* Marks the metatable on top of the stack as that of userdata that are a struct handle. */
 void handle_mark_metatable(lua_State *L);
 
 /* NULL if the value is no handle. */
@@ -38,6 +71,7 @@ void *handle_test(lua_State *L, int index, const struct handle_type *type);
 void *handle_check(lua_State *L, int index, const struct handle_type *type);
 
 void handle_drop(struct handle *handle);
+void claim_release(struct claim *claim);
 int handle_equal(lua_State *L);
 
 /* Tells the collector that a small handle keeps `size` bytes alive. */

@@ -1,4 +1,6 @@
-/* Values that travel by name. A name is a module and up to two keys, each ended by a NUL. */
+/* Values that travel by name. A name is a byte that counts its parts, then a module and up to two
+ * keys, each ended by a NUL. A value with several names sends a few, the likeliest first, since
+ * some may be aliases that only this side has. */
 #pragma once
 
 #include "base/blob.h"
@@ -9,12 +11,16 @@
 /* Marks every loaded module that is a table or userdata; with `fields`, the tables in them too. */
 void names_mark(lua_State *L, struct seen *seen, bool fields);
 
-/* Each pushes the name of the value at the absolute `index`, or returns false. */
+/* Each pushes the names of the value at the absolute `index`, or returns false. */
 bool name_recall(lua_State *L, int index);
 bool name_search(lua_State *L, int index);
 
-/* True if the module is in every state, so that no search path is needed. */
-bool name_is_standard(const char *name);
+/* False if the Lua function at the absolute `index` was in no module when the present modules were
+ * first asked about. Cheaper than a search. */
+bool name_is_possible(lua_State *L, int index);
+
+/* False if their modules are in every state. */
+bool names_need_paths(const char *names, size_t size);
 
 /* Pushes the value, loading its module if need be, or raises `transfer`. */
-void name_resolve(lua_State *L, const char *name, size_t size, const struct blob *paths);
+void name_resolve(lua_State *L, const char *names, size_t size, const struct blob *paths);

@@ -1,86 +1,12 @@
-/* Lua values to bytes. */
+/* The walk that turns Lua values into bytes. */
 #include "value/code.h"
-#include "value/error.h"
-#include "value/format.h"
-#include "value/locate.h"
 #include "value/names.h"
+#include "value/packer.h"
 #include "value/paths.h"
 
-enum {
-    MAX_RECURSION = 32,
-    MAX_REBUILD_DEPTH = 400,
-    STACK_PER_LEVEL = 24,
-    KEYS_PAY_FROM = 512,
-    MARKING_PAYS_FROM = 512
-};
+enum { MAX_RECURSION = 32, KEYS_PAY_FROM = 512, MARKING_PAYS_FROM = 512 };
 
-/* What the place of a value says about it. */
-enum position { AS_VALUE, AS_METATABLE, AS_ENVIRONMENT };
-
-struct packer {
-    lua_State *L;
-    struct buffer out;
-    struct buffer attachments;
-    struct walk walk;
-    int depth;
-    int rebuilding; /* __transfer calls whose results are being written */
-    int backlog;    /* stack index of the list of deferred objects; nil until needed */
-    lua_Integer backlog_length;
-    int index_key; /* stack index of "__index" */
-    bool modules_marked, fields_marked;
-    const void *globals;
-    const void *plain_metatable; /* the last one seen to have no __gc or __transfer */
-    uint32_t paths;
-    bool has_keys;
-    struct seen seen;
-    const void *keys[KEY_SLOTS]; /* the string in each of the reader's slots, once `has_keys` */
-};
-
-static void pack_object(struct packer *packer, int index, int type, enum position position);
-static void pack_backlog(struct packer *packer, lua_Integer down_to);
-
-/* False for a value that has an identity. */
-static inline bool put_scalar(lua_State *L, struct buffer *out, int index, int type)
-{
-    switch (type) {
-    case LUA_TNUMBER:
-        if (lua_isinteger(L, index)) {
-            put_integer(out, lua_tointeger(L, index));
-        } else {
-            put_float(out, lua_tonumber(L, index));
-        }
-        return true;
-    case LUA_TSTRING: {
-        size_t size;
-        const char *text = lua_tolstring(L, index, &size);
-        if (size <= SHORT_STRING) {
-            put_string(out, text, size);
-        }
-        return size <= SHORT_STRING;
-    }
-    case LUA_TNIL:
-        put_tag(out, TAG_NIL);
-        return true;
-    case LUA_TBOOLEAN:
-        put_tag(out, lua_toboolean(L, index) ? TAG_TRUE : TAG_FALSE);
-        return true;
-    case LUA_TLIGHTUSERDATA:
-        put_pointer(out, lua_touserdata(L, index));
-        return true;
-    default:
-        return false;
-    }
-}
-
-static inline void pack_value(struct packer *packer, int index, enum position position)
-{
-    int type = lua_type(packer->L, index);
-    if (!put_scalar(packer->L, &packer->out, index, type)) {
-        pack_object(packer, index, type, position);
-    }
-}
-
-static _Noreturn void refuse(struct packer *packer, int index, const char *what, const char *hint)
+void pack_refuse(struct packer *packer, int index, const char *what, const char *hint)
 {
     if (!lua_istable(packer->L, packer->walk.rebuilt)) {
         packer->walk.rebuilt = 0;
@@ -90,24 +16,8 @@ static _Noreturn void refuse(struct packer *packer, int index, const char *what,
 
 static _Noreturn void refuse_to_leave(struct packer *packer, int index, const char *what)
 {
-    refuse(packer, index, what, ": only plain data, channels and shared tables leave a sandbox");
-}
-
-static struct sighting *sight(struct packer *packer, const void *address)
-{
-    struct sighting *sighting = seen_at(&packer->seen, address);
-    if (!sighting || packer->out.failed) {
-        error_raise_memory(packer->L);
-    }
-    return sighting;
-}
-
-/* Notes that what is written next stands for `sighting`. */
-static size_t place(struct packer *packer, struct sighting *sighting, enum mark mark)
-{
-    sighting->mark = mark & 7U;
-    sighting->place = packer->out.size & (UINT64_MAX >> 3);
-    return packer->out.size;
+    pack_refuse(packer, index, what,
+                ": only plain data, channels and shared tables leave a sandbox");
 }
 
 /* Offsets may be patched only while every write has succeeded. */
@@ -144,7 +54,7 @@ static void pack_name(struct packer *packer, const void *address)
 {
     size_t size;
     const char *name = lua_tolstring(packer->L, -1, &size);
-    if (packer->paths == NO_ATTACHMENT && !name_is_standard(name)) {
+    if (packer->paths == NO_ATTACHMENT && names_need_paths(name, size)) {
         struct blob *paths = paths_current(packer->L);
         packer->paths = paths ? attach(packer, NULL, paths) : NO_ATTACHMENT;
     }
@@ -163,27 +73,11 @@ static bool pack_if_named(struct packer *packer, int index)
     return named;
 }
 
-static void ensure_table(lua_State *L, int index)
-{
-    if (lua_isnil(L, index)) {
-        lua_newtable(L);
-        lua_replace(L, index);
-    }
-}
-
 static void defer(struct packer *packer, int index)
 {
     ensure_table(packer->L, packer->backlog);
     lua_pushvalue(packer->L, index);
     lua_rawseti(packer->L, packer->backlog, ++packer->backlog_length);
-}
-
-static void descend(struct packer *packer)
-{
-    /* A level keeps three slots, and its calls need some more for a moment. */
-    if (++packer->depth > 2) {
-        error_need_stack(packer->L, STACK_PER_LEVEL);
-    }
 }
 
 /* Records repeat their keys, and the reader need not hash each again. */
@@ -236,6 +130,9 @@ static void pack_table_body(struct packer *packer, int table, size_t offset)
 static void pack_function_body(struct packer *packer, int function, size_t offset)
 {
     lua_State *L = packer->L;
+    /* A rebuilding function must not find one half made, so then the upvalues' contents wait. */
+    int depth = packer->depth;
+    packer->depth = packer->pins && depth < MAX_RECURSION ? MAX_RECURSION : depth;
     const char *name;
     for (int i = 1; (name = lua_getupvalue(L, function, i)); i++, lua_pop(L, 1)) {
         struct sighting *cell = sight(packer, lua_upvalueid(L, function, i));
@@ -250,6 +147,7 @@ static void pack_function_body(struct packer *packer, int function, size_t offse
             buffer_append(&packer->out, &(uint8_t){owner & 0xFF}, 1);
         }
     }
+    packer->depth = depth;
 }
 
 static void pack_body(struct packer *packer, int index, int type, size_t offset)
@@ -277,7 +175,7 @@ static void pack_copy(struct packer *packer, int index, struct sighting *sightin
     }
 }
 
-static void pack_backlog(struct packer *packer, lua_Integer down_to)
+void pack_backlog(struct packer *packer, lua_Integer down_to)
 {
     lua_State *L = packer->L;
     while (packer->backlog_length > down_to) {
@@ -291,71 +189,6 @@ static void pack_backlog(struct packer *packer, lua_Integer down_to)
         }
         lua_pop(L, 1);
     }
-}
-
-/* Calls the __transfer on top of the stack, and returns how many results replace it. */
-static int call_transfer(struct packer *packer, int index)
-{
-    lua_State *L = packer->L;
-    int first = lua_gettop(L);
-    lua_pushvalue(L, index);
-    int status = lua_pcall(L, 1, LUA_MULTRET, 0);
-    packer->has_keys = false; /* it may have freed one */
-    if (status == LUA_ERRMEM) {
-        lua_error(L);
-    }
-    int count = lua_gettop(L) - first + 1;
-    error_need_stack(L, STACK_PER_LEVEL);
-    if (status != LUA_OK) {
-        const char *reason = error_push_text(L, -1);
-        refuse(packer, index, "an object",
-               lua_pushfstring(L, ": its __transfer raised: %s", reason));
-    }
-    if (count == 0 || !lua_isfunction(L, first)) {
-        refuse(packer, index, "an object", ": its __transfer must return a function");
-    }
-    /* Kept alive to the end, or a later object could get the address of one of them. */
-    ensure_table(L, packer->walk.rebuilt);
-    lua_pushvalue(L, index);
-    lua_createtable(L, count, 0);
-    for (int i = 0; i < count; i++) {
-        lua_pushvalue(L, first + i);
-        lua_rawseti(L, -2, i + 1);
-    }
-    lua_rawset(L, packer->walk.rebuilt);
-    return count;
-}
-
-static void pack_rebuilt(struct packer *packer, int index)
-{
-    lua_State *L = packer->L;
-    const void *address = lua_topointer(L, index);
-    if (packer->depth >= MAX_REBUILD_DEPTH) {
-        refuse(packer, index, "an object", ": objects with __transfer are nested too deep");
-    }
-    /* Its arguments may be tables written earlier, with parts still deferred. */
-    if (packer->backlog_length > 0 && packer->depth < MAX_REBUILD_DEPTH / 2) {
-        pack_backlog(packer, 0);
-        lua_pop(L, 1);
-        pack_object(packer, index, lua_type(L, index), AS_VALUE);
-        return;
-    }
-    int first = lua_gettop(L);
-    int count = call_transfer(packer, index);
-    lua_Integer backlog_before = packer->backlog_length;
-    place(packer, sight(packer, address), MARK_REBUILDING);
-    put_tagged(&packer->out, TAG_REBUILD, &(uint32_t){(uint32_t)count}, sizeof(uint32_t));
-    descend(packer);
-    packer->rebuilding++;
-    for (int i = 0; i < count; i++) {
-        pack_value(packer, first + i, AS_VALUE);
-    }
-    pack_backlog(packer, backlog_before); /* the function must find its arguments whole */
-    packer->rebuilding--;
-    packer->depth--;
-    put_tag(&packer->out, TAG_END);
-    sight(packer, address)->mark = MARK_COPIED;
-    lua_settop(L, first - 1);
 }
 
 static int probe_for_globals(lua_State *L)
@@ -382,11 +215,7 @@ static bool inherits_globals(struct packer *packer, int index)
     lua_State *L = packer->L;
     lua_pushcfunction(L, probe_for_globals);
     lua_pushvalue(L, index);
-    int status = lua_pcall(L, 1, 1, 0);
-    if (status == LUA_ERRMEM) {
-        lua_error(L);
-    }
-    bool inherits = status == LUA_OK && lua_topointer(L, -1) == packer->globals;
+    bool inherits = error_try_call(L, 1, 1) && lua_topointer(L, -1) == packer->globals;
     lua_pop(L, 1);
     return inherits;
 }
@@ -443,7 +272,7 @@ static bool pack_special_table(struct packer *packer, int index, enum position p
             return true;
         }
         if (luaL_getmetafield(L, index, "__gc") != LUA_TNIL) {
-            refuse(packer, index, "a table with __gc", "");
+            pack_refuse(packer, index, "a table with __gc", "");
         }
         packer->plain_metatable = metatable;
     }
@@ -490,7 +319,7 @@ static void pack_function(struct packer *packer, int index, const void *address)
         uint32_t attachment = attach(packer, NULL, code);
         pack_copy(packer, index, sight(packer, address), TAG_FUNCTION, attachment);
     } else if (lua_isnil(packer->L, -1)) {
-        refuse(packer, index, "a C function that is in no loaded module", "");
+        pack_refuse(packer, index, "a C function that is in no loaded module", "");
     } else {
         pack_name(packer, address);
     }
@@ -507,11 +336,12 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
     lua_State *L = packer->L;
     const struct sending *sending = packer->walk.sending;
     const struct handle *handle = handle_at(L, index);
-    if (handle && handle->object && handle->type->retain) {
+    void *object = handle ? handle_object(handle) : NULL;
+    if (object && handle->type->retain) {
         if (sending->to_sandbox && !handle->type->enters_sandbox) {
-            refuse(packer, index, NULL, " in a sandbox");
+            pack_refuse(packer, index, NULL, " in a sandbox");
         }
-        uint32_t attachment = attach(packer, handle->type, handle->object);
+        uint32_t attachment = attach(packer, handle->type, object);
         place(packer, sight(packer, address), MARK_OPAQUE);
         put_tagged(&packer->out, TAG_HANDLE, &attachment, sizeof attachment);
     } else if (sending->from_sandbox) {
@@ -522,7 +352,7 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
         mark_modules(packer, false);
         bool has_name = sight(packer, address)->mark == MARK_MODULE || is_standard_stream(L, index);
         if (!has_name || !pack_if_named(packer, index)) {
-            refuse(packer, index, NULL, "");
+            pack_refuse(packer, index, NULL, "");
         }
     }
 }
@@ -530,7 +360,7 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
 static void pack_reference(struct packer *packer, int index, struct sighting sighting)
 {
     if (sighting.mark == MARK_REBUILDING) {
-        refuse(packer, index, "an object", ": what its __transfer returns refers back to it");
+        pack_refuse(packer, index, "an object", ": what its __transfer returns refers back to it");
     }
     if (sighting.mark == MARK_DEFERRED && packer->rebuilding > 0) {
         defer(packer, index); /* a second time, so that it is filled before the call */
@@ -539,7 +369,7 @@ static void pack_reference(struct packer *packer, int index, struct sighting sig
     put_tagged(&packer->out, TAG_REFERENCE, &(uint64_t){sighting.place}, sizeof(uint64_t));
 }
 
-static void pack_object(struct packer *packer, int index, int type, enum position position)
+void pack_object(struct packer *packer, int index, int type, enum position position)
 {
     lua_State *L = packer->L;
     const void *address = lua_topointer(L, index);
@@ -551,6 +381,10 @@ static void pack_object(struct packer *packer, int index, int type, enum positio
         mark_modules(packer, false);
     }
     struct sighting *sighting = sight(packer, address);
+    if (packer->pins && sighting->mark < MARK_OPAQUE) {
+        lua_pushvalue(L, index);
+        lua_rawseti(L, packer->pins, ++packer->pin_count);
+    }
     if (sighting->mark >= MARK_OPAQUE) {
         pack_reference(packer, index, *sighting);
     } else if (type == LUA_TTABLE) {
@@ -565,119 +399,6 @@ static void pack_object(struct packer *packer, int index, int type, enum positio
     } else if (type == LUA_TUSERDATA) {
         pack_userdata(packer, index, address);
     } else {
-        refuse(packer, index, NULL, "");
-    }
-}
-
-static int pack_all(lua_State *L)
-{
-    struct packer *packer = lua_touserdata(L, -1);
-    int count = packer->walk.count;
-    error_need_stack(L, 2 * STACK_PER_LEVEL);
-    lua_settop(L, count + 3);
-    packer->backlog = count + 2;
-    packer->walk.rebuilt = count + 3;
-    lua_pushliteral(L, "__index");
-    packer->index_key = count + 4;
-    lua_pushglobaltable(L);
-    packer->globals = lua_topointer(L, -1);
-    for (int index = 1; index <= count; index++) {
-        pack_value(packer, index, AS_VALUE);
-    }
-    pack_backlog(packer, 0);
-    return 0;
-}
-
-static void release_attachments(const struct buffer *attachments)
-{
-    for (size_t offset = 0; offset < attachments->size; offset += sizeof(struct attachment)) {
-        struct attachment attachment;
-        memcpy(&attachment, attachments->data + offset, sizeof attachment);
-        attachment_release(attachment);
-    }
-}
-
-/* In protected mode, since what the packer holds must be released whatever is raised. */
-static void pack_objects(lua_State *L, int count, const struct sending *sending,
-                         struct parcel *parcel)
-{
-    char storage[512];
-    struct attachment attachments[8];
-    struct packer packer;
-    error_need_stack(L, 2);
-    memset(&packer, 0, offsetof(struct packer, seen));
-    seen_init(&packer.seen);
-    packer.L = L;
-    packer.out = BUFFER_OVER(storage);
-    packer.attachments = BUFFER_OVER(attachments);
-    packer.walk =
-        (struct walk){.sending = sending, .seen = &packer.seen, .first = 1, .count = count};
-    packer.paths = NO_ATTACHMENT;
-
-    lua_pushcfunction(L, pack_all);
-    lua_insert(L, -count - 1);
-    lua_pushlightuserdata(L, &packer);
-    int status = lua_pcall(L, count + 1, 0, 0);
-
-    buffer_append(&packer.out, packer.attachments.data, packer.attachments.size);
-    packer.out.failed |= status != LUA_OK;
-    bool sealed = parcel_seal(parcel, &packer.out, count,
-                              packer.attachments.size / sizeof(struct attachment));
-    if (!sealed) {
-        release_attachments(&packer.attachments);
-    }
-    buffer_free(&packer.attachments);
-    seen_free(&packer.seen);
-    if (status != LUA_OK) {
-        lua_error(L);
-    }
-    if (!sealed) {
-        error_raise_memory(L);
-    }
-}
-
-/* Writes a function that was sent before and has only scalars and the globals as upvalues. */
-static struct blob *put_simple_function(lua_State *L, struct buffer *out, int index)
-{
-    struct blob *code = lua_checkstack(L, 3) ? code_recall(L, index) : NULL;
-    put_tagged(out, TAG_FUNCTION, &(uint32_t){0}, sizeof(uint32_t));
-    for (int i = 1; code && lua_getupvalue(L, index, i); i++, lua_pop(L, 1)) {
-        if (!put_scalar(L, out, -1, lua_type(L, -1))) {
-            lua_pushglobaltable(L);
-            code = lua_rawequal(L, -1, -2) ? code : NULL;
-            lua_pop(L, 1);
-            put_tag(out, TAG_GLOBALS);
-        }
-    }
-    return code;
-}
-
-bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel, bool with_function)
-{
-    char storage[256];
-    struct buffer out = BUFFER_OVER(storage);
-    int index = lua_gettop(L) - count + 1;
-    struct attachment code = {NULL, with_function ? put_simple_function(L, &out, index++) : NULL};
-    bool simple = !with_function || code.object;
-    for (int left = count - with_function; simple && left > 0; left--, index++) {
-        simple = put_scalar(L, &out, index, lua_type(L, index));
-    }
-    if (with_function) {
-        buffer_append(&out, &code, sizeof code);
-    }
-    out.failed |= !simple;
-    if (!parcel_seal(parcel, &out, count, with_function)) {
-        return false;
-    }
-    blob_retain(code.object);
-    parcel->scalar = !with_function;
-    lua_pop(L, count);
-    return true;
-}
-
-void parcel_pack(lua_State *L, int count, const struct sending *sending, struct parcel *parcel)
-{
-    if (!parcel_pack_simple(L, count, parcel, false)) {
-        pack_objects(L, count, sending, parcel);
+        pack_refuse(packer, index, NULL, "");
     }
 }

@@ -101,6 +101,17 @@ void paths_set_require(lua_State *L)
     lua_rawsetp(L, LUA_REGISTRYINDEX, &require_key);
 }
 
+/* Unless the module has changed it: what it added may be needed later. */
+static void give_back(lua_State *L, int package, const char *field, int own, int lent)
+{
+    lua_getfield(L, package, field);
+    if (lua_rawequal(L, -1, lent)) {
+        lua_pushvalue(L, own);
+        lua_setfield(L, package, field);
+    }
+    lua_pop(L, 1);
+}
+
 void paths_require(lua_State *L, const char *module, const struct blob *paths)
 {
     int base = lua_gettop(L);
@@ -109,6 +120,8 @@ void paths_require(lua_State *L, const char *module, const struct blob *paths)
     if (borrows) {
         apply(L, package, "path", paths->label, "");
         apply(L, package, "cpath", paths->bytes, "");
+        lua_getfield(L, package, "path");
+        lua_getfield(L, package, "cpath");
     }
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &require_key) == LUA_TNIL) {
         lua_getglobal(L, "require");
@@ -116,10 +129,8 @@ void paths_require(lua_State *L, const char *module, const struct blob *paths)
     lua_pushstring(L, module);
     int status = lua_pcall(L, 1, 1, 0);
     if (borrows) {
-        lua_pushvalue(L, package + 1);
-        lua_setfield(L, package, "path");
-        lua_pushvalue(L, package + 2);
-        lua_setfield(L, package, "cpath");
+        give_back(L, package, "path", package + 1, package + 3);
+        give_back(L, package, "cpath", package + 2, package + 4);
     }
     if (status != LUA_OK) {
         lua_error(L);

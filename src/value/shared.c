@@ -22,14 +22,24 @@ static const struct handle_type anchor_type = {.name = "tidepool.anchor", .relea
 static const struct handle_type shared_type = {.name = "tidepool.shared",
                                                .retain = retain,
                                                .release = release,
-                                               .push = push_first_view,
+                                               .push_view = push_first_view,
                                                .enters_sandbox = true};
 
-static void push_bare_view(lua_State *L, const struct frozen_table *table)
+static void push_bare_view(lua_State *L, const struct frozen_table *table,
+                           const struct handle *anchor)
 {
-    struct handle *view = lua_newuserdatauv(L, offsetof(struct handle, link), 1);
-    view->object = (void *)table;
-    view->type = &shared_type;
+    struct handle *view = lua_newuserdatauv(L, sizeof *view, 1);
+    *view = (struct handle){&shared_type, .part = (void *)table, .whole = anchor};
+}
+
+/* Trusts the value to be a view. A finalizer may find one whose anchor's has run. */
+static inline const struct frozen_table *table_at(lua_State *L, int index)
+{
+    const struct handle *view = lua_touserdata(L, index);
+    if (!handle_is_live(view->whole)) {
+        luaL_error(L, "this shared table has been collected");
+    }
+    return view->part;
 }
 
 /* `view` is the stack index of a view into the same graph. */
@@ -56,7 +66,7 @@ static inline void push_cell(lua_State *L, const union cell *cell, int view)
         break;
     default:
         __builtin_prefetch(cell->table);
-        push_bare_view(L, cell->table);
+        push_bare_view(L, cell->table, ((const struct handle *)lua_touserdata(L, view))->whole);
         lua_getmetatable(L, view);
         lua_setmetatable(L, -2);
         lua_getiuservalue(L, view, 1);
@@ -106,8 +116,7 @@ static const union cell *find(lua_State *L, const struct frozen_table *table)
 /* Trusts its first argument: the metatable is hidden, so only Lua itself calls this. */
 static int view_index(lua_State *L)
 {
-    const struct handle *view = lua_touserdata(L, 1);
-    const union cell *cell = find(L, view->object);
+    const union cell *cell = find(L, table_at(L, 1));
     if (!cell) {
         return 0;
     }
@@ -149,9 +158,8 @@ static const union cell *push_next_key(lua_State *L, const struct frozen_table *
 
 static int view_next(lua_State *L)
 {
-    const struct handle *view = lua_touserdata(L, lua_upvalueindex(1));
     size_t position = (size_t)lua_tointeger(L, lua_upvalueindex(2));
-    const union cell *value = push_next_key(L, view->object, &position);
+    const union cell *value = push_next_key(L, table_at(L, lua_upvalueindex(1)), &position);
     if (!value) {
         return 0;
     }
@@ -178,7 +186,7 @@ static void view_from_anchor(lua_State *L, const struct frozen_table *table)
                                            {"__len", view_length},
                                            {"__pairs", view_pairs},
                                            {NULL, NULL}};
-    push_bare_view(L, table);
+    push_bare_view(L, table, lua_touserdata(L, -1));
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &shared_type) != LUA_TTABLE) {
         lua_pop(L, 1);
         lua_createtable(L, 0, 8);
@@ -196,8 +204,7 @@ static void view_from_anchor(lua_State *L, const struct frozen_table *table)
 
 static void push_first_view(lua_State *L, void *table)
 {
-    handle_new(L, &anchor_type)->object = table;
-    retain(table);
+    retain(handle_hold(L, handle_new(L, &anchor_type), table));
     view_from_anchor(L, table);
 }
 
@@ -214,8 +221,7 @@ int shared_share(lua_State *L)
     }
     luaL_checktype(L, 1, LUA_TTABLE);
     struct handle *anchor = handle_new(L, &anchor_type);
-    const struct frozen_table *table = frozen_create(L);
-    anchor->object = (void *)table;
+    const struct frozen_table *table = handle_hold(L, anchor, (void *)frozen_create(L));
     view_from_anchor(L, table);
     handle_weigh(L, table->owner->size);
     return 1;

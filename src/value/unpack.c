@@ -194,11 +194,7 @@ static void unpack_rebuilt(struct unpacker *unpacker)
         unpack_fill(unpacker);
     }
     unpacker->next++;
-    int status = lua_pcall(L, count - 1, 1, 0);
-    if (status == LUA_ERRMEM) {
-        lua_error(L);
-    }
-    if (status != LUA_OK) {
+    if (!error_try_call(L, count - 1, 1)) {
         error_raise(L, OUTCOME_TRANSFER, "an object with __transfer could not be rebuilt: %s",
                     error_push_text(L, -1));
     }

@@ -1,0 +1,139 @@
+/* Starts and finishes a parcel, with a walk only if its values need one. */
+#include "value/code.h"
+#include "value/packer.h"
+
+static void release_attachments(const struct buffer *attachments)
+{
+    for (size_t offset = 0; offset < attachments->size; offset += sizeof(struct attachment)) {
+        struct attachment attachment;
+        memcpy(&attachment, attachments->data + offset, sizeof attachment);
+        attachment_release(attachment);
+    }
+}
+
+static void walk(struct packer *packer)
+{
+    for (int index = 1; index <= packer->walk.count; index++) {
+        pack_value(packer, index, AS_VALUE);
+    }
+    pack_backlog(packer, 0);
+}
+
+/* Objects are known by address, and one that __transfer makes could get that of one since freed, as
+ * from a weak table. So the first walk calls none, and the second keeps all that it meets alive. */
+static void walk_again_with_pins(struct packer *packer)
+{
+    release_attachments(&packer->attachments);
+    packer->attachments.size = packer->out.size = 0;
+    packer->paths = NO_ATTACHMENT;
+    packer->modules_marked = packer->fields_marked = packer->has_keys = false;
+    seen_free(&packer->seen);
+    seen_init(&packer->seen);
+    lua_newtable(packer->L);
+    packer->pins = lua_gettop(packer->L);
+    walk(packer);
+}
+
+static int pack_all(lua_State *L)
+{
+    struct packer *packer = lua_touserdata(L, -1);
+    int count = packer->walk.count;
+    error_need_stack(L, 2 * STACK_PER_LEVEL);
+    lua_settop(L, count + 3);
+    packer->backlog = count + 2;
+    packer->walk.rebuilt = count + 3;
+    lua_pushliteral(L, "__index");
+    packer->index_key = count + 4;
+    lua_pushglobaltable(L);
+    packer->globals = lua_topointer(L, -1);
+    walk(packer);
+    if (packer->met_transfer) {
+        walk_again_with_pins(packer);
+    }
+    return 0;
+}
+
+/* In protected mode, since what the packer holds must be released whatever is raised. */
+static void pack_objects(lua_State *L, int count, const struct sending *sending,
+                         struct parcel *parcel)
+{
+    char storage[512];
+    struct attachment attachments[8];
+    struct packer packer;
+    error_need_stack(L, 2);
+    memset(&packer, 0, offsetof(struct packer, seen));
+    seen_init(&packer.seen);
+    packer.L = L;
+    packer.out = BUFFER_OVER(storage);
+    packer.attachments = BUFFER_OVER(attachments);
+    packer.walk =
+        (struct walk){.sending = sending, .seen = &packer.seen, .first = 1, .count = count};
+    packer.paths = NO_ATTACHMENT;
+
+    lua_pushcfunction(L, pack_all);
+    lua_insert(L, -count - 1);
+    lua_pushlightuserdata(L, &packer);
+    int status = lua_pcall(L, count + 1, 0, 0);
+
+    buffer_append(&packer.out, packer.attachments.data, packer.attachments.size);
+    packer.out.failed |= status != LUA_OK;
+    bool sealed = parcel_seal(parcel, &packer.out, count,
+                              packer.attachments.size / sizeof(struct attachment));
+    if (!sealed) {
+        release_attachments(&packer.attachments);
+    }
+    buffer_free(&packer.attachments);
+    seen_free(&packer.seen);
+    if (status != LUA_OK) {
+        lua_error(L);
+    }
+    if (!sealed) {
+        error_raise_memory(L);
+    }
+}
+
+/* Writes a function that was sent before and has only scalars and the globals as upvalues. */
+static struct blob *put_simple_function(lua_State *L, struct buffer *out, int index)
+{
+    struct blob *code = lua_checkstack(L, 3) ? code_recall(L, index) : NULL;
+    put_tagged(out, TAG_FUNCTION, &(uint32_t){0}, sizeof(uint32_t));
+    for (int i = 1; code && lua_getupvalue(L, index, i); i++, lua_pop(L, 1)) {
+        if (!put_scalar(L, out, -1, lua_type(L, -1))) {
+            lua_pushglobaltable(L);
+            code = lua_rawequal(L, -1, -2) ? code : NULL;
+            lua_pop(L, 1);
+            put_tag(out, TAG_GLOBALS);
+        }
+    }
+    return code;
+}
+
+bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel, bool with_function)
+{
+    char storage[256];
+    struct buffer out = BUFFER_OVER(storage);
+    int index = lua_gettop(L) - count + 1;
+    struct attachment code = {NULL, with_function ? put_simple_function(L, &out, index++) : NULL};
+    bool simple = !with_function || code.object;
+    for (int left = count - with_function; simple && left > 0; left--, index++) {
+        simple = put_scalar(L, &out, index, lua_type(L, index));
+    }
+    if (with_function) {
+        buffer_append(&out, &code, sizeof code);
+    }
+    out.failed |= !simple;
+    if (!parcel_seal(parcel, &out, count, with_function)) {
+        return false;
+    }
+    blob_retain(code.object);
+    parcel->scalar = !with_function;
+    lua_pop(L, count);
+    return true;
+}
+
+void parcel_pack(lua_State *L, int count, const struct sending *sending, struct parcel *parcel)
+{
+    if (!parcel_pack_simple(L, count, parcel, false)) {
+        pack_objects(L, count, sending, parcel);
+    }
+}

@@ -1,0 +1,115 @@
+/* What the files that write a parcel share. */
+#pragma once
+
+#include "value/error.h"
+#include "value/format.h"
+#include "value/locate.h"
+
+enum { STACK_PER_LEVEL = 24 };
+
+/* What the place of a value says about it. */
+enum position { AS_VALUE, AS_METATABLE, AS_ENVIRONMENT };
+
+struct packer {
+    lua_State *L;
+    struct buffer out;
+    struct buffer attachments;
+    struct walk walk;
+    int depth;
+    int rebuilding; /* __transfer calls whose results are being written */
+    int backlog;    /* stack index of the list of deferred objects; nil until needed */
+    lua_Integer backlog_length;
+    bool met_transfer;
+    int pins; /* stack index of a list of every object met, in the walk that calls __transfer */
+    lua_Integer pin_count;
+    int index_key; /* stack index of "__index" */
+    bool modules_marked, fields_marked;
+    const void *globals;
+    const void *plain_metatable; /* the last one seen to have no __gc or __transfer */
+    uint32_t paths;
+    bool has_keys;
+    struct seen seen;
+    const void *keys[KEY_SLOTS]; /* the string in each of the reader's slots, once `has_keys` */
+};
+
+/* pack.c */
+void pack_object(struct packer *packer, int index, int type, enum position position);
+void pack_backlog(struct packer *packer, lua_Integer down_to);
+_Noreturn void pack_refuse(struct packer *packer, int index, const char *what, const char *hint);
+
+/* pack_rebuilt.c: pops the object's __transfer. */
+void pack_rebuilt(struct packer *packer, int index);
+
+/* False for a value that has an identity. */
+static inline bool put_scalar(lua_State *L, struct buffer *out, int index, int type)
+{
+    switch (type) {
+    case LUA_TNUMBER:
+        if (lua_isinteger(L, index)) {
+            put_integer(out, lua_tointeger(L, index));
+        } else {
+            put_float(out, lua_tonumber(L, index));
+        }
+        return true;
+    case LUA_TSTRING: {
+        size_t size;
+        const char *text = lua_tolstring(L, index, &size);
+        if (size <= SHORT_STRING) {
+            put_string(out, text, size);
+        }
+        return size <= SHORT_STRING;
+    }
+    case LUA_TNIL:
+        put_tag(out, TAG_NIL);
+        return true;
+    case LUA_TBOOLEAN:
+        put_tag(out, lua_toboolean(L, index) ? TAG_TRUE : TAG_FALSE);
+        return true;
+    case LUA_TLIGHTUSERDATA:
+        put_pointer(out, lua_touserdata(L, index));
+        return true;
+    default:
+        return false;
+    }
+}
+
+static inline void pack_value(struct packer *packer, int index, enum position position)
+{
+    int type = lua_type(packer->L, index);
+    if (!put_scalar(packer->L, &packer->out, index, type)) {
+        pack_object(packer, index, type, position);
+    }
+}
+
+static inline struct sighting *sight(struct packer *packer, const void *address)
+{
+    struct sighting *sighting = seen_at(&packer->seen, address);
+    if (!sighting || packer->out.failed) {
+        error_raise_memory(packer->L);
+    }
+    return sighting;
+}
+
+/* Notes that what is written next stands for `sighting`. */
+static inline size_t place(struct packer *packer, struct sighting *sighting, enum mark mark)
+{
+    sighting->mark = mark & 7U;
+    sighting->place = packer->out.size & (UINT64_MAX >> 3);
+    return packer->out.size;
+}
+
+static inline void ensure_table(lua_State *L, int index)
+{
+    if (lua_isnil(L, index)) {
+        lua_newtable(L);
+        lua_replace(L, index);
+    }
+}
+
+static inline void descend(struct packer *packer)
+{
+    /* A level keeps three slots, and its calls need some more for a moment. */
+    if (++packer->depth > 2) {
+        error_need_stack(packer->L, STACK_PER_LEVEL);
+    }
+}
