@@ -79,6 +79,25 @@ describe("a channel", function()
     refuses("stays", other:each())
   end)
 
+  it("raises that error through the last handle to it", function()
+    local function closed()
+      local channel = tidepool.channel()
+      channel:close(setmetatable({}, {
+        __tostring = function() return "broken" end,
+        __transfer = function()
+          return function(text)
+            collectgarbage()
+            collectgarbage()
+            return text
+          end,
+            "kept"
+        end,
+      }))
+      return channel
+    end
+    assert.equal("kept", helpers.raised(function() closed():receive() end).value)
+  end)
+
   it("stops both ends of a pipeline whose middle stage raises", function()
     local raw, cooked = tidepool.channel(1), tidepool.channel(1)
     local first = pool:submit(function()

@@ -54,6 +54,13 @@ function helpers.contains(text, part) assert.matches(part, tostring(text), 1, tr
 
 function helpers.refuses(part, fn, ...) helpers.contains(helpers.raised(fn, ...), part) end
 
+function helpers.transfer_refusal(pool, ...)
+  local err = helpers.raised(function(...) pool:submit(...):get() end, ...)
+  assert.equal("transfer", err.kind)
+  assert.equal(1, pool:submit(math.abs, 1):get())
+  return err.message
+end
+
 function helpers.has_counts(pool, expected)
   local stats, actual = pool:stats(), {}
   for name in pairs(expected) do

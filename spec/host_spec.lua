@@ -70,6 +70,24 @@ describe("the tidepool command", function()
     assert.matches("job.lua:2: x\ntask's stack traceback:.*job.lua:2.*script's.*job.lua:3", run.err)
   end)
 
+  it(
+    "names the item at which a map failed",
+    function() contains(helpers.script("tidepool.new():map(math.abs, { 1, 'x' })").err, "(item 2)") end
+  )
+
+  it("warns when the script waits for what no task can bring", function()
+    local folder <close> = helpers.folder()
+    local run = helpers.script(
+      "tidepool.new():submit(type, 1) tidepool.channel():receive()",
+      nil,
+      ("2>%s & until grep -s wait %s; do sleep 0.1; done; kill $!"):format(
+        folder "err",
+        folder "err"
+      )
+    )
+    contains(run.out, "the script is in a wait that no task can end")
+  end)
+
   it("finishes accepted work at os.exit(0), and cancels it at any other status", function()
     local source = "tidepool.new():after(%d / 20, print, 'ran') os.exit(%d)"
     assert.same({ status = 0, out = "ran\n", err = "" }, helpers.script(source:format(1, 0)))

@@ -50,6 +50,7 @@ describe("maps", function()
     refuses("got string", pool.map, pool, double, "abc")
     refuses("pass the list itself", pool.map, pool, double, ipairs { 1 })
     refuses("must be a function", pool.map, pool, { 1 }, double)
+    refuses("options go in pool:with", pool.map, pool, double, { 1 }, { ordered = false })
   end)
 
   it("give each item its own state and its own copy of the function, made at the call", function()

@@ -51,6 +51,8 @@ describe("options", function()
       max_worker = "max_workers",
       keepAlive = "keep_alive",
       max = "max_workers",
+      threads = "max_workers",
+      retry = "retries",
     } do
       refuses(
         ("'%s' for tidepool.new; did you mean '%s'"):format(typed, meant),
@@ -63,6 +65,15 @@ describe("options", function()
     refuses("'window' is for pool:with", tidepool.new, { window = 1 })
     refuses("named options", tidepool.new, { 4 })
     refuses("table of options", tidepool.new, 4)
+  end)
+
+  it("are not mistaken for the object of a call with the wrong punctuation", function()
+    local pool <close> = tidepool.new()
+    refuses("call it with a dot", function() tidepool:new {} end)
+    refuses(
+      "'submit' is a method of a tidepool.pool: call it with a colon",
+      function() pool.submit(print) end
+    )
   end)
 
   it("name the option that has a bad value, at the script's line", function()

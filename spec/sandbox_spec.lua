@@ -39,6 +39,11 @@ describe("a sandbox", function()
     contains(failure(run "lent.open '/dev/null'"), "nil value")
   end)
 
+  it(
+    "does not blame the script for a global that it withholds",
+    function() assert.is_nil(failure(run "io.open 'x'").message:find "local") end
+  )
+
   it("loads no binary chunk, and sets no finalizer", function()
     contains(select(2, run "return load(string.dump(function() end), 'x', 'bt')":get()), "binary")
     contains(failure(run "setmetatable({}, { __gc = type })"), "__gc is not allowed")

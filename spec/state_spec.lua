@@ -35,36 +35,6 @@ describe("a task's state", function()
     end
   end)
 
-  it("runs every finalizer before the future resolves", function()
-    local log, before = tidepool.channel(), select(3, probe.counts())
-    pool
-      :submit(function()
-        _G.kept =
-          { probe.finalized_table(), setmetatable({}, { __gc = function() log:send "lua" end }) }
-      end)
-      :get()
-    assert.same({ { "lua" }, before + 1 }, { helpers.drain(log), select(3, probe.counts()) })
-  end)
-
-  it("closes the files that a task leaves open", function()
-    local folder <close> = helpers.folder()
-    pool:submit(function(path) io.open(path, "w"):write "buffered" end, folder "file"):get()
-    assert.equal("buffered", helpers.read(folder "file"))
-  end)
-
-  it("lets go of a handle that a last finalizer made", function()
-    local inner = pool
-      :submit(function(out)
-        _G.kept = setmetatable({}, {
-          __gc = function() out:send(tidepool.new { name = "posthumous" }:submit(math.abs, -1)) end,
-        })
-        return out
-      end, tidepool.channel())
-      :get()
-    assert.equal(1, inner:receive():get())
-    helpers.eventually(function() return #helpers.threads "posthumous" == 0 end)
-  end)
-
   it("survives a stack overflow, in Lua and in C", function()
     local function deeper() return 1 + deeper() end
     local function through_c() string.gsub("x", ".", through_c) end

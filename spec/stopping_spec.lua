@@ -59,6 +59,13 @@ local endless = {
       load(spin)
     end
   end,
+  ["a __transfer that a pcall retries"] = function(spin)
+    local channel, object =
+      tidepool.channel(), setmetatable({}, { __transfer = function() spin() end })
+    while true do
+      pcall(channel.send, channel, object)
+    end
+  end,
   ["an error's __tostring"] = function(spin)
     error(setmetatable({}, { __tostring = function() spin() end }))
   end,
@@ -163,6 +170,33 @@ describe("a cancel", function()
     contains(err.traceback, "stopping_spec.lua")
   end)
 
+  for name, catch in pairs {
+    load = function(wait) load(wait) end,
+    ["rebuilding a raised value"] = function(wait)
+      local other <close> = tidepool.single()
+      local function fail()
+        error(setmetatable({}, { __transfer = function() return wait end }))
+      end
+      other:imap(fail, { 1 })()
+    end,
+    ["a finalizer"] = function(wait)
+      setmetatable({}, { __gc = function() pcall(wait) end })
+      collectgarbage()
+    end,
+  } do
+    it("is not swallowed by " .. name, function()
+      local log, announce = tidepool.channel(), started
+      cancel_once_started(pool:submit(function()
+        catch(function()
+          announce:send(true)
+          tidepool.sleep(math.huge)
+        end)
+        log:send "went on"
+      end))
+      assert.same({}, helpers.drain(log))
+    end)
+  end
+
   for name, run in pairs {
     ["os.execute"] = function(command) os.execute(command) end,
     ["io.popen"] = function(command) io.popen(command):read "a" end,
@@ -185,6 +219,17 @@ describe("a cancel", function()
       announce:send(true)
       tidepool.sleep(math.huge)
     end))
+  end)
+
+  it("ends a command whose output a <close> handler waits for", function()
+    local announce = started
+    local future = pool:submit(function()
+      local _ <close> = on_close(function() io.popen("sleep 1000"):read "a" end)
+      announce:send(true)
+      tidepool.sleep(math.huge)
+    end)
+    assert(started:receive(60) and future:cancel())
+    assert.equal(1, pool:submit(math.abs, -1):get(60))
   end)
 
   it("never hits the next task", function()

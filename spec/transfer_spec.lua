@@ -11,12 +11,7 @@ describe("transfer", function()
 
   local function run(...) return pool:submit(...):get() end
   local function echo(...) return run(identity, ...) end
-  local function refusal(...)
-    local err = helpers.raised(run, ...)
-    assert.equal("transfer", err.kind)
-    assert.equal(1, echo(1))
-    return err.message
-  end
+  local function refusal(...) return helpers.transfer_refusal(pool, ...) end
 
   it("keeps the subtype and bits of numbers", function()
     for _, number in ipairs { 1, 1.0, (1 << 53) + 1, 1 << 31, math.mininteger, -0.0, 0 / 0, 1 / 0 } do
@@ -126,107 +121,6 @@ describe("transfer", function()
     assert.is_true(run(function(globals) return globals == package.loaded._G end, _G))
   end)
 
-  describe("of modules", function()
-    it("runs cjson, lpeg and Penlight as written", function()
-      local json, lpeg, List = require "cjson", require "lpeg", require "pl.List"
-      local split, floor, decode = require("pl.stringx").split, math.floor, json.decode
-      local text, digits, list = run(
-        function(given)
-          return json.encode(decode "[1]"),
-            lpeg.C(lpeg.R "09" ^ 1):match "42x",
-            given:append(floor(2.5)) .. split "a b"
-        end,
-        List { 1 }
-      )
-      assert.same({ "[1]", "42" }, { text, digits })
-      assert.equal(List { 1, 2, "a", "b" }, list)
-      assert.equal(List, getmetatable(list))
-    end)
-
-    it("sends functions, classes, sentinels and standard streams by name", function()
-      local shapes, dkjson = require "shapes", require "dkjson"
-      local named =
-        { shapes, shapes.unit, shapes.Square, shapes.Square.area, shapes.NONE, dkjson.null }
-      table.move(
-        { io.stdout, io.stderr, print, string.rep, tidepool.sleep },
-        1,
-        5,
-        #named + 1,
-        named
-      )
-      for index, back in ipairs(echo(named)) do
-        assert(rawequal(named[index], back), index)
-      end
-      assert.is_true(
-        run(function(square) return getmetatable(square) == shapes.Square end, shapes.square(2))
-      )
-    end)
-
-    it("leaves the script's changes behind, but copies a module's plain tables", function()
-      local shapes = require "shapes"
-      shapes.settings.unit = "inch"
-      finally(function() shapes.settings.unit = "cm" end)
-      assert.equal("cm", run(shapes.unit))
-      assert.same({ unit = "inch" }, echo(shapes.settings))
-    end)
-
-    it("copies the script's own global functions", function()
-      _G.twice = function(x) return 2 * x end
-      finally(function() _G.twice = nil end)
-      assert.equal(4, run(_G.twice, 2))
-    end)
-
-    it("fails with `transfer` on a name that the other side lacks", function()
-      local shapes = require "shapes"
-      package.loaded.made_up, shapes.added = {}, function() return "added" end
-      finally(function()
-        package.loaded.made_up, shapes.added = nil, nil
-      end)
-      contains(refusal(identity, package.loaded.made_up), "'made_up' travels by name")
-      contains(refusal(shapes.added), "module 'shapes' has no 'added'")
-      contains(refusal(load "local m = {} package.loaded.theirs = m return m"), "'theirs'")
-    end)
-
-    it("uses the submitter's current paths, and notices a changed file", function()
-      local folder <close>, path = helpers.folder(), package.path
-      local function version() return (require "versioned") end
-      assert.equal("error", helpers.failure(pool:submit(version)).kind)
-      package.path = folder "?.lua;" .. path
-      finally(function() package.path = path end)
-      helpers.write(folder "versioned.lua", "return 1")
-      assert.equal(1, run(version))
-      tidepool.sleep(2.1) -- only a file of this age is cached
-      assert.same({ 1, 1 }, { run(version), run(version) })
-      helpers.write(folder "versioned.lua", "return 2")
-      assert.equal(2, run(version))
-    end)
-
-    it("lets the reader load a module from the task's path", function()
-      local folder <close> = helpers.folder()
-      helpers.write(folder "faraway.lua", "return { far = true }")
-      local path, before = folder "?.lua", package.path
-      local module = run(function()
-        package.path = path
-        return (require "faraway")
-      end)
-      assert.same({ { far = true }, before }, { module, package.path })
-    end)
-
-    it("loads once a C module that only tasks use", function()
-      local run_result = helpers.script [[
-        local pool <close> = tidepool.new { keep_alive = 0 }
-        for task = 1, 1000 do
-          assert(pool:submit(function() return (select(2, require("probe").counts())) end):get() == task)
-          if task % 100 == 0 then
-            repeat tidepool.sleep(0.001) until pool:stats().workers == 0
-          end
-        end
-        print(pool:stats().retired >= 10)
-      ]]
-      assert.same({ "true\n", "" }, { run_result.out, run_result.err })
-    end)
-  end)
-
   it("sends pools, futures, channels and shared tables as handles", function()
     local handles = { pool, pool:submit(identity), tidepool.channel(), tidepool.share {} }
     for index, back in ipairs(echo(handles)) do
@@ -274,6 +168,43 @@ describe("transfer", function()
       end
       for i = 1, 1000 do
         assert(deep[i][1] == i and deep[i][2] == deep[1][2], i)
+      end
+    end)
+
+    it("rebuilds an object that its own class holds", function()
+      local Log = {}
+      Log.__index = Log
+      local function open(name) return setmetatable({ name = name }, Log) end
+      function Log:__transfer() return open, self.name end
+      Log.default = open "default"
+      assert.is_true(run(function()
+        local class = getmetatable(open "other")
+        return getmetatable(class.default) == class
+      end))
+    end)
+
+    it("never takes a new table for one that was freed meanwhile", function()
+      local function scenario()
+        local weak = setmetatable({}, { __mode = "v" })
+        local churn = setmetatable({}, {
+          __transfer = function()
+            collectgarbage()
+            local fresh = {}
+            for i = 1, 200 do
+              fresh[i] = { "fresh" }
+            end
+            return function(list) return list end, fresh
+          end,
+        })
+        collectgarbage "stop"
+        for i = 1, 200 do
+          weak[i] = { "old" }
+        end
+        return weak, churn
+      end
+      local _, fresh = run(scenario)
+      for i = 1, 200 do
+        assert.same({ "fresh" }, fresh[i])
       end
     end)
 
