@@ -26,6 +26,7 @@ struct worker {
     /* Under the pool's lock. */
     struct list link; /* in `idle` or `unstarted`, or in none while busy */
     int64_t idle_since;
+    uint64_t submitted_when_idle;
     int abandoned; /* tasks on its stack whose futures have given up on it */
     bool blocked;
     bool prestarted; /* fixed before it starts */

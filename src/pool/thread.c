@@ -12,7 +12,9 @@ enum {
     YIELD_ROUNDS = 48,
     LOCK_ROUNDS = 5,
     FIRST_BACKOFF = 24,
-    DEFERRED_WAKES = 8
+    DEFERRED_WAKES = 8,
+    SLOW_YIELD = 500 * MICROSECOND,
+    LONGEST_REST = 250 * MILLISECOND
 };
 
 THREAD_LOCAL struct thread *thread_current;
@@ -20,6 +22,7 @@ THREAD_LOCAL struct thread *thread_current;
 static THREAD_LOCAL struct thread adopted;
 static THREAD_LOCAL atomic_uint *deferred[DEFERRED_WAKES];
 static THREAD_LOCAL int deferred_count;
+static THREAD_LOCAL int64_t rest, rests_until; /* from yielding */
 
 static struct remains unjoined; /* under LOCK_REAPER */
 
@@ -86,6 +89,27 @@ static bool has_other_cores(void)
     return known > 1;
 }
 
+/* A yield to another program's busy thread lasts its whole time slice, whereas a sleeper gets the
+ * core back when it is woken. So slow yields earn a rest from yielding, longer each time. */
+static bool yield(int64_t now)
+{
+    if (now < rests_until || sched_yield() != 0) {
+        return false;
+    }
+    int64_t after = clock_now();
+    if (after - now > SLOW_YIELD) {
+        bool is_repeat = now - rests_until < 4 * (after - now);
+        rest = is_repeat ? time_min(4 * rest, LONGEST_REST) : SLOW_YIELD;
+        rests_until = after + rest;
+    }
+    return true;
+}
+
+void spin_resume_yielding(void)
+{
+    rests_until = 0;
+}
+
 bool spin(struct spinner *spinner)
 {
     unsigned round = spinner->rounds++;
@@ -101,12 +125,11 @@ bool spin(struct spinner *spinner)
     if (round >= PAUSE_ROUNDS + YIELD_ROUNDS) {
         return false;
     }
-    /* On a busy machine one yield can last a whole time slice. */
     int64_t now = clock_now();
     if (round == PAUSE_ROUNDS) {
         spinner->deadline = time_min(spinner->deadline, now + 50 * MICROSECOND);
     }
-    return now < spinner->deadline && sched_yield() == 0;
+    return now < spinner->deadline && yield(now);
 }
 
 bool thread_spin(struct thread *self, int64_t deadline)

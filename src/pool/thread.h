@@ -61,6 +61,10 @@ struct spinner {
 };
 bool spin(struct spinner *spinner);
 
+/* After a slow yield this thread's spins stop short, unless it says that the time was well spent.
+ */
+void spin_resume_yielding(void);
+
 /* Spins until woken, and leaves the wake-up for thread_park. False if none came. */
 bool thread_spin(struct thread *self, int64_t deadline);
 

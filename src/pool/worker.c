@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { THREAD_NAME_LENGTH = 15, BURST = 64 };
+enum { THREAD_NAME_LENGTH = 15, BURST = 64, STREAM = 8 };
 
 /* Counts the worker at once, so that the cap holds, and leaves its thread to pool_unlock. */
 struct worker *worker_reserve(struct pool *pool)
@@ -78,6 +78,10 @@ static struct task *take_next_or_idle(struct worker *worker, int64_t now)
         task_start(task, &worker->thread);
         return task;
     }
+    if (pool->submitted - worker->submitted_when_idle > STREAM) {
+        spin_resume_yielding(); /* it yielded to a submitter, whom a sleeper would only slow */
+    }
+    worker->submitted_when_idle = pool->submitted;
     worker->idle_since = now;
     list_prepend(&pool->idle, &worker->link);
     pool->census.idle++;
