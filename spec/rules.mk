@@ -1,6 +1,6 @@
 # Tests, benchmarks and linters. docs/testing.md describes them.
 
-.PHONY: specs test sanitize coverage fuzz soak bench lint
+.PHONY: specs test sanitize coverage fuzz soak benchmarks bench lint
 
 BUSTED ?= $(shell command -v busted)
 TEST_COMPILE = $(CC) $(PROJECT_FLAGS) -Ispec $(CPPFLAGS) $(CFLAGS) $(FLAGS_$(VARIANT)) -pthread
@@ -81,7 +81,14 @@ $(BUILD)/spec/bench/tbb: spec/bench/tbb.cpp | $(AFTER_DEPS)
 	@mkdir -p $(@D)
 	$(CXX) $(CFLAGS) $< -ltbb -o $@
 
-bench: $(HOST) $(BUILD)/spec/bench/native $(BUILD)/spec/bench/tbb
+$(BUILD)/spec/bench/timed_lock: spec/bench/timed_lock.c $(HOST_OBJECTS) $(OBJECTS)
+	@mkdir -p $(@D)
+	$(TEST_COMPILE) $^ -Wl,--wrap=lock_acquire,--wrap=lock_release,--wrap=lock_release_inner \
+	  $(TEST_LIBS) -o $@
+
+benchmarks: $(HOST) $(addprefix $(BUILD)/spec/bench/,native tbb timed_lock)
+
+bench: benchmarks
 	@UV_THREADPOOL_SIZE=2 LUA_PATH='spec/bench/?.lua;;' $(LUA) spec/bench/run.lua '$(ONLY)' $(BUILD) $(LUA)
 
 C_FILES := $(wildcard src/*.h src/*/*.[ch] spec/*/*.[ch] spec/*/*.cpp examples/*.c)

@@ -9,7 +9,13 @@ local function peer(case) return stock_lua .. " spec/bench/peers.lua " .. case e
 local function native(case) return build .. "/spec/bench/native " .. case end
 local function pinned(command) return "taskset -c 0 " .. command end
 
+local function crowded(command)
+  local hog = 'yes >/dev/null & hogs="$hogs $!"; '
+  return hog:rep(2) .. "trap 'kill $hogs' EXIT; " .. command
+end
+
 local function time(seconds)
+  if seconds >= 0.9995 then return ("%.3g s"):format(seconds) end
   if seconds >= 1e-3 then return ("%.3g ms"):format(seconds * 1e3) end
   return seconds >= 1e-6 and ("%.3g µs"):format(seconds * 1e6) or ("%.0f ns"):format(seconds * 1e9)
 end
@@ -57,6 +63,21 @@ local function keeps(name, target, unit, command)
   if not name:find(filter, 1, true) then return end
   local figure = measure.medians({ command }, 3)[1]
   row(name, ("%.3g %s"):format(figure, unit), "", "", verdict("≤", target, figure <= target))
+end
+
+-- The lock is never free once there are as many cores as this ratio.
+local function saturates(name, count)
+  if not name:find(filter, 1, true) then return end
+  local command = ("%s/spec/bench/timed_lock spec/bench/speed.lua queued %d"):format(build, count)
+  local function column(index) return ("%s | awk 'NR == 2 { print $%d }'"):format(command, index) end
+  local held, processor = table.unpack(measure.medians { column(1), column(2) })
+  row(
+    name,
+    time(held / count),
+    time(processor / count),
+    ("1 in %.0f"):format(processor / held),
+    "none"
+  )
 end
 
 local function megabytes(kibibytes) return ("%.1f MB"):format(kibibytes / 1000) end
@@ -158,6 +179,14 @@ costs(
   pinned(ours "submitters 200000 8"),
   pinned(ours "submitters 200000 1")
 )
+
+faster(
+  "two other busy programs: submit and wait; luv",
+  nil,
+  crowded(round_trip),
+  crowded(luv_round_trip)
+)
+saturates("under the lock, a tiny task; all its processor time", 1000000)
 
 keeps("memory: a queued tiny task", 256, "bytes", memory "queued_task 500000")
 keeps("memory: an idle worker", 160, "KiB", memory "idle_worker 200")
