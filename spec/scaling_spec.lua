@@ -157,6 +157,14 @@ describe("a pool", function()
     has_counts(pool, { retired = 2 })
   end)
 
+  it("has its prestarted workers ready for the very next submit", function()
+    for _ = 1, 50 do
+      local pool <close> = tidepool.fixed(2, { queue_limit = 0, on_full = "reject" })
+      pool:prestart()
+      has_counts(pool, { idle = 2 })
+    end
+  end)
+
   it("makes no wake-ups while idle", function()
     local pool <close> = tidepool.new { name = "dozing", min_workers = 1, keep_alive = 0 }
     local status = pool

@@ -257,6 +257,21 @@ size_t workers_start(struct pool *pool, struct list *workers)
     return started;
 }
 
+static bool all_have_arrived(const struct pool *pool)
+{
+    return pool->in_transit == 0;
+}
+
+/* Until they are idle, a submit would pass them over, or even find the pool full. */
+static void await_prestarted(struct pool *pool)
+{
+    pool_lock(pool);
+    while (!all_have_arrived(pool) &&
+           pool_observe(pool, &pool->observers, all_have_arrived, FOREVER) != WAIT_STOPPED) {
+    }
+    pool_unlock(pool);
+}
+
 size_t pool_prestart(struct pool *pool)
 {
     size_t started = 0;
@@ -274,6 +289,7 @@ size_t pool_prestart(struct pool *pool)
         list_splice(&workers, &pool->unstarted);
         pool_unlock(pool);
         if (workers_start(pool, &workers) == 0) {
+            await_prestarted(pool);
             return started;
         }
         started++;
