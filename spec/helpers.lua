@@ -127,12 +127,16 @@ function helpers.shell(command)
 end
 
 local root = require("lfs").currentdir()
-local environment = ("env LUA_CPATH=%s "):format(helpers.quote(root .. "/build/spec/?.so;;"))
-helpers.host = environment .. helpers.quote(root .. "/" .. helpers.build .. "/bin/tidepool")
-helpers.stock_lua = ("env LUA_CPATH=%s %s"):format(
-  helpers.quote(root .. "/build/lua/?.so;" .. root .. "/build/spec/?.so;;"),
-  os.getenv "TIDEPOOL_LUA" or "lua5.4"
-)
+local inherited_cpath = os.getenv "LUA_CPATH" or ";"
+local function with_modules(folders, program)
+  local cpath = folders:gsub(
+    "(%S+) ?",
+    function(name) return root .. "/build/" .. name .. "/?.so;" end
+  )
+  return ("env LUA_CPATH=%s %s"):format(helpers.quote(cpath .. inherited_cpath), program)
+end
+helpers.host = with_modules("spec", helpers.quote(root .. "/" .. helpers.build .. "/bin/tidepool"))
+helpers.stock_lua = with_modules("lua spec", os.getenv "TIDEPOOL_LUA" or "lua5.4")
 
 -- Runs source text as a script, with `tidepool` already a local.
 function helpers.script(source, interpreter, arguments)
