@@ -77,6 +77,11 @@ describe("maps", function()
     helpers.has_counts(pool, { completed = 0, failed = 1 })
   end)
 
+  it("raise for an item that cannot travel, with its index", function()
+    local err = raised(pool.map, pool, type, { 1, coroutine.create(print), 3 })
+    assert.same({ "transfer", 2 }, { err.kind, err.index })
+  end)
+
   it("count `nil, reason` as a failure, and a bare nil as a result", function()
     local err = raised(pool.map, pool, function() return nil, "bad record" end, { 1 })
     assert.same({ "error", "bad record", "bad record" }, { err.kind, err.message, err.value })

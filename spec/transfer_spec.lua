@@ -115,6 +115,8 @@ describe("transfer", function()
   it("lays an inheriting _ENV over the other side's globals, and copies any other", function()
     local inheriting = setmetatable({ own = 1 }, { __index = _G })
     assert.same({ 1, "1" }, { run(load("return own, tostring(own)", "=x", "t", inheriting)) })
+    local grandchild = setmetatable({}, { __index = inheriting })
+    assert.equal("nil", run(load("return tostring(own)", "=x", "t", grandchild)))
     assert.same({ 2 }, { run(load("return own, tostring", "=x", "t", { own = 2 })) })
     local strict = setmetatable({ own = 3 }, { __index = function(_, name) error(name) end })
     assert.equal(3, run(load("return own", "=x", "t", strict)))
@@ -169,6 +171,13 @@ describe("transfer", function()
       for i = 1, 1000 do
         assert(deep[i][1] == i and deep[i][2] == deep[1][2], i)
       end
+    end)
+
+    it("rebuilds a userdata", function()
+      local file, class = io.tmpfile(), getmetatable(io.stdout)
+      finally(function() class.__transfer = nil end)
+      function class.__transfer() return io.tmpfile end
+      assert.equal("file", run(io.type, file))
     end)
 
     it("rebuilds an object that its own class holds", function()

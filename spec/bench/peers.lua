@@ -42,10 +42,10 @@ function cases.cjson_records(count)
   return time
 end
 
-function cases.serial(kind)
+function cases.serial(kind, processes)
   local task, answer = load(work.heavy[kind][1]), work.heavy[kind][2]
   local began = now()
-  for _ = 1, work.HEAVY_TASKS do
+  for _ = 1, work.HEAVY_TASKS // (processes or 1) do
     assert(task() == answer)
   end
   return now() - began

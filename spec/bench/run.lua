@@ -9,6 +9,10 @@ local function peer(case) return stock_lua .. " spec/bench/peers.lua " .. case e
 local function native(case) return build .. "/spec/bench/native " .. case end
 local function pinned(command) return "taskset -c 0 " .. command end
 
+local function twice(command)
+  return ("(%s & %s; wait) | sort -g | tail -1"):format(command, command)
+end
+
 local function crowded(command)
   local hog = 'yes >/dev/null & hogs="$hogs $!"; '
   return hog:rep(2) .. "trap 'kill $hogs' EXIT; " .. command
@@ -103,6 +107,12 @@ faster(
   peer "cjson_records 100000"
 )
 faster("arithmetic; serial `lua5.4`", 2, ours "heavy arithmetic", peer "serial arithmetic")
+faster(
+  "arithmetic; two `lua5.4` processes",
+  nil,
+  ours "heavy arithmetic",
+  twice(peer "serial arithmetic 2")
+)
 faster("table-heavy work; serial `lua5.4`", 2, ours "heavy tables", peer "serial tables")
 faster(
   "empty C tasks; libuv or GThreadPool",
