@@ -1,11 +1,11 @@
 -- Runs the sides of a comparison in turn, each run in a process of its own, and takes medians.
 local measure = {}
 
-local ROUNDS = tonumber(os.getenv "ROUNDS") or 7
+local ROUNDS = tonumber(os.getenv "ROUNDS") or 11
 
 ---@param command string prints one number
 ---@return number
-function measure.once(command)
+local function once(command)
   local pipe = assert(io.popen(command))
   local output = pipe:read "a"
   assert(pipe:close(), command .. " failed")
@@ -19,21 +19,23 @@ local function median(samples)
   return samples[(#samples + 1) // 2]
 end
 
----@param commands string[]
----@param rounds? integer
----@return number[]
-function measure.medians(commands, rounds)
-  local samples = {}
-  for _ = 1, math.min(rounds or ROUNDS, ROUNDS) do
-    for side, command in ipairs(commands) do
-      samples[side] = samples[side] or {}
-      table.insert(samples[side], measure.once(command))
-    end
+---@param command string
+---@return number
+function measure.alone(command)
+  return median { once(command), once(command), once(command) }
+end
+
+---A machine's speed drifts, so a ratio is taken within each round and never between the medians.
+---@param command string
+---@param other string
+---@return { ours: number, other: number, ratio: number } medians
+function measure.beside(command, other)
+  local ours, others, ratios = {}, {}, {}
+  for round = 1, ROUNDS do
+    ours[round], others[round] = once(command), once(other)
+    ratios[round] = ours[round] / others[round]
   end
-  for side in ipairs(commands) do
-    samples[side] = median(samples[side])
-  end
-  return samples
+  return { ours = median(ours), other = median(others), ratio = median(ratios) }
 end
 
 ---@param field string of /proc/self/status

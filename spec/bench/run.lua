@@ -34,15 +34,18 @@ local function row(name, ...)
 end
 
 -- How many times as fast as the best of the others.
-local function faster(name, target, ...)
+local function faster(name, target, command, ...)
   if not name:find(filter, 1, true) then return end
-  local times = measure.medians { ... }
-  local other = math.min(table.unpack(times, 2))
-  local ratio = other / times[1]
+  local closest
+  for _, other in ipairs { ... } do
+    local times = measure.beside(command, other)
+    if not closest or times.ratio > closest.ratio then closest = times end
+  end
+  local ratio = 1 / closest.ratio
   row(
     name,
-    time(times[1]),
-    time(other),
+    time(closest.ours),
+    time(closest.other),
     ("%.3g× the speed"):format(ratio),
     verdict("≥", target, ratio >= (target or 0))
   )
@@ -52,12 +55,12 @@ end
 local function costs(name, target, command, other, options)
   if not name:find(filter, 1, true) then return end
   options = options or {}
-  local figures = measure.medians({ command, other }, options.rounds)
-  local show, ratio = options.show or time, figures[1] / figures[2] / (options.scale or 1)
+  local figures = measure.beside(command, other)
+  local show, ratio = options.show or time, figures.ratio / (options.scale or 1)
   row(
     name,
-    show(figures[1]),
-    show(figures[2]),
+    show(figures.ours),
+    show(figures.other),
     ("%.3g× the cost"):format(ratio),
     verdict("≤", target, ratio <= (target or ratio))
   )
@@ -65,7 +68,7 @@ end
 
 local function keeps(name, target, unit, command)
   if not name:find(filter, 1, true) then return end
-  local figure = measure.medians({ command }, 3)[1]
+  local figure = measure.alone(command)
   row(name, ("%.3g %s"):format(figure, unit), "", "", verdict("≤", target, figure <= target))
 end
 
@@ -74,14 +77,9 @@ local function saturates(name, count)
   if not name:find(filter, 1, true) then return end
   local command = ("%s/spec/bench/timed_lock spec/bench/speed.lua queued %d"):format(build, count)
   local function column(index) return ("%s | awk 'NR == 2 { print $%d }'"):format(command, index) end
-  local held, processor = table.unpack(measure.medians { column(1), column(2) })
-  row(
-    name,
-    time(held / count),
-    time(processor / count),
-    ("1 in %.0f"):format(processor / held),
-    "none"
-  )
+  local times = measure.beside(column(1), column(2))
+  local share = ("1 in %.0f"):format(1 / times.ratio)
+  row(name, time(times.ours / count), time(times.other / count), share, "none")
 end
 
 local function megabytes(kibibytes) return ("%.1f MB"):format(kibibytes / 1000) end
@@ -140,28 +138,16 @@ costs("cancelling a loop; a bare signal", 3, ours "cancel 3000", native "signal_
 costs("shared lookup by word; plain", 4, ours "lookup words shared", ours "lookup words plain")
 costs("shared lookup by index; plain", 4, ours "lookup list shared", ours "lookup list plain")
 
-costs(
-  "growth: `imap` of 10 million; 1 million",
-  1.2,
-  ours "imap 10000000",
-  ours "imap 1000000",
-  { rounds = 3 }
-)
+costs("growth: `imap` of 10 million; 1 million", 1.2, ours "imap 10000000", ours "imap 1000000")
 costs(
   "growth: its peak memory; 1 million",
   1.05,
   ours "imap_peak 10000000",
   ours "imap_peak 1000000",
-  { rounds = 1, show = megabytes }
+  { show = megabytes }
 )
 costs("growth: 1,000,000 queued; 100,000", 1.5, ours "queued 1000000", ours "queued 100000")
-costs(
-  "growth: 1,000,000 timers; 100,000",
-  1.5,
-  ours "timers 1000000",
-  ours "timers 100000",
-  { rounds = 3 }
-)
+costs("growth: 1,000,000 timers; 100,000", 1.5, ours "timers 1000000", ours "timers 100000")
 costs("growth: 64 workers; 2", 1.5, ours "tiny 200000 64", tiny)
 costs("growth: 8 submitters; 1", 1.5, ours "submitters 200000 8", ours "submitters 200000 1")
 costs(
@@ -175,8 +161,7 @@ costs(
   "growth: `all` of 1,000,000; 100,000",
   1.5,
   ours "combinator 1000000",
-  ours "combinator 100000",
-  { rounds = 3 }
+  ours "combinator 100000"
 )
 
 faster("one core: tiny tasks; luv", nil, pinned(tiny), pinned(luv_tiny))
