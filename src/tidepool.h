@@ -137,8 +137,8 @@ TIDEPOOL_API tidepool_status tidepool_wait_idle(tidepool_pool *pool, double time
 /* Refuses new work, and finishes accepted work or, with `cancel`, cancels it. Does not block. */
 TIDEPOOL_API tidepool_status tidepool_shutdown(tidepool_pool *pool, bool cancel);
 
-/* Waits until the pool is shut down and every thread has ended, stuck ones too, or answers
- * PENDING. Not from the pool's own tasks. */
+/* Waits until the pool is shut down and every callback and thread has ended, stuck ones too, or
+ * answers PENDING. Not from the pool's own tasks, nor from a callback. */
 TIDEPOOL_API tidepool_status tidepool_join(tidepool_pool *pool, double timeout);
 
 /* Shuts down, waits for accepted work and its callbacks but not for stuck workers, and frees the

@@ -253,6 +253,35 @@ static void refuses_and_awaits_callbacks_at_destroy(void)
     OK(tidepool_destroy(other));
 }
 
+static void pass_gate_when_done(tidepool_task *task, tidepool_status outcome, void *gate)
+{
+    CHECK(task && outcome == TIDEPOOL_CANCELLED);
+    gate_pass(gate);
+}
+
+static void ends_only_after_a_callback_on_another_thread(void)
+{
+    tidepool_pool *pool = create_single();
+    tidepool_pool *other = create_single();
+    tidepool_task *task;
+    struct gate gate;
+    gate_init(&gate);
+    tidepool_task_options options = task_defaults(pool);
+    options.done = pass_gate_when_done;
+    options.delay = 1000;
+    options.data = &gate;
+    OK(tidepool_submit(pool, nothing, NULL, &options, &task));
+    OK(tidepool_submit(other, cancel, task, NULL, NULL));
+    await(&gate.arrived);
+    OK(tidepool_shutdown(pool, false));
+    CHECK(tidepool_join(pool, 0.1) == TIDEPOOL_PENDING);
+    sem_post(&gate.opened);
+    OK(tidepool_join(pool, PATIENCE));
+    OK(tidepool_destroy(pool));
+    OK(tidepool_destroy(other));
+    tidepool_release(task);
+}
+
 static int destroy_once_stopped(void *data)
 {
     struct relay *relay = data;
@@ -503,6 +532,7 @@ int main(int argc, char **argv)
                                         TEST(runs_subtasks_but_lets_no_task_wait_for_its_pool),
                                         TEST(destroys_a_pool_whose_task_waits_on_another),
                                         TEST(refuses_and_awaits_callbacks_at_destroy),
+                                        TEST(ends_only_after_a_callback_on_another_thread),
                                         TEST(destroys_a_pool_fully_from_a_stopped_task),
                                         TEST(answers_every_call_after_shutdown),
                                         TEST(answers_null_everywhere),

@@ -68,8 +68,9 @@ void task_finish(struct task *task, enum outcome outcome, enum cause cause)
     pool->unfinished--;
     timer_unreserve(pool, task);
     if (task->plan) {
+        /* Its own worker is waited for anyway, unless it is in a task that may get stuck. */
         const struct worker *self = thread_self()->worker;
-        task->plan->request.calls_back &= !self || self->pool != pool;
+        task->plan->request.calls_back &= !self || self->pool != pool || thread_task();
         pool->calling_back += task->plan->request.calls_back;
         list_remove(&task->plan->repeating);
         if (queue_priority(task) != 0 && --pool->ranked == 0) {

@@ -221,7 +221,7 @@ static bool review(struct pool *pool)
             workers_rouse(pool);
             thread_wake(&pool->timer.thread);
         }
-        ended = pool->threads == 0;
+        ended = pool->threads == 0 && pool->calling_back == 0;
         pool->phase = ended ? POOL_ENDED : POOL_SPENT;
     }
     LIST_EACH(link, &pool->observers) {
