@@ -180,6 +180,17 @@ describe("a signal to the host", function()
     end)
   end
 
+  it("ends a wait that has begun and is not yet asleep", function()
+    for _, wait in ipairs { "tidepool.sleep, 1000", "channel.receive, channel", "future.get, future" } do
+      local run = script(([[
+        local _ <close> = setmetatable({}, { __close = function() print "cleaned up" end })
+        local channel, future = tidepool.channel(), tidepool.new():after(1000, print)
+        require("probe").signal_within(15, %s)
+      ]]):format(wait))
+      assert.same({ status = 143, out = "cleaned up\n", err = "" }, run)
+    end
+  end)
+
   it("ends a script that no hook can reach, and one that is finishing its work #plain", function()
     for _, rest in ipairs { "coroutine.wrap(function() while true do end end)()", "" } do
       local run = script([[

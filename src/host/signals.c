@@ -12,6 +12,7 @@
 
 static atomic_int caught;
 static lua_State *_Atomic script;
+static struct thread *script_thread;
 static sem_t alarm_bell;
 static void (*last_words)(struct domain *);
 
@@ -37,6 +38,7 @@ static void handle(int signal_number)
     if (script) {
         lua_sethook(script, raise_interrupted, LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT, 1);
     }
+    thread_note_signal(script_thread);
     sem_post(&alarm_bell);
     errno = saved_errno;
 }
@@ -60,6 +62,7 @@ static void *watch(void *domain)
 void signals_watch(lua_State *L, struct domain *domain, void (*before_forced_exit)(struct domain *))
 {
     script = L;
+    script_thread = thread_self();
     last_words = before_forced_exit;
     sem_init(&alarm_bell, false, 0);
     thread_start(watch, domain_retain(domain), MIN_STACK_SIZE, SIGSEGV);

@@ -60,6 +60,12 @@ void thread_wake(struct thread *thread)
     deferred[deferred_count++] = &thread->park;
 }
 
+void thread_note_signal(struct thread *self)
+{
+    atomic_store(&self->signalled, true);
+    atomic_store(&self->park, THREAD_WOKEN);
+}
+
 enum park_result thread_park(struct thread *self, int64_t deadline)
 {
     enum park_result result = PARK_TIMED_OUT;

@@ -24,6 +24,7 @@ struct thread {
 
     /* Touched only by the thread itself and its signal handler. */
     struct task *_Atomic task; /* the innermost one that it runs */
+    atomic_bool signalled;     /* see thread_note_signal */
     struct worker *worker;     /* NULL on an application's thread */
     uintptr_t stack_floor;     /* 0 until it is needed */
     struct domain *sole_waker; /* if set, only this domain's tasks can end its waits */
@@ -49,6 +50,10 @@ bool thread_has_stack_for_lua(void);
 
 /* Call it under the lock that lists `thread`. The system call waits until lock_release. */
 void thread_wake(struct thread *thread);
+
+/* For a signal handler on that thread. A signal by itself ends only a sleep that has begun; this
+ * makes a wait that is still on its way to sleep answer WAIT_SIGNALLED too. */
+void thread_note_signal(struct thread *self);
 
 enum park_result { PARK_WOKEN, PARK_TIMED_OUT, PARK_SIGNALLED };
 enum park_result thread_park(struct thread *self, int64_t deadline);

@@ -55,7 +55,7 @@ enum wait_result wait_asleep(int64_t deadline)
     if (task && task_must_stop(task)) {
         return WAIT_STOPPED;
     }
-    if (result == PARK_SIGNALLED && !task) {
+    if (!task && (atomic_exchange(&self->signalled, false) || result == PARK_SIGNALLED)) {
         return WAIT_SIGNALLED;
     }
     return result == PARK_TIMED_OUT ? WAIT_TIMED_OUT : WAIT_DONE;
