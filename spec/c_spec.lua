@@ -42,7 +42,8 @@ describe("a 300 MB address space #plain", function()
       local pool <close>, gate, futures = tidepool.new { max_workers = math.huge }, tidepool.channel(), {}
       for i = 1, 5000 do futures[i] = pool:submit(function() return gate:receive() or i end) end
       gate:close()
-      print(tidepool.all(futures)[5000], pool:stats().peak_workers < 150)
+      local workers = pool:stats().peak_workers -- far fewer fit if malloc reserves heaps for them
+      print(tidepool.all(futures)[5000], workers > 95 and workers < 150)
     ]],
       "ulimit -v 300000; " .. helpers.host
     )

@@ -180,11 +180,15 @@ void platform_unmap(void *pages, size_t size)
     munmap(pages, size);
 }
 
-bool platform_has_room(size_t size)
+bool platform_make_room(size_t size)
 {
     struct rlimit limit;
     if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) {
         return true;
+    }
+    /* malloc would reserve up to eight 64 MiB heaps for each core, whatever that left. */
+    if (limit.rlim_cur < platform_cores() << 30) {
+        mallopt(M_ARENA_MAX, 1);
     }
     /* Read, not probed with a mapping, which would starve other threads while it lasted. */
     long pages = 0;

@@ -48,8 +48,8 @@ void *platform_remap(void *pages, size_t old_size, size_t new_size);
 void platform_prefault(void *pages, size_t size); /* cheaper than touching them one by one */
 void platform_unmap(void *pages, size_t size);
 
-/* False when an address-space limit leaves less than `size` bytes. */
-bool platform_has_room(size_t size);
+/* For a new thread. False when an address-space limit leaves less than `size` bytes. */
+bool platform_make_room(size_t size);
 
 /* Asks malloc to give free memory back to the system. */
 void platform_trim_heap(void);

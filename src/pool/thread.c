@@ -199,7 +199,7 @@ void lock_release(struct lock *lock)
 bool thread_start(void *(*body)(void *), void *argument, size_t stack_size, int interrupt_signal)
 {
     pthread_attr_t attributes;
-    if (!platform_has_room(stack_size + HEADROOM) || pthread_attr_init(&attributes) != 0) {
+    if (!platform_make_room(stack_size + HEADROOM) || pthread_attr_init(&attributes) != 0) {
         return false;
     }
     /* The application's signals stay with its own threads, and SIGPIPE becomes EPIPE. */
