@@ -153,9 +153,10 @@ static inline bool pool_is_foreign(const struct pool *pool)
     return task && task->pool->domain != pool->domain;
 }
 
-static inline int64_t hopeful(int64_t deadline, bool is_foreign)
+/* Keeps a wait from counting as endless when something outside the domain may end it. */
+static inline int64_t hopeful(int64_t deadline, bool from_outside)
 {
-    return deadline == FOREVER && is_foreign ? FOREVER - 1 : deadline;
+    return deadline == FOREVER && from_outside ? FOREVER - 1 : deadline;
 }
 
 /* dispatch.c */

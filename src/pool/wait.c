@@ -72,7 +72,7 @@ enum wait_result wait_until(int64_t deadline)
     enum wait_result result;
     do {
         /* A script may well sleep until a signal comes. */
-        result = wait_asleep(thread_task() ? deadline : time_min(deadline, FOREVER - 1));
+        result = wait_asleep(hopeful(deadline, !thread_task()));
     } while (result == WAIT_DONE);
     return result == WAIT_TIMED_OUT ? WAIT_DONE : result;
 }
