@@ -180,12 +180,18 @@ static void gives_tasks_its_own_functions_which_see_a_cancel(void)
     OK(tidepool_destroy(pool));
 }
 
-static void hands_a_pool_to_a_script_and_keeps_it(void)
+static lua_State *open_state_with(tidepool_pool *pool)
 {
-    tidepool_pool *pool = create_single();
     lua_State *L = open_state();
     OK(tidepool_push_pool(L, pool));
     lua_setglobal(L, "pool");
+    return L;
+}
+
+static void hands_a_pool_to_a_script_and_keeps_it(void)
+{
+    tidepool_pool *pool = create_single();
+    lua_State *L = open_state_with(pool);
     /* The close must see that a task of the guest pool can still end this wait. */
     run(L, "local tidepool, channel = tidepool, tidepool.channel()\n"
            "assert(pool:submit(math.abs, -2):get() == 2)\n"
@@ -201,9 +207,7 @@ static void hands_a_pool_to_a_script_and_keeps_it(void)
 static void lets_a_script_close_a_pushed_pool_that_its_own_pool_feeds(void)
 {
     tidepool_pool *pool = create_single();
-    lua_State *L = open_state();
-    OK(tidepool_push_pool(L, pool));
-    lua_setglobal(L, "pool");
+    lua_State *L = open_state_with(pool);
     run(L, "local channel = tidepool.channel()\n"
            "local consumer = pool:submit(function() return channel:receive() end)\n"
            "tidepool.new():after(0.1, function() channel:send(1) end)\n"
