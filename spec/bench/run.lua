@@ -82,6 +82,17 @@ local function saturates(name, count)
   row(name, time(times.ours / count), time(times.other / count), share, "none")
 end
 
+local function growth(prefix, command)
+  local function grows(name, large, small, options)
+    costs(prefix .. ": " .. name, 1.5, command(large), command(small), options)
+  end
+  grows("1,000,000 queued; 100,000", "queued 1000000", "queued 100000")
+  grows("1,000,000 timers; 100,000", "timers 1000000", "timers 100000")
+  grows("64 workers; 2", "tiny 200000 64", "tiny 200000 2")
+  grows("8 submitters; 1", "submitters 200000 8", "submitters 200000 1")
+  grows("100,000 records; 10,000, per byte", "records 100000 2", "records 10000 20", { scale = 10 })
+end
+
 local function megabytes(kibibytes) return ("%.1f MB"):format(kibibytes / 1000) end
 
 row("work", "tidepool", "beside", "ratio", "target")
@@ -146,17 +157,7 @@ costs(
   ours "imap_peak 1000000",
   { show = megabytes }
 )
-costs("growth: 1,000,000 queued; 100,000", 1.5, ours "queued 1000000", ours "queued 100000")
-costs("growth: 1,000,000 timers; 100,000", 1.5, ours "timers 1000000", ours "timers 100000")
-costs("growth: 64 workers; 2", 1.5, ours "tiny 200000 64", tiny)
-costs("growth: 8 submitters; 1", 1.5, ours "submitters 200000 8", ours "submitters 200000 1")
-costs(
-  "growth: 100,000 records; 10,000, per byte",
-  1.5,
-  ours "records 100000 2",
-  ours "records 10000 20",
-  { scale = 10 }
-)
+growth("growth", ours)
 costs(
   "growth: `all` of 1,000,000; 100,000",
   1.5,
@@ -167,13 +168,7 @@ costs(
 faster("one core: tiny tasks; luv", nil, pinned(tiny), pinned(luv_tiny))
 faster("one core: submit and wait; luv", nil, pinned(round_trip), pinned(luv_round_trip))
 faster("one core: channel round trip; GAsyncQueue", nil, pinned(channel), pinned(glib_queue))
-costs("one core: 64 workers; 2", 1.5, pinned(ours "tiny 200000 64"), pinned(tiny))
-costs(
-  "one core: 8 submitters; 1",
-  1.5,
-  pinned(ours "submitters 200000 8"),
-  pinned(ours "submitters 200000 1")
-)
+growth("one core", function(case) return pinned(ours(case)) end)
 
 faster(
   "two other busy programs: submit and wait; luv",
