@@ -63,13 +63,9 @@ describe("transfer of modules", function()
   end)
 
   it("fails with `transfer` on a name that the other side lacks", function()
-    local shapes = require "shapes"
-    package.loaded.made_up, shapes.added = {}, function() return "added" end
-    finally(function()
-      package.loaded.made_up, shapes.added = nil, nil
-    end)
+    package.loaded.made_up = {}
+    finally(function() package.loaded.made_up = nil end)
     contains(refusal(identity, package.loaded.made_up), "'made_up' travels by name")
-    contains(refusal(shapes.added), "module 'shapes' has no 'added'")
     contains(refusal(load "local m = {} package.loaded.theirs = m return m"), "'theirs'")
   end)
 

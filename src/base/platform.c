@@ -3,7 +3,6 @@
 
 #include "base/clock.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -220,12 +219,4 @@ void platform_flag_lower(int flag)
 bool platform_pipe(int ends[2])
 {
     return pipe2(ends, O_CLOEXEC) == 0;
-}
-
-void platform_pin_library(const char *path)
-{
-    void *library = dlopen(path, RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
-    if (library) {
-        dlclose(library);
-    }
 }

@@ -61,6 +61,3 @@ void platform_flag_lower(int flag);
 
 /* A pipe whose ends no child process inherits, however another thread times its fork. */
 bool platform_pipe(int ends[2]);
-
-/* Keeps an already loaded library in the process for good. */
-void platform_pin_library(const char *path);

@@ -3,6 +3,7 @@
 #include "state/arena.h"
 #include "value/depot.h"
 #include "value/error.h"
+#include "value/module_index.h"
 
 static const char anchor_key;
 
@@ -33,6 +34,8 @@ static struct anchor *find(lua_State *L)
 
 static struct anchor *create(lua_State *L)
 {
+    module_index_push(L);
+    lua_pop(L, 1);
     struct anchor *anchor = lua_newuserdatauv(L, sizeof *anchor, 0);
     *anchor = (struct anchor){0};
     lua_createtable(L, 0, 1);

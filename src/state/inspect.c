@@ -29,8 +29,7 @@ static bool is_in_every_state(lua_State *L, int object)
     if (stream) {
         return stream->f == stdin || stream->f == stdout || stream->f == stderr;
     }
-    lua_getfield(L, LUA_REGISTRYINDEX, "_CLIBS"); /* its finalizer only unloads what we pin */
-    return lua_rawequal(L, -1, object) || lua_tothread(L, object) == L ||
+    return lua_tothread(L, object) == L ||
            lua_touserdata(L, object) == lua_touserdata(L, GENERATOR);
 }
 

@@ -4,6 +4,7 @@
 #include "state/child.h"
 #include "state/guard.h"
 #include "state/late_files.h"
+#include "value/module_index.h"
 #include "value/paths.h"
 
 #include <locale.h>
@@ -116,4 +117,6 @@ void library_open(lua_State *L)
     late_files_install(L);
     lua_getglobal(L, "require");
     paths_set_require(L);
+    module_index_push(L);
+    lua_pop(L, 1);
 }

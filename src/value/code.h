@@ -8,9 +8,8 @@
 /* A new blob of the Lua function on top of the stack, or NULL when out of memory. */
 struct blob *code_dump(lua_State *L, const char *label);
 
-/* For the function at the absolute `index`: its cached code, borrowed until Lua next runs. Or NULL,
- * with its name pushed if it belongs to a module, and nil pushed if it cannot travel. */
-struct blob *code_or_name(lua_State *L, int index);
+/* The code of the Lua function at the absolute `index`, borrowed until Lua next runs. */
+struct blob *code_of(lua_State *L, int index);
 
 /* Only the cached code, if this very closure was sent lately. Raises only if there is no depot. */
 struct blob *code_recall(lua_State *L, int index);

@@ -2,28 +2,19 @@
 
 #include "value/error.h"
 #include "value/handle.h"
+#include "value/weak_table.h"
 
 static const char depot_key;
-
-static void add_weak_table(lua_State *L, int slot, const char *mode, int array_size)
-{
-    lua_createtable(L, array_size, 0);
-    lua_createtable(L, 0, 1);
-    lua_pushstring(L, mode);
-    lua_setfield(L, -2, "__mode");
-    lua_setmetatable(L, -2);
-    lua_setiuservalue(L, -2, slot);
-}
 
 static void create(lua_State *L)
 {
     struct depot *depot = lua_newuserdatauv(L, sizeof *depot, DEPOT_VALUES);
     *depot = (struct depot){0};
     list_init(&depot->claims);
-    add_weak_table(L, DEPOT_CLOSURES, "v", CODE_SLOTS);
-    add_weak_table(L, DEPOT_NAMES, "k", 0);
-    lua_pushliteral(L, "__index");
-    lua_setiuservalue(L, -2, DEPOT_INDEX_KEY);
+    push_weak_table(L, "v");
+    lua_setiuservalue(L, -2, DEPOT_CLOSURES);
+    push_weak_table(L, "k");
+    lua_setiuservalue(L, -2, DEPOT_NAMES);
     /* A finalizer may have made one while we allocated. */
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &depot_key) != LUA_TUSERDATA) {
         lua_copy(L, -2, -1);
@@ -68,6 +59,5 @@ void depot_close(lua_State *L)
     blob_release(depot->paths);
     for (int slot = 0; slot < CODE_SLOTS; slot++) {
         blob_release(depot->code_by_closure[slot]);
-        blob_release(depot->code_by_content[slot]);
     }
 }

@@ -13,7 +13,6 @@ enum { CODE_SLOTS = 64 };
 enum {
     DEPOT_CLOSURES = 1,
     DEPOT_NAMES,
-    DEPOT_INDEX_KEY,
     DEPOT_PACKAGE,
     DEPOT_PATH_KEY,
     DEPOT_CPATH_KEY,
@@ -25,11 +24,9 @@ enum {
 struct depot {
     bool closed;
     struct list claims;
-    uint64_t modules_indexed; /* a digest of package.loaded; see name_is_possible */
     struct blob *paths;
     const void *path, *cpath; /* the strings that `paths` was made from */
     struct blob *code_by_closure[CODE_SLOTS];
-    struct blob *code_by_content[CODE_SLOTS];
 };
 
 /* Leaves its userdata on the stack. Raises after depot_close. */

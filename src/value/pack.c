@@ -4,7 +4,7 @@
 #include "value/packer.h"
 #include "value/paths.h"
 
-enum { MAX_RECURSION = 32, KEYS_PAY_FROM = 512, MARKING_PAYS_FROM = 512 };
+enum { MAX_RECURSION = 32, KEYS_PAY_FROM = 512 };
 
 void pack_refuse(struct packer *packer, int index, const char *what, const char *hint)
 {
@@ -64,9 +64,17 @@ static void pack_name(struct packer *packer, const void *address)
     lua_pop(packer->L, 1);
 }
 
+/* Pushes the value's names, or nil. */
+static bool is_indexed(struct packer *packer, int index)
+{
+    lua_pushvalue(packer->L, index);
+    return lua_rawget(packer->L, packer->names) != LUA_TNIL;
+}
+
+/* Pops what is_indexed pushed. */
 static bool pack_if_named(struct packer *packer, int index)
 {
-    bool named = name_recall(packer->L, index) || name_search(packer->L, index);
+    bool named = names_prepare(packer->L, index);
     if (named) {
         pack_name(packer, lua_topointer(packer->L, index));
     }
@@ -228,23 +236,26 @@ static bool is_error_metatable(lua_State *L, int index)
     return same;
 }
 
-static bool is_class_or_sentinel(struct packer *packer, int index, bool has_metatable)
+static bool is_class_or_sentinel(lua_State *L, int index)
 {
-    lua_State *L = packer->L;
     int top = lua_gettop(L);
-    lua_pushvalue(L, packer->index_key);
-    bool found = lua_rawget(L, index) != LUA_TNIL || (has_metatable && !lua_next(L, index));
+    lua_pushliteral(L, "__index");
+    bool found = lua_rawget(L, index) != LUA_TNIL ||
+                 (lua_getmetatable(L, index) && (lua_pushnil(L), !lua_next(L, index)));
     lua_settop(L, top);
     return found;
 }
 
-static void mark_modules(struct packer *packer, bool fields)
+/* A module's other tables are data, and are copied. */
+static bool pack_named_table(struct packer *packer, int index, enum position position)
 {
-    bool *marked = fields ? &packer->fields_marked : &packer->modules_marked;
-    if (!*marked) {
-        *marked = true;
-        names_mark(packer->L, &packer->seen, fields);
+    lua_State *L = packer->L;
+    if (is_indexed(packer, index) &&
+        (position == AS_METATABLE || names_include_a_module(L) || is_class_or_sentinel(L, index))) {
+        return pack_if_named(packer, index);
     }
+    lua_pop(L, 1);
+    return false;
 }
 
 /* True if the table has been written in some other way than as a copy. */
@@ -252,12 +263,8 @@ static bool pack_special_table(struct packer *packer, int index, enum position p
                                const void *metatable)
 {
     lua_State *L = packer->L;
-    if (position == AS_METATABLE || is_class_or_sentinel(packer, index, metatable != NULL)) {
-        mark_modules(packer, true);
-        if (sight(packer, lua_topointer(L, index))->mark == MARK_FIELD &&
-            pack_if_named(packer, index)) {
-            return true;
-        }
+    if (pack_named_table(packer, index, position)) {
+        return true;
     }
     if (!metatable) {
         return false;
@@ -279,21 +286,14 @@ static bool pack_special_table(struct packer *packer, int index, enum position p
     return false;
 }
 
-static void pack_table(struct packer *packer, int index, struct sighting *sighting,
+static void pack_table(struct packer *packer, int index, const void *address,
                        enum position position)
 {
     lua_State *L = packer->L;
-    const void *address = sighting->address;
     const void *metatable = NULL;
     if (lua_getmetatable(L, index)) {
         metatable = lua_topointer(L, -1);
         lua_pop(L, 1);
-    } else if (packer->fields_marked && sighting->mark == MARK_NEW && position != AS_METATABLE) {
-        pack_copy(packer, index, sighting, TAG_TABLE, 0);
-        return;
-    }
-    if (packer->seen.count > MARKING_PAYS_FROM) {
-        mark_modules(packer, true); /* once, rather than asking of each table if it is a class */
     }
     if (position == AS_METATABLE && is_error_metatable(L, index)) {
         put_tag(&packer->out, TAG_ERROR_METATABLE);
@@ -314,15 +314,16 @@ static void pack_function(struct packer *packer, int index, const void *address)
     if (packer->walk.sending->from_sandbox) {
         refuse_to_leave(packer, index, NULL);
     }
-    struct blob *code = code_or_name(packer->L, index);
-    if (code) {
-        uint32_t attachment = attach(packer, NULL, code);
-        pack_copy(packer, index, sight(packer, address), TAG_FUNCTION, attachment);
-    } else if (lua_isnil(packer->L, -1)) {
+    bool is_c_function = lua_iscfunction(packer->L, index);
+    if (!is_indexed(packer, index) && !is_c_function) {
+        lua_pop(packer->L, 1);
+    } else if (pack_if_named(packer, index)) {
+        return;
+    } else if (is_c_function) {
         pack_refuse(packer, index, "a C function that is in no loaded module", "");
-    } else {
-        pack_name(packer, address);
     }
+    uint32_t attachment = attach(packer, NULL, code_of(packer->L, index));
+    pack_copy(packer, index, sight(packer, address), TAG_FUNCTION, attachment);
 }
 
 static bool is_standard_stream(lua_State *L, int index)
@@ -348,12 +349,9 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
         refuse_to_leave(packer, index, NULL);
     } else if (luaL_getmetafield(L, index, "__transfer") != LUA_TNIL) {
         pack_rebuilt(packer, index);
-    } else {
-        mark_modules(packer, false);
-        bool has_name = sight(packer, address)->mark == MARK_MODULE || is_standard_stream(L, index);
-        if (!has_name || !pack_if_named(packer, index)) {
-            pack_refuse(packer, index, NULL, "");
-        }
+    } else if (!(is_indexed(packer, index) || is_standard_stream(L, index)) ||
+               !pack_if_named(packer, index)) {
+        pack_refuse(packer, index, NULL, "");
     }
 }
 
@@ -373,12 +371,9 @@ void pack_object(struct packer *packer, int index, int type, enum position posit
 {
     lua_State *L = packer->L;
     const void *address = lua_topointer(L, index);
-    if (type == LUA_TTABLE && !packer->walk.sending->from_sandbox) {
-        if (address == packer->globals) {
-            put_tag(&packer->out, TAG_GLOBALS);
-            return;
-        }
-        mark_modules(packer, false);
+    if (address == packer->globals && !packer->walk.sending->from_sandbox) {
+        put_tag(&packer->out, TAG_GLOBALS);
+        return;
     }
     struct sighting *sighting = sight(packer, address);
     if (packer->pins && sighting->mark < MARK_OPAQUE) {
@@ -388,9 +383,7 @@ void pack_object(struct packer *packer, int index, int type, enum position posit
     if (sighting->mark >= MARK_OPAQUE) {
         pack_reference(packer, index, *sighting);
     } else if (type == LUA_TTABLE) {
-        if (sighting->mark != MARK_MODULE || !pack_if_named(packer, index)) {
-            pack_table(packer, index, sighting, position);
-        }
+        pack_table(packer, index, address, position);
     } else if (type == LUA_TSTRING) {
         place(packer, sighting, MARK_OPAQUE);
         put_string(&packer->out, lua_tostring(L, index), lua_rawlen(L, index));

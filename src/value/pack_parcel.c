@@ -1,5 +1,6 @@
 /* Starts and finishes a parcel, with a walk only if its values need one. */
 #include "value/code.h"
+#include "value/module_index.h"
 #include "value/packer.h"
 
 static void release_attachments(const struct buffer *attachments)
@@ -26,7 +27,7 @@ static void walk_again_with_pins(struct packer *packer)
     release_attachments(&packer->attachments);
     packer->attachments.size = packer->out.size = 0;
     packer->paths = NO_ATTACHMENT;
-    packer->modules_marked = packer->fields_marked = packer->has_keys = false;
+    packer->has_keys = false;
     seen_free(&packer->seen);
     seen_init(&packer->seen);
     lua_newtable(packer->L);
@@ -42,8 +43,8 @@ static int pack_all(lua_State *L)
     lua_settop(L, count + 3);
     packer->backlog = count + 2;
     packer->walk.rebuilt = count + 3;
-    lua_pushliteral(L, "__index");
-    packer->index_key = count + 4;
+    module_index_push(L);
+    packer->names = count + 4;
     lua_pushglobaltable(L);
     packer->globals = lua_topointer(L, -1);
     walk(packer);

@@ -22,8 +22,7 @@ struct packer {
     bool met_transfer;
     int pins; /* stack index of a list of every object met, in the walk that calls __transfer */
     lua_Integer pin_count;
-    int index_key; /* stack index of "__index" */
-    bool modules_marked, fields_marked;
+    int names; /* stack index of the modules' index */
     const void *globals;
     const void *plain_metatable; /* the last one seen to have no __gc or __transfer */
     uint32_t paths;

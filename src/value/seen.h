@@ -7,8 +7,6 @@
 
 enum mark {
     MARK_NEW,
-    MARK_MODULE,     /* not met yet, but known to be a loaded module */
-    MARK_FIELD,      /* likewise, a table in one */
     MARK_OPAQUE,     /* written, and not by looking inside */
     MARK_COPIED,     /* written, or being written */
     MARK_DEFERRED,   /* its contents are still to be written */

@@ -204,8 +204,9 @@ static void unpack_name(struct unpacker *unpacker)
 {
     uint32_t paths = READ(unpacker, uint32_t);
     uint32_t size = READ(unpacker, uint32_t);
-    name_resolve(unpacker->L, unpacker->next, size,
-                 paths == NO_ATTACHMENT ? NULL : parcel_attachment(unpacker->parcel, paths).object);
+    names_resolve(unpacker->L, unpacker->next, size,
+                  paths == NO_ATTACHMENT ? NULL
+                                         : parcel_attachment(unpacker->parcel, paths).object);
     unpacker->next += size;
 }
 

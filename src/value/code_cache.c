@@ -1,0 +1,93 @@
+#include "value/code_cache.h"
+
+#include "base/hash.h"
+#include "base/process.h"
+
+enum { SETS = 512, WAYS = 4, LARGEST_FUNCTION = 32 << 10 };
+
+struct entry {
+    struct blob *code;
+    bool is_file;
+    struct file_version version;
+};
+
+static struct entry sets[SETS][WAYS]; /* under LOCK_BYTECODE; the latest used is first in its set */
+
+/* A file's path, or a function's bytes. */
+struct key {
+    const char *bytes;
+    size_t size;
+    bool is_file;
+};
+
+static struct key key_of(const struct entry *entry)
+{
+    const struct blob *code = entry->code;
+    return entry->is_file ? (struct key){code->label, strlen(code->label), true}
+                          : (struct key){code->bytes, code->size, false};
+}
+
+static bool has_key(const struct entry *entry, struct key key)
+{
+    if (!entry->code || entry->is_file != key.is_file) {
+        return false;
+    }
+    struct key own = key_of(entry);
+    return own.size == key.size && memcmp(own.bytes, key.bytes, key.size) == 0;
+}
+
+/* Takes the lock, and moves the key's entry, or else the oldest, to the front of its set. */
+static struct entry *lock_entry(struct key key)
+{
+    struct entry *set = sets[hash_bytes(key.bytes, key.size) % SETS];
+    process_lock(LOCK_BYTECODE);
+    size_t way = 0;
+    while (way < WAYS - 1 && set[way].code && !has_key(&set[way], key)) {
+        way++;
+    }
+    struct entry chosen = set[way];
+    memmove(set + 1, set, way * sizeof *set);
+    *set = chosen;
+    return set;
+}
+
+static struct blob *find(struct key key, const struct file_version *version)
+{
+    const struct entry *entry = lock_entry(key);
+    bool found = has_key(entry, key) && memcmp(&entry->version, version, sizeof *version) == 0;
+    struct blob *code = found ? blob_retain(entry->code) : NULL;
+    process_unlock(LOCK_BYTECODE);
+    return code;
+}
+
+static void add(struct entry added)
+{
+    struct entry *entry = lock_entry(key_of(&added));
+    struct blob *evicted = entry->code;
+    *entry = added;
+    process_unlock(LOCK_BYTECODE);
+    blob_release(evicted);
+}
+
+struct blob *code_cache_find_file(const char *path, const struct file_version *version)
+{
+    return find((struct key){path, strlen(path), true}, version);
+}
+
+struct blob *code_cache_find_function(const char *bytes, size_t size)
+{
+    return size > LARGEST_FUNCTION ? NULL
+                                   : find((struct key){bytes, size}, &(struct file_version){0});
+}
+
+void code_cache_add_file(struct blob *code, const struct file_version *version)
+{
+    add((struct entry){blob_retain(code), true, *version});
+}
+
+void code_cache_add_function(struct blob *code)
+{
+    if (code->size <= LARGEST_FUNCTION) {
+        add((struct entry){blob_retain(code)});
+    }
+}
