@@ -40,23 +40,33 @@ LINK = $(CC) $(CFLAGS) $(FLAGS_$(VARIANT)) $(LDFLAGS) -pthread
 SYSTEM_LIBS := -ldl -lm
 
 OTHER_ARENA := $(if $(filter reference,$(VARIANT)),%/arena.c %/slabs.c,%/arena_reference.c)
-SOURCES := $(filter-out src/host/% $(OTHER_ARENA),$(wildcard src/*/*.c))
+SOURCES := $(filter-out src/cli/% $(OTHER_ARENA),$(wildcard src/*/*.c))
 OBJECTS := $(SOURCES:%.c=$(BUILD)/obj/%.o) $(BUILD)/obj/built_ins.o
-HOST_OBJECTS := $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard src/host/*.c))
+HOST_OBJECTS := $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard src/cli/*.c))
 
 HOST := $(BUILD)/bin/tidepool
 MODULE := $(BUILD)/lua/tidepool.so
 STATIC := $(BUILD)/lib/libtidepool.a
 SHARED := $(BUILD)/lib/libtidepool.so.$(VERSION)
 
-.PHONY: all help deps demo install uninstall dist clean
+.PHONY: all help deps demo install uninstall dist clean always
 .DELETE_ON_ERROR:
 .SECONDARY:
+
+# One short line for each file; V=1 shows the commands instead.
+ifndef V
+.SILENT:
+endif
+IS_QUIET := $(V)$(findstring s,$(firstword -$(MAKEFLAGS)))
+say = @mkdir -p $(@D)$(if $(IS_QUIET),, && printf '  %-6s %s\n' $1 $2)
+
+# Rewritten only when the flags change, so that what depends on it is rebuilt then.
+FLAGS_FILE := $(BUILD)/flags
 
 all: $(HOST) $(MODULE) $(STATIC) $(SHARED)
 
 help:
-	@echo 'make            build under build/'
+	@echo 'make            build under build/; V=1 shows the commands'
 	@echo 'make deps       install the Debian packages that the other goals given need'
 	@echo 'make demo       run a word count'
 	@echo 'make test       run the specs and the C tests'
@@ -67,43 +77,48 @@ help:
 # With `deps` among the goals, everything else waits for it, under -j too.
 AFTER_DEPS := $(filter deps,$(MAKECMDGOALS))
 
+$(FLAGS_FILE): always | $(AFTER_DEPS)
+	@mkdir -p $(@D)
+	@flags='$(subst ','\'',$(COMPILE) $(LINK) $(LUA_LIBS))'; \
+	  [ "$$flags" = "$$(cat $@ 2>/dev/null)" ] || printf '%s\n' "$$flags" > $@
+
 deps:
 	@sh .ci/deps $(or $(filter-out deps,$(MAKECMDGOALS)),test)
 
-$(BUILD)/obj/%.o: %.c | $(AFTER_DEPS)
-	@mkdir -p $(@D)
+$(BUILD)/obj/%.o: %.c $(FLAGS_FILE) | $(AFTER_DEPS)
+	$(call say,CC,$<)
 	$(COMPILE) -c $< -o $@
 
 $(BUILD)/built_ins.c: $(sort $(wildcard lua/tidepool/*.lua))
-	@mkdir -p $(@D)
-	@{ echo '#include "state/modules.h"'; echo 'const struct built_in built_ins[] = {'; \
+	$(call say,EMBED,$@)
+	@{ echo '#include "stdlib/modules.h"'; echo 'const struct built_in built_ins[] = {'; \
 	  for file in $^; do \
 	    echo "{\"$$(basename $$file .lua)\", (const char *)(const unsigned char[]){"; \
 	    od -An -v -tu1 $$file | sed 's/[0-9][0-9]*/&,/g'; echo '0}},'; \
 	  done; echo '{0}};'; } > $@
 
-$(BUILD)/obj/built_ins.o: $(BUILD)/built_ins.c | $(AFTER_DEPS)
-	@mkdir -p $(@D)
+$(BUILD)/obj/built_ins.o: $(BUILD)/built_ins.c $(FLAGS_FILE) | $(AFTER_DEPS)
+	$(call say,CC,$<)
 	$(COMPILE) -c $< -o $@
 
 $(HOST): $(HOST_OBJECTS) $(OBJECTS)
-	@mkdir -p $(@D)
+	$(call say,LINK,$@)
 	$(LINK) $^ $(if $(LUA_ARCHIVE),$(WHOLE_LUA),$(LUA_LIBS)) $(SYSTEM_LIBS) -o $@
 
 # The interpreter brings Lua. nodelete keeps our code mapped under a signal handler or stuck worker.
 $(MODULE): $(filter-out $(BUILD)/obj/src/api/%,$(OBJECTS))
-	@mkdir -p $(@D)
+	$(call say,LINK,$@)
 	$(LINK) -shared -Wl,-z,nodelete $^ $(SYSTEM_LIBS) -o $@
 
 $(SHARED): $(OBJECTS)
-	@mkdir -p $(@D)
+	$(call say,LINK,$@)
 	$(LINK) -shared -Wl,-z,nodelete -Wl,-soname,$(SONAME) $^ $(LUA_LIBS) $(SYSTEM_LIBS) -o $@
 	ln -sf $(@F) $(@D)/$(SONAME)
 	ln -sf $(SONAME) $(@D)/libtidepool.so
 
 # As one object with local symbols, so that ours cannot clash with an application's.
 $(STATIC): $(OBJECTS)
-	@mkdir -p $(@D)
+	$(call say,AR,$@)
 	$(LD) -r $^ -o $(BUILD)/obj/tidepool.o
 	$(OBJCOPY) --localize-hidden $(BUILD)/obj/tidepool.o
 	rm -f $@ && $(AR) rcs $@ $(BUILD)/obj/tidepool.o

@@ -1,6 +1,6 @@
 # Tests, benchmarks and linters. docs/testing.md describes them.
 
-.PHONY: specs test sanitize coverage fuzz soak benchmarks bench lint
+.PHONY: specs test sanitize coverage fuzz soak benchmarks bench layers lint released
 
 BUSTED ?= $(shell command -v busted)
 TEST_COMPILE = $(CC) $(PROJECT_FLAGS) -Ispec $(CPPFLAGS) $(CFLAGS) $(FLAGS_$(VARIANT)) -pthread
@@ -13,31 +13,33 @@ MUTANTS := $(patsubst spec/c/mutants/%.sed,$(BUILD)/spec/mutants/%,$(wildcard sp
 
 WRAP_schedules := lock_acquire lock_release thread_wake thread_park platform_wake
 WRAP_faults := malloc calloc aligned_alloc strdup realloc free pthread_create \
-	platform_map platform_remap platform_unmap arena_allocate
+	platform_map platform_remap platform_unmap arena_allocate thread_park
 
-$(BUILD)/spec/probe.so: spec/fixtures/probe.c | $(AFTER_DEPS)
-	@mkdir -p $(@D)
+$(BUILD)/spec/probe.so: spec/fixtures/probe.c $(FLAGS_FILE) | $(AFTER_DEPS)
+	$(call say,CC,$<)
 	$(TEST_COMPILE) -fPIC -shared $< -o $@
 
 $(BUILD)/spec/c/%: spec/c/%.c $(TEST_HEADERS) $(OBJECTS)
-	@mkdir -p $(@D)
+	$(call say,CC,$<)
 	$(TEST_COMPILE) $< $(OBJECTS) $(foreach name,$(WRAP_$*),-Wl,--wrap=$(name)) $(TEST_LIBS) -o $@
 
 $(BUILD)/examples/%: examples/%.c $(STATIC)
-	@mkdir -p $(@D)
+	$(call say,CC,$<)
 	$(TEST_COMPILE) $^ $(TEST_LIBS) -o $@
 
 # The schedule test, on a copy of the pool with a fault put in.
 $(BUILD)/spec/mutants/%: spec/c/mutants/%.sed spec/c/schedules.c $(TEST_HEADERS) $(OBJECTS)
-	@rm -rf $@.src && mkdir -p $@.src && cp -r src/pool $@.src && sed -i -f $< $@.src/pool/*
-	$(TEST_COMPILE) -O0 -iquote $@.src spec/c/schedules.c $@.src/pool/*.c \
-	  $(filter-out $(BUILD)/obj/src/pool/%,$(OBJECTS)) \
+	$(call say,MUTANT,$*)
+	@rm -rf $@.src && mkdir -p $@.src && cp -r src/exec $@.src && sed -i -f $< $@.src/exec/*
+	$(TEST_COMPILE) -O0 -iquote $@.src spec/c/schedules.c $@.src/exec/*.c \
+	  $(filter-out $(BUILD)/obj/src/exec/%,$(OBJECTS)) \
 	  $(foreach name,$(WRAP_schedules),-Wl,--wrap=$(name)) $(TEST_LIBS) -o $@
 
 specs: all $(BUILD)/spec/probe.so $(C_TESTS) $(C_EXAMPLES) $(if $(VARIANT),,$(MUTANTS))
 
 # A variant's command stands in for lua5.4, which cannot load a sanitized module.
 test: specs
+	[ -f "$(BUSTED)" ] || { echo 'busted is not installed: run `make deps test`' >&2; exit 1; }
 ifeq ($(VARIANT),)
 	TIDEPOOL_BUILD=$(BUILD) TIDEPOOL_LUA=$(LUA) TIDEPOOL_LUA_PC=$(LUA_PC) $(LUA) $(BUSTED) $(BUSTED_FLAGS)
 else
@@ -54,7 +56,7 @@ coverage:
 	gcovr --filter src/ --gcov-ignore-parse-errors --fail-under-line 90 build/coverage/obj
 
 FUZZ_SECONDS ?= 30
-FUZZ_SOURCES := $(wildcard src/base/*.c src/value/*.c) src/state/arena.c src/state/slabs.c
+FUZZ_SOURCES := $(wildcard src/base/*.c src/value/*.c) src/guard/arena.c src/guard/slabs.c
 
 build/fuzz/%: spec/c/fuzz_%.c $(TEST_HEADERS) $(FUZZ_SOURCES) | $(AFTER_DEPS)
 	@mkdir -p $@.corpus
@@ -74,15 +76,15 @@ soak: $(HOST)
 PEER_FLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags glib-2.0 libuv))
 
 $(BUILD)/spec/bench/native: spec/bench/native.c $(STATIC)
-	@mkdir -p $(@D)
+	$(call say,CC,$<)
 	$(TEST_COMPILE) $(PEER_FLAGS) $^ $(TEST_LIBS) $(shell pkg-config --libs glib-2.0 libuv) -o $@
 
 $(BUILD)/spec/bench/tbb: spec/bench/tbb.cpp | $(AFTER_DEPS)
-	@mkdir -p $(@D)
+	$(call say,CXX,$<)
 	$(CXX) $(CFLAGS) $< -ltbb -o $@
 
 $(BUILD)/spec/bench/timed_lock: spec/bench/timed_lock.c $(HOST_OBJECTS) $(OBJECTS)
-	@mkdir -p $(@D)
+	$(call say,CC,$<)
 	$(TEST_COMPILE) $^ -Wl,--wrap=lock_acquire,--wrap=lock_release,--wrap=lock_release_inner \
 	  $(TEST_LIBS) -o $@
 
@@ -95,10 +97,14 @@ C_FILES := $(wildcard src/*.h src/*/*.[ch] spec/*/*.[ch] spec/*/*.cpp examples/*
 LUA_LANGUAGE_SERVER ?= lua-language-server
 
 build/tidy/%.c: %.c $(filter %.h,$(C_FILES)) .clang-tidy | $(AFTER_DEPS)
+	$(call say,TIDY,$<)
 	clang-tidy --quiet $< -- $(PROJECT_FLAGS) -Ispec $(PEER_FLAGS)
-	@mkdir -p $(@D) && touch $@
+	touch $@
 
-lint: $(addprefix build/tidy/,$(filter %.c,$(C_FILES)))
+layers: $(OBJECTS) $(HOST_OBJECTS)
+	$(LUA) spec/layers.lua $(filter-out %/built_ins.o,$^)
+
+lint: layers $(addprefix build/tidy/,$(filter %.c,$(C_FILES)))
 	clang-tidy --quiet $(filter %.cpp,$(C_FILES)) -- -std=c++17
 	clang-format --dry-run --Werror $(C_FILES)
 	luacheck --quiet . .busted .luacheckrc *.rockspec

@@ -69,7 +69,8 @@ typedef enum tidepool_on_full {
 typedef struct tidepool_options {
     size_t size; /* of this struct, as the caller was compiled */
 
-    /* As in Lua. tidepool_configure changes these. */
+    /* As in Lua. tidepool_configure changes these. In a new pool, a max_workers that is left at its
+     * default rises to min_workers. */
     size_t min_workers;
     size_t max_workers;
     size_t queue_limit;
@@ -200,7 +201,10 @@ TIDEPOOL_API tidepool_status tidepool_task_options_init(tidepool_pool *pool,
  * with tidepool_release. They block while the pool is full under TIDEPOOL_BLOCK. */
 
 /* Runs `function(argument)`, with no Lua state. It returns 0 for success. It is never interrupted:
- * after a cancel or timeout its task ends when it returns, so `argument` is safe to free then. */
+ * after a cancel or timeout its task ends when it returns, so `argument` is safe to free then.
+ *
+ * A worker blocks nearly every signal, and a program that `function` starts inherits that, so it
+ * would ignore SIGTERM. Start it with posix_spawn, POSIX_SPAWN_SETSIGMASK and an empty set. */
 TIDEPOOL_API tidepool_status tidepool_submit(tidepool_pool *pool, int (*function)(void *),
                                              void *argument, const tidepool_task_options *options,
                                              tidepool_task **task);

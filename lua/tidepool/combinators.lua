@@ -8,19 +8,21 @@ local core = ...
 ---@return tidepool.Future[]
 local function check_futures(caller, futures)
   if type(futures) ~= "table" then
-    core.complain(("%s takes a list of futures (got %s)"):format(caller, type(futures)))
+    core.raise_at_caller(("%s takes a list of futures (got %s)"):format(caller, type(futures)))
   end
   local list, count = {}, 0
   for key, future in pairs(futures) do
     if not core.is_future(future) then
-      core.complain(
+      core.raise_at_caller(
         ("%s takes a list of futures, but [%s] is a %s"):format(caller, key, type(future))
       )
     end
     count = count + 1
     list[count] = futures[count]
     if not list[count] then
-      core.complain(("%s takes a list of futures, with no holes or other keys"):format(caller))
+      core.raise_at_caller(
+        ("%s takes a list of futures, with no holes or other keys"):format(caller)
+      )
     end
   end
   return list
@@ -90,7 +92,7 @@ end
 ---@return any ...
 function combinators.any(futures, timeout)
   futures = check_futures("tidepool.any", futures)
-  if #futures == 0 then core.complain "tidepool.any takes at least one future" end
+  if #futures == 0 then core.raise_at_caller "tidepool.any takes at least one future" end
   local first_error
   for future, index in finishing(futures, timeout, "success") do
     local outcome = table.pack(future:result())

@@ -15,7 +15,7 @@ local methods = {}
 ---@return tidepool.Future
 function methods.add(self, future)
   if not core.is_future(future) then
-    core.complain(("an inbox takes futures (got %s)"):format(type(future)))
+    core.raise_at_caller(("an inbox takes futures (got %s)"):format(type(future)))
   end
   self.collector:add(future, self.added + 1)
   self.added, self.count = self.added + 1, self.count + 1

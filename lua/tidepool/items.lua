@@ -10,42 +10,43 @@ local function length_of_list(list)
   local length, keys = #list, 0
   for key in pairs(list) do
     if math.type(key) ~= "integer" or key < 1 or key > length then
-      core.complain(
+      core.raise_at_caller(
         ("items must be a list or an iterator, but this table has the key '%s'"):format(key)
       )
     end
     keys = keys + 1
   end
   if keys ~= length then
-    core.complain "items must be a list or an iterator, but this table has holes"
+    core.raise_at_caller "items must be a list or an iterator, but this table has holes"
   end
   return length
 end
 
----Returns a function that gives the item for each index in turn, and how many there are, if known.
+---Lines of the script that have been warned about.
+---@type table<string, boolean>
+local warned = {}
+
+---Checks the items, and returns the length of a list, or nil for an iterator.
+---@param pool tidepool.Pool
 ---@param items any
----@param state any
----@param control any
----@return fun(index: integer): any
+---@param extra any what came after them
 ---@return integer?
-return function(items, state, control)
+return function(pool, items, extra)
   if items == ipairs_step then
-    core.complain "pass the list itself: ipairs would give its indices"
+    core.raise_at_caller "pass the list itself: ipairs would give its indices"
   end
-  if core.is_callable(items) then
-    return function()
-      control = items(state, control)
-      return control
-    end
-  end
+  if core.is_callable(items) then return nil end
   if type(items) ~= "table" and not core.is_shared(items) then
-    core.complain(("items must be a list or an iterator (got %s)"):format(type(items)))
+    core.raise_at_caller(("items must be a list or an iterator (got %s)"):format(type(items)))
   end
-  if type(state) == "table" then
-    core.complain "a map takes nothing after its list: options go in pool:with{...}"
+  if type(extra) == "table" then
+    core.raise_at_caller "a map takes nothing after its list: options go in pool:with{...}"
   end
-  local length = length_of_list(items)
-  return function(index)
-    if index <= length then return items[index] end
-  end, length
+  if extra ~= nil and not warned[core.caller()] then
+    warned[core.caller()] = true
+    local advice =
+      "the function gets only the item, so let it use a local; options go in pool:with{...}"
+    core.warn(pool, core.caller() .. "a map ignores what comes after its list: " .. advice)
+  end
+  return length_of_list(items)
 end

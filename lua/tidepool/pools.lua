@@ -26,7 +26,9 @@ function pools.single(given) return from_preset({ max_workers = 1 }, given) end
 function pools.fixed(size, given)
   local whole = type(size) == "number" and math.tointeger(size)
   if not whole or whole < 1 then
-    core.complain(("tidepool.fixed takes a number of workers, 1 or more (got %s)"):format(size))
+    core.raise_at_caller(
+      ("tidepool.fixed takes a number of workers, 1 or more (got %s)"):format(size)
+    )
   end
   return from_preset({ min_workers = size, max_workers = size }, given)
 end

@@ -46,7 +46,7 @@ return function(name, total)
 
   local function draw()
     drawn_at = core.now()
-    io.stderr:write("\r" .. label .. describe(count, total, drawn_at - began) .. "\27[K")
+    core.set_bar(label .. describe(count, total, drawn_at - began))
   end
 
   local function report(done)
@@ -56,7 +56,7 @@ return function(name, total)
 
   local function finish()
     draw()
-    io.stderr:write "\n"
+    core.set_bar()
   end
 
   draw()

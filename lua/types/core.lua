@@ -1,5 +1,5 @@
 ---@meta _
--- What src/bind/scripted.c gives the modules of lua/tidepool. Scripts never see it.
+-- What src/bind/built_in.c gives the modules of lua/tidepool. Scripts never see it.
 
 ---@class tidepool.Collector
 ---@field add fun(self: tidepool.Collector, future: tidepool.Future, tag: integer)
@@ -8,14 +8,14 @@
 ---@field close fun(self: tidepool.Collector)
 
 ---@class tidepool.Batch
----@field submit fun(self: tidepool.Batch, request: userdata?, index: integer, item: any): tidepool.Error?
----@field take fun(self: tidepool.Batch, wait: boolean): integer?, boolean, any
----@field run fun(self: tidepool.Batch, request: userdata?, list: any, length: integer?, window: number, workers: number): any[]?, integer, tidepool.Error
+---@field advance fun(self: tidepool.Batch, request: userdata?, list: any, delivered: integer): any, boolean?, any
+---@field feed fun(self: tidepool.Batch, request: userdata?, item: any): integer?, boolean?, any
+---@field collect fun(self: tidepool.Batch, request: userdata?, list: any): any, boolean?, tidepool.Error?
 ---@field close fun(self: tidepool.Batch)
 
 ---@class tidepool.Core
 ---@field import fun(module: string): any
----@field complain fun(message: string) raises at the script's line
+---@field raise_at_caller fun(message: string) raises at the script's line
 ---@field raise_pending fun(message: string)
 ---@field is_shared fun(value: any): boolean
 ---@field is_future fun(value: any): boolean
@@ -24,13 +24,17 @@
 ---@field deadline fun(timeout: number?): integer
 ---@field now fun(): number
 ---@field has_terminal fun(): boolean
+---@field set_bar fun(text: string?)
+---@field caller fun(): string the script's file and line
+---@field warn fun(pool: tidepool.Pool, message: string)
 ---@field create fun(options: tidepool.Options): tidepool.Pool
 ---@field configure fun(pool: tidepool.Pool, settings: tidepool.Settings)
----@field capacity fun(pool: tidepool.Pool): number, number max_workers and queue_limit
+---@field check_option fun(caller: string, name: any, value: any): ("unknown"|"place"|"value")?, string?
+---@field option_names fun(caller: string): string[]
 ---@field request fun(options: tidepool.TaskOptions): userdata?
 ---@field submit function
 ---@field after function
 ---@field every function
 ---@field mark_read fun(future: tidepool.Future)
 ---@field inbox fun(decider: "success"|"failure"|nil): tidepool.Collector
----@field batch fun(pool: tidepool.Pool, fn: function, decider: "failure"?): tidepool.Batch
+---@field batch fun(pool: tidepool.Pool, fn: function, length: integer?, window: integer?, fails_fast: boolean): tidepool.Batch

@@ -1,6 +1,7 @@
 /* Makes the Nth allocation, mapping or thread creation fail, for every N. The linker sends those
  * calls through the wrappers below, which also count what is still held. */
 #include "c/api.h"
+#include "sync/thread.h"
 
 #include <errno.h>
 #include <lauxlib.h>
@@ -27,12 +28,14 @@ static void *count(void *block)
     return block;
 }
 
-static bool starts_late;
+static atomic_bool starts_late;
 static void *(*late_body)(void *);
+static sem_t may_start;
+static atomic_int waits_before_start;
 
 static void *start_late(void *argument)
 {
-    nanosleep(&(struct timespec){.tv_nsec = 100000000}, NULL);
+    await(&may_start);
     return late_body(argument);
 }
 
@@ -105,6 +108,16 @@ WRAP(int, pthread_create,
         body = start_late;
     }
     return __real_pthread_create(id, attributes, body, argument);
+}
+
+/* A late thread starts once the close has waited, and looked for a deadlock, a few times. */
+WRAP(enum park_result, thread_park, (struct thread * self, int64_t deadline))
+{
+    if (starts_late && ++waits_before_start == 4) {
+        starts_late = false;
+        sem_post(&may_start);
+    }
+    return __real_thread_park(self, deadline);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
@@ -252,8 +265,10 @@ static void finishes_all_work_with_one_thread_and_refuses_with_none(void)
 static void waits_at_a_close_for_a_thread_that_starts_late(void)
 {
     lua_State *L = open_scenarios();
+    sem_init(&may_start, 0, 0);
     starts_late = true;
     call(L, "with_a_late_thread", 0);
+    CHECK(waits_before_start == 4);
     lua_close(L);
 }
 

@@ -386,7 +386,7 @@ static void names_each_bad_option(void)
     tidepool_pool *unmade;
     tidepool_options options;
     REFUSES(max_workers, 0);
-    REFUSES(min_workers, 100000);
+    REFUSES(min_workers, TIDEPOOL_UNLIMITED);
     REFUSES(keep_alive, NAN);
     REFUSES(growth, (tidepool_growth)3);
     REFUSES(on_full, (tidepool_on_full)5);

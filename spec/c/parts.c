@@ -1,7 +1,7 @@
 /* Parts that have a contract of their own. */
+#include "base/histogram.h"
 #include "base/platform.h"
 #include "c/arena_model.h"
-#include "pool/histogram.h"
 
 #include <sys/stat.h>
 

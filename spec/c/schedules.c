@@ -3,7 +3,7 @@
  * seeded points, and check the invariants each time that the pool is unlocked. */
 #include "api/api.h"
 #include "c/api.h"
-#include "pool/internal.h"
+#include "exec/pool_state.h"
 
 #include <sched.h>
 
@@ -38,28 +38,30 @@ static size_t length(const struct list *list)
 /* Stated afresh, without policy.h. */
 static void check_invariants(const struct pool *pool)
 {
-    const struct census *now = &pool->census;
+    const struct pool_counts *now = &pool->counts;
     const struct limits *limits = &pool->settings.limits;
-    CHECK(now->idle == length(&pool->idle) && now->idle + now->stuck <= now->workers);
-    CHECK(now->queued == length(&pool->queue.plain) + length(&pool->queue.ranked));
-    CHECK(pool->unfinished == now->queued + length(&pool->running) + length(&pool->scheduled));
-    CHECK(pool->submitted == pool->unfinished + pool->completed + pool->failed + pool->cancelled);
-    CHECK(pool->spawned == now->workers + pool->retired);
+    CHECK(now->idle == length(&pool->workers.idle) && now->idle + now->stuck <= now->workers);
+    CHECK(now->queued == length(&pool->tasks.queue.plain) + length(&pool->tasks.queue.ranked));
+    CHECK(pool->tasks.unfinished ==
+          now->queued + length(&pool->tasks.running) + length(&pool->tasks.scheduled));
+    CHECK(pool->counters.submitted == pool->tasks.unfinished + pool->counters.completed +
+                                          pool->counters.failed + pool->counters.cancelled);
+    CHECK(pool->workers.spawned == now->workers + pool->workers.retired);
 
     bool waits_needlessly =
         now->queued > 0 && now->workers - now->idle < limits->max_workers &&
         (now->idle > 0 || now->workers == 0 || limits->growth != GROWTH_QUEUE_FIRST);
     CHECK(!waits_needlessly);
 
-    bool grew = pool->spawned > spawned_before;
+    bool grew = pool->workers.spawned > spawned_before;
     bool grew_needlessly = grew && limits->growth == GROWTH_IDLE_FIRST && now->idle > 0;
     CHECK(!grew_needlessly && !(grew && now->workers > limits->max_workers));
-    spawned_before = pool->spawned;
+    spawned_before = pool->workers.spawned;
 
-    LIST_EACH(link, &pool->running) {
+    LIST_EACH(link, &pool->tasks.running) {
         struct thread *runner = CONTAINER_OF(link, struct task, link)->runner;
-        bool sleeps_on_a_task =
-            runner->worker && runner->park == THREAD_ASLEEP && runner->worker->handed;
+        const struct worker *worker = worker_of(pool, runner);
+        bool sleeps_on_a_task = worker && runner->park == THREAD_ASLEEP && worker->handed;
         CHECK(!sleeps_on_a_task);
     }
 }

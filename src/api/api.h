@@ -1,15 +1,15 @@
 /* The inside of the C API, which adapts the layers below to tidepool.h. */
 #pragma once
 
-#include "api/sheaf.h"
-#include "pool/domain.h"
-#include "state/recipe.h"
+#include "api/task_block.h"
+#include "backend/threads.h"
+#include "monitor/drain.h"
 #include "tidepool.h"
 
 struct tidepool_pool {
     struct pool *pool; /* owned */
-    bool owns_domain;  /* false for one taken from a script */
-    struct sheaves sheaves;
+    bool owns_group;   /* false for one taken from a script */
+    struct task_blocks blocks;
 };
 
 /* What the API adds to a task. It lies right before the task, in a C task and a Lua task alike. */
@@ -30,9 +30,9 @@ static inline tidepool_task *handle_of(struct task *task)
 }
 
 /* status.c: these record `detail`, which is static, and return the status. */
-tidepool_status fail(tidepool_status status, const char *detail);
-tidepool_status invalid(const char *detail);
-tidepool_status refused(enum admission admission);
+tidepool_status api_fail(tidepool_status status, const char *detail);
+tidepool_status api_invalid(const char *detail);
+tidepool_status api_refused(enum admission admission);
 tidepool_status status_of_wait(enum wait_result result);
 tidepool_status read_deadline(double timeout, int64_t *deadline);
 
@@ -44,7 +44,8 @@ struct pool_options {
     const char *name;
     bool sandbox, reuse_state;
 };
-tidepool_status read_options(const tidepool_options *given, struct pool_options *options);
+tidepool_status read_options(const tidepool_options *given, struct pool_options *options,
+                             bool is_new);
 tidepool_status read_task_options(const tidepool_task_options *given, struct task_request *request,
                                   tidepool_task *task);
 void copy_out(void *to, size_t to_size, const void *from, size_t from_size);

@@ -10,7 +10,7 @@
 static tidepool_status protect(lua_State *L, lua_CFunction function, void *argument, int results)
 {
     if (!lua_checkstack(L, 2)) {
-        return refused(REFUSED_NO_MEMORY);
+        return api_refused(REFUSED_NO_MEMORY);
     }
     lua_pushcfunction(L, function);
     lua_pushlightuserdata(L, argument);
@@ -18,27 +18,27 @@ static tidepool_status protect(lua_State *L, lua_CFunction function, void *argum
         return TIDEPOOL_OK;
     }
     lua_pop(L, 1);
-    return fail(TIDEPOOL_MEMORY, "the Lua state is out of memory, or closing");
+    return api_fail(TIDEPOOL_MEMORY, "the Lua state is out of memory, or closing");
 }
 
 static int configure_state(lua_State *L)
 {
     const struct pool_options *options = lua_touserdata(L, 1);
-    struct anchor *anchor = anchor_ensure(L);
-    anchor->setup = options->setup;
-    *domain_environment(anchor->domain) = options->environment;
+    struct host_context *context = host_context_get(L);
+    context->config.setup = options->setup;
+    *group_environment(context->group) = options->environment;
     return 0;
 }
 
 tidepool_status tidepool_configure_state(lua_State *L, const tidepool_options *options)
 {
     if (!L || !options || is_task_state(L)) {
-        return invalid("L or options is NULL, or L is a task's state");
+        return api_invalid("L or options is NULL, or L is a task's state");
     }
     struct pool_options read;
-    tidepool_status status = read_options(options, &read);
+    tidepool_status status = read_options(options, &read, true);
     if (status == TIDEPOOL_OK && read.sandbox) {
-        return invalid("sandbox is an option of a pool, not of a state");
+        return api_invalid("sandbox is an option of a pool, not of a state");
     }
     return status == TIDEPOOL_OK ? protect(L, configure_state, &read, 0) : status;
 }
@@ -46,8 +46,8 @@ tidepool_status tidepool_configure_state(lua_State *L, const tidepool_options *o
 static int make_guest(lua_State *L)
 {
     struct pool *pool = lua_touserdata(L, 1);
-    const struct anchor *anchor = anchor_ensure(L);
-    if (anchor && !domain_host_guest(anchor->domain, pool)) {
+    const struct host_context *context = host_context_get(L);
+    if (context && !group_add_guest(context->group, pool)) {
         error_raise_memory(L);
     }
     return 0;
@@ -63,24 +63,25 @@ static int push_pool(lua_State *L)
 tidepool_status tidepool_push_pool(lua_State *L, tidepool_pool *pool)
 {
     if (!L || !pool) {
-        return invalid("L or pool is NULL");
+        return api_invalid("L or pool is NULL");
     }
-    return pool_inherited(pool->pool) ? refused(REFUSED_INHERITED)
+    return pool_inherited(pool->pool) ? api_refused(REFUSED_INHERITED)
                                       : protect(L, push_pool, pool->pool, 1);
 }
 
 tidepool_status tidepool_take_pool(lua_State *L, int index, tidepool_pool **pool)
 {
     if (!L || !pool) {
-        return invalid("L or pool is NULL");
+        return api_invalid("L or pool is NULL");
     }
     *pool = NULL;
-    struct pool *taken = lua_checkstack(L, 2) ? handle_test(L, index, &pool_type) : NULL;
+    struct pool *taken = lua_checkstack(L, 2) ? handle_test(L, index, pool_type_name) : NULL;
     if (!taken || pool_inherited(taken)) {
-        return taken ? refused(REFUSED_INHERITED) : invalid("the value is not a pool");
+        return taken ? api_refused(REFUSED_INHERITED) : api_invalid("the value is not a pool");
     }
     tidepool_pool *handle = malloc(sizeof *handle);
-    tidepool_status status = handle ? protect(L, make_guest, taken, 0) : refused(REFUSED_NO_MEMORY);
+    tidepool_status status =
+        handle ? protect(L, make_guest, taken, 0) : api_refused(REFUSED_NO_MEMORY);
     if (!handle || status != TIDEPOOL_OK) {
         free(handle);
         return status;
@@ -93,7 +94,7 @@ tidepool_status tidepool_take_pool(lua_State *L, int index, tidepool_pool **pool
 
 static int push_future(lua_State *L)
 {
-    anchor_ensure(L);
+    host_context_get(L);
     handle_push(L, &future_type, lua_touserdata(L, 1));
     return 1;
 }
@@ -101,7 +102,7 @@ static int push_future(lua_State *L)
 tidepool_status tidepool_push_future(lua_State *L, tidepool_task *task)
 {
     if (!L || !task || !job_of_handle(task)) {
-        return invalid("L or task is NULL, or the task is a C function");
+        return api_invalid("L or task is NULL, or the task is a C function");
     }
     return protect(L, push_future, job_of_handle(task), 1);
 }

@@ -1,4 +1,4 @@
-#include "pool/inbox.h"
+#include "monitor/inbox.h"
 #include "api/api.h"
 
 #include <stdlib.h>
@@ -10,17 +10,17 @@ struct tidepool_inbox {
 tidepool_status tidepool_inbox_create(tidepool_inbox **inbox)
 {
     if (!inbox) {
-        return invalid("inbox is NULL");
+        return api_invalid("inbox is NULL");
     }
     *inbox = malloc(sizeof **inbox);
     if (!*inbox) {
-        return refused(REFUSED_NO_MEMORY);
+        return api_refused(REFUSED_NO_MEMORY);
     }
     inbox_init(&(*inbox)->inbox, DECIDED_BY_NONE);
     if (inbox_descriptor(&(*inbox)->inbox) < 0) {
         free(*inbox);
         *inbox = NULL;
-        return fail(TIDEPOOL_MEMORY, "no descriptor could be opened");
+        return api_fail(TIDEPOOL_MEMORY, "no descriptor could be opened");
     }
     return TIDEPOOL_OK;
 }
@@ -33,14 +33,14 @@ int tidepool_inbox_fd(tidepool_inbox *inbox)
 tidepool_status tidepool_inbox_add(tidepool_inbox *inbox, tidepool_task *task)
 {
     if (!inbox || !task) {
-        return invalid("inbox or task is NULL");
+        return api_invalid("inbox or task is NULL");
     }
     if (!inbox_may_add(&inbox->inbox, task_of(task))) {
-        return refused(REFUSED_INHERITED);
+        return api_refused(REFUSED_INHERITED);
     }
     return inbox_add(&inbox->inbox, task_of(task)->pool, task_of(task), 0)
                ? TIDEPOOL_OK
-               : refused(REFUSED_NO_MEMORY);
+               : api_refused(REFUSED_NO_MEMORY);
 }
 
 tidepool_task *tidepool_inbox_take(tidepool_inbox *inbox)

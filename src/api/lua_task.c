@@ -1,8 +1,8 @@
 /* Lua tasks submitted from C. Their input starts with the source, or the module and function. */
 #include "api/api.h"
 
-#include "state/guard.h"
-#include "state/job.h"
+#include "backend/job.h"
+#include "guard/guard.h"
 #include "value/error.h"
 #include "value/format.h"
 #include "value/paths.h"
@@ -101,11 +101,11 @@ static int call(lua_State *L)
     lua_pop(L, 1);
     parcel_unpack(L, &own->job.input, in_sandbox());
     if (own->is_source) {
-        compile_source(L, task_name(&own->job.task));
+        compile_source(L, label_of(task_name(&own->job.task)).text);
     } else {
         find_function(L);
     }
-    lua_call(L, lua_gettop(L) - 1, LUA_MULTRET);
+    job_call(L, lua_gettop(L) - 1, LUA_MULTRET);
     keep_values(L, own);
     return job_keep_results(L, &own->job);
 }
@@ -130,8 +130,8 @@ static void destroy(struct task *task)
     free(own);
 }
 
-static const struct task_kind kind = {run,       guard_interrupt, settled,
-                                      job_label, job_report,      destroy};
+static const struct task_kind kind = {run,        guard_interrupt, settled, job_label,
+                                      job_report, destroy,         true};
 
 struct job *job_of_handle(tidepool_task *task)
 {
@@ -181,13 +181,13 @@ static tidepool_status fill_in(struct lua_task *own, const char *first, const ch
     for (size_t i = 0; i < count; i++) {
         if (!put_value(&out, &arguments[i])) {
             buffer_free(&out);
-            return invalid("an argument has a type that cannot be passed, or a NULL string");
+            return api_invalid("an argument has a type that cannot be passed, or a NULL string");
         }
     }
     own->is_source = !function;
     own->job.origin = blob_create(function ? function : "source", "", 0);
     bool sealed = parcel_seal(&own->job.input, &out, (int)count + (function ? 2 : 1), 0);
-    return sealed && own->job.origin ? TIDEPOOL_OK : refused(REFUSED_NO_MEMORY);
+    return sealed && own->job.origin ? TIDEPOOL_OK : api_refused(REFUSED_NO_MEMORY);
 }
 
 static tidepool_status submit_lua(tidepool_pool *pool, const char *first, const char *function,
@@ -198,14 +198,14 @@ static tidepool_status submit_lua(tidepool_pool *pool, const char *first, const 
         *task = NULL;
     }
     if (!pool || !first || (!arguments && count > 0)) {
-        return invalid("pool, the source, a name or the arguments are NULL");
+        return api_invalid("pool, the source, a name or the arguments are NULL");
     }
     if (count > MAX_ARGUMENTS) {
-        return invalid("more than 100,000 arguments");
+        return api_invalid("more than 100,000 arguments");
     }
     struct lua_task *own = calloc(1, sizeof *own);
     if (!own) {
-        return refused(REFUSED_NO_MEMORY);
+        return api_refused(REFUSED_NO_MEMORY);
     }
     task_init(&own->job.task, &kind);
     tidepool_status status = fill_in(own, first, function, arguments, count);

@@ -25,28 +25,52 @@ static bool copy_in(void *to, size_t to_size, const void *from, size_t from_size
     return true;
 }
 
+/* For each rule of exec/options.h: what a value in a public struct must be, and its conversions. */
+// clang-format off
+#define CHECK_COUNT(name, value) REQUIRE((value) != UNLIMITED, #name " must be finite")
+#define CHECK_LIMIT(name, value)
+#define CHECK_POSITIVE_LIMIT(name, value) REQUIRE((value) > 0, #name " must be 1 or more")
+#define CHECK_SPAN(name, value) REQUIRE((value) >= 0, #name " must be 0 or more")
+#define CHECK_POSITIVE_SPAN(name, value) REQUIRE((value) > 0, #name " must be more than 0")
+#define CHECK_INTEGER(name, value)
+#define CHECK_REPEATS CHECK_SPAN
+#define CHECK_GROWTH(name, value) REQUIRE((unsigned)(value) <= TIDEPOOL_QUEUE_FIRST, #name " is not a tidepool_growth")
+#define CHECK_ON_FULL(name, value) REQUIRE((unsigned)(value) <= TIDEPOOL_DROP_NEW, #name " is not a tidepool_on_full")
+#define REQUIRE(condition, problem) if (!(condition)) { return problem; }
+
+/* Times are the only doubles of the public structs. */
+#define CHECK(name, rule, initial) CHECK_##rule(name, from->name)
+#define READ(name, rule, initial) to->name = (TYPE_OF_##rule)_Generic(from->name, \
+    double: span_from_seconds((double)from->name), default: from->name);
+#define WRITE(name, rule, initial) to->name = _Generic(to->name, \
+    double: span_to_seconds((int64_t)from->name), default: (__typeof__(to->name))from->name);
+#define COPY(name, rule, initial) to->name = from->name;
+// clang-format on
+
+static void write_limits(tidepool_options *to, const struct limits *from)
+{
+    LIMIT_OPTIONS(WRITE)
+}
+
+static void write_defaults(tidepool_options *to, const struct task_settings *from)
+{
+    TASK_OPTIONS(WRITE)
+}
+
 static tidepool_options describe(const struct pool_settings *settings, size_t size)
 {
-    const struct limits *limits = &settings->limits;
-    const struct task_settings *defaults = &settings->defaults;
-    return (tidepool_options){.size = size,
-                              .min_workers = limits->min_workers,
-                              .max_workers = limits->max_workers,
-                              .queue_limit = limits->queue_limit,
-                              .keep_alive = span_to_seconds(limits->keep_alive),
-                              .growth = (tidepool_growth)limits->growth,
-                              .on_full = (tidepool_on_full)limits->on_full,
-                              .timeout = span_to_seconds(defaults->timeout),
-                              .memory_limit = defaults->memory_limit,
-                              .priority = defaults->priority,
-                              .retries = defaults->retries,
-                              .retry_delay = span_to_seconds(defaults->retry_delay)};
+    tidepool_options options;
+    memset(&options, 0, sizeof options);
+    options.size = size;
+    write_limits(&options, &settings->limits);
+    write_defaults(&options, &settings->defaults);
+    return options;
 }
 
 tidepool_status tidepool_options_init(tidepool_options *options, size_t size)
 {
     if (!options || size < FIRST_OPTIONS_SIZE) {
-        return invalid("options is NULL, or size is not its sizeof");
+        return api_invalid("options is NULL, or size is not its sizeof");
     }
     struct pool_settings settings = pool_default_settings();
     tidepool_options defaults = describe(&settings, size);
@@ -57,50 +81,42 @@ tidepool_status tidepool_options_init(tidepool_options *options, size_t size)
 tidepool_status tidepool_get_options(tidepool_pool *pool, tidepool_options *options, size_t size)
 {
     if (!pool || !options || size < FIRST_OPTIONS_SIZE) {
-        return invalid("pool or options is NULL, or size is not its sizeof");
+        return api_invalid("pool or options is NULL, or size is not its sizeof");
     }
     if (pool_inherited(pool->pool)) {
-        return refused(REFUSED_INHERITED);
+        return api_refused(REFUSED_INHERITED);
     }
-    const struct recipe *recipe = recipe_of(pool->pool);
-    const struct pool_environment *environment = pool_environment(pool->pool);
+    const struct state_config *config = state_config_of(pool->pool);
+    const struct pool_environment *environment = &pool_config(pool->pool)->environment;
     struct pool_settings settings = pool_settings(pool->pool);
     tidepool_options current = describe(&settings, size);
-    current.name = pool_name(pool->pool);
-    current.sandbox = recipe->sandbox;
-    current.reuse_state = recipe->reuse_state;
+    current.name = pool_config(pool->pool)->name;
+    current.sandbox = config->sandbox;
+    current.reuse_state = config->reuse_state;
     current.interrupt_signal = environment->interrupt_signal;
     current.stack_size = environment->stack_size;
-    current.setup = recipe->setup.function;
-    current.setup_data = recipe->setup.data;
+    current.setup = config->host.setup.function;
+    current.setup_data = config->host.setup.data;
     current.warn = environment->warn;
     current.warn_data = environment->warn_data;
     copy_out(options, size, &current, sizeof current);
     return TIDEPOOL_OK;
 }
 
-static const char *read_task_settings(const tidepool_task_options *given,
-                                      struct task_settings *settings)
+/* These two return what is wrong, or NULL. */
+static const char *read_task_settings(const tidepool_task_options *from, struct task_settings *to)
 {
-    if (!(given->timeout > 0)) {
-        return "timeout must be more than 0";
-    }
-    if (given->memory_limit == 0) {
-        return "memory_limit must be more than 0";
-    }
-    if (given->retries < 0) {
-        return "retries must be 0 or more";
-    }
-    if (!(given->retry_delay >= 0)) {
-        return "retry_delay must be 0 or more";
-    }
-    *settings = (struct task_settings){.given = ~0U,
-                                       .timeout = span_from_seconds(given->timeout),
-                                       .memory_limit = given->memory_limit,
-                                       .priority = given->priority,
-                                       .retries = given->retries,
-                                       .retry_delay = span_from_seconds(given->retry_delay)};
+    TASK_OPTIONS(CHECK)
+    TASK_OPTIONS(READ)
+    to->given = ~0U;
     return NULL;
+}
+
+static const char *read_limits(const tidepool_options *from, struct limits *to)
+{
+    LIMIT_OPTIONS(CHECK)
+    LIMIT_OPTIONS(READ)
+    return to->min_workers > to->max_workers ? "min_workers must not be above max_workers" : NULL;
 }
 
 static bool can_interrupt(int signal_number)
@@ -117,21 +133,6 @@ static bool can_interrupt(int signal_number)
 
 static const char *find_problem(const tidepool_options *given)
 {
-    if (given->max_workers == 0) {
-        return "max_workers must be 1 or more";
-    }
-    if (given->min_workers > given->max_workers || given->min_workers == UNLIMITED) {
-        return "min_workers must be finite, and not above max_workers";
-    }
-    if (!(given->keep_alive >= 0)) {
-        return "keep_alive must be 0 or more";
-    }
-    if ((unsigned)given->growth > TIDEPOOL_QUEUE_FIRST) {
-        return "growth is not a tidepool_growth";
-    }
-    if ((unsigned)given->on_full > TIDEPOOL_DROP_NEW) {
-        return "on_full is not a tidepool_on_full";
-    }
     if (given->interrupt_signal != 0 && !can_interrupt(given->interrupt_signal)) {
         return "interrupt_signal is not a signal that tidepool can use";
     }
@@ -141,35 +142,32 @@ static const char *find_problem(const tidepool_options *given)
     return NULL;
 }
 
-static tidepool_task_options task_defaults(const tidepool_options *options, size_t size)
+static void copy_defaults(tidepool_task_options *to, const tidepool_options *from)
 {
-    return (tidepool_task_options){.size = size,
-                                   .timeout = options->timeout,
-                                   .memory_limit = options->memory_limit,
-                                   .priority = options->priority,
-                                   .retries = options->retries,
-                                   .retry_delay = options->retry_delay};
+    TASK_OPTIONS(COPY)
 }
 
-tidepool_status read_options(const tidepool_options *given, struct pool_options *options)
+tidepool_status read_options(const tidepool_options *given, struct pool_options *options,
+                             bool is_new)
 {
     tidepool_options own;
     tidepool_options_init(&own, sizeof own);
+    size_t default_cap = own.max_workers;
     if (given &&
         (given->size < FIRST_OPTIONS_SIZE || !copy_in(&own, sizeof own, given, given->size))) {
-        return invalid("options is not from tidepool_options_init, or needs a later version");
+        return api_invalid("options is not from tidepool_options_init, or needs a later version");
     }
-    tidepool_task_options defaults = task_defaults(&own, sizeof defaults);
+    /* A program must not work or fail by the number of processors. */
+    if (is_new && own.max_workers == default_cap && own.min_workers > default_cap) {
+        own.max_workers = own.min_workers;
+    }
+    tidepool_task_options defaults;
+    copy_defaults(&defaults, &own);
     const char *problem = find_problem(&own);
-    if (problem || (problem = read_task_settings(&defaults, &options->settings.defaults))) {
-        return invalid(problem);
+    if (problem || (problem = read_limits(&own, &options->settings.limits)) ||
+        (problem = read_task_settings(&defaults, &options->settings.defaults))) {
+        return api_invalid(problem);
     }
-    options->settings.limits = (struct limits){.min_workers = own.min_workers,
-                                               .max_workers = own.max_workers,
-                                               .queue_limit = own.queue_limit,
-                                               .keep_alive = span_from_seconds(own.keep_alive),
-                                               .growth = (enum growth)own.growth,
-                                               .on_full = (enum on_full)own.on_full};
     options->settings.version = 0;
     options->environment =
         (struct pool_environment){own.interrupt_signal, own.stack_size, own.warn, own.warn_data};
@@ -184,12 +182,13 @@ tidepool_status tidepool_task_options_init(tidepool_pool *pool, tidepool_task_op
                                            size_t size)
 {
     if (!options || size < FIRST_TASK_OPTIONS_SIZE) {
-        return invalid("options is NULL, or size is not its sizeof");
+        return api_invalid("options is NULL, or size is not its sizeof");
     }
     tidepool_options current;
     tidepool_status status = tidepool_get_options(pool, &current, sizeof current);
     if (status == TIDEPOOL_OK) {
-        tidepool_task_options defaults = task_defaults(&current, size);
+        tidepool_task_options defaults = {.size = size};
+        copy_defaults(&defaults, &current);
         copy_out(options, size, &defaults, sizeof defaults);
     }
     return status;
@@ -200,10 +199,11 @@ tidepool_status read_task_options(const tidepool_task_options *given, struct tas
 {
     tidepool_task_options own = {0};
     if (given->size < FIRST_TASK_OPTIONS_SIZE || !copy_in(&own, sizeof own, given, given->size)) {
-        return invalid("options is not from tidepool_task_options_init, or needs a later version");
+        return api_invalid(
+            "options is not from tidepool_task_options_init, or needs a later version");
     }
     if (!(own.delay >= 0)) {
-        return invalid("delay must be 0 or more");
+        return api_invalid("delay must be 0 or more");
     }
     *request = (struct task_request){.name = own.name,
                                      .calls_back = own.done != NULL,
@@ -212,5 +212,5 @@ tidepool_status read_task_options(const tidepool_task_options *given, struct tas
     const char *problem = read_task_settings(&own, &request->settings);
     task->done = own.done;
     task->data = own.data;
-    return problem ? invalid(problem) : TIDEPOOL_OK;
+    return problem ? api_invalid(problem) : TIDEPOOL_OK;
 }

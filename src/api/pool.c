@@ -5,23 +5,25 @@
 static tidepool_status check_pool(const tidepool_pool *pool)
 {
     if (!pool) {
-        return invalid("pool is NULL");
+        return api_invalid("pool is NULL");
     }
-    return pool_inherited(pool->pool) ? refused(REFUSED_INHERITED) : TIDEPOOL_OK;
+    return pool_inherited(pool->pool) ? api_refused(REFUSED_INHERITED) : TIDEPOOL_OK;
 }
 
-static struct pool *create_in(struct domain *domain, const struct pool_options *options)
+static struct pool *create_in(struct pool_group *group, const struct pool_options *options)
 {
-    struct recipe *recipe = recipe_create(luaopen_tidepool, options->setup);
-    if (!recipe) {
+    struct thread_backend *backend =
+        thread_backend_create(&(struct host_config){luaopen_tidepool, options->setup});
+    if (!backend) {
         return NULL;
     }
-    recipe->sandbox = options->sandbox;
-    recipe->reuse_state = options->reuse_state;
-    *domain_environment(domain) = options->environment;
-    struct pool *pool = pool_create(domain, options->name, &options->settings, &recipe->keeper);
+    backend->config.sandbox = options->sandbox;
+    backend->config.reuse_state = options->reuse_state;
+    *group_environment(group) = options->environment;
+    struct pool *pool =
+        group_create_pool(group, options->name, &options->settings, &backend->hooks);
     if (!pool) {
-        recipe_destroy(recipe);
+        thread_backend_destroy(backend);
     }
     return pool;
 }
@@ -29,23 +31,23 @@ static struct pool *create_in(struct domain *domain, const struct pool_options *
 tidepool_status tidepool_create(tidepool_pool **pool, const tidepool_options *options)
 {
     if (!pool) {
-        return invalid("pool is NULL");
+        return api_invalid("pool is NULL");
     }
     *pool = NULL;
     struct pool_options read;
-    tidepool_status status = read_options(options, &read);
+    tidepool_status status = read_options(options, &read, true);
     if (status != TIDEPOOL_OK) {
         return status;
     }
     tidepool_pool *handle = malloc(sizeof *handle);
-    struct domain *domain = handle ? domain_create() : NULL;
-    struct pool *created = domain ? create_in(domain, &read) : NULL;
+    struct pool_group *group = handle ? group_create() : NULL;
+    struct pool *created = group ? create_in(group, &read) : NULL;
     if (!created) {
-        if (domain) {
-            domain_dissolve(domain);
+        if (group) {
+            group_dissolve(group);
         }
         free(handle);
-        return refused(REFUSED_NO_MEMORY);
+        return api_refused(REFUSED_NO_MEMORY);
     }
     *handle = (tidepool_pool){created, true};
     *pool = handle;
@@ -55,12 +57,12 @@ tidepool_status tidepool_create(tidepool_pool **pool, const tidepool_options *op
 tidepool_status tidepool_configure(tidepool_pool *pool, const tidepool_options *options)
 {
     struct pool_options read;
-    tidepool_status status = options ? check_pool(pool) : invalid("options is NULL");
-    if (status != TIDEPOOL_OK || (status = read_options(options, &read)) != TIDEPOOL_OK) {
+    tidepool_status status = options ? check_pool(pool) : api_invalid("options is NULL");
+    if (status != TIDEPOOL_OK || (status = read_options(options, &read, false)) != TIDEPOOL_OK) {
         return status;
     }
-    if (read.sandbox && !recipe_of(pool->pool)->sandbox) {
-        return invalid("sandbox is fixed when a pool is created");
+    if (read.sandbox && !state_config_of(pool->pool)->sandbox) {
+        return api_invalid("sandbox is fixed when a pool is created");
     }
     do {
         read.settings.version = pool_settings(pool->pool).version;
@@ -76,7 +78,7 @@ static tidepool_latency in_seconds(struct latency latency)
 
 tidepool_status tidepool_get_stats(tidepool_pool *pool, tidepool_stats *stats, size_t size)
 {
-    tidepool_status status = stats ? check_pool(pool) : invalid("stats is NULL");
+    tidepool_status status = stats ? check_pool(pool) : api_invalid("stats is NULL");
     if (status == TIDEPOOL_OK) {
         struct pool_stats now;
         pool_stats(pool->pool, &now);
@@ -94,7 +96,7 @@ tidepool_status tidepool_get_stats(tidepool_pool *pool, tidepool_stats *stats, s
 static tidepool_status check_may_wait(const tidepool_pool *pool)
 {
     if (pool_is_current(pool->pool) || is_in_callback()) {
-        return invalid("a pool cannot be waited for by its own task, or from a callback");
+        return api_invalid("a pool cannot be waited for by its own task, or from a callback");
     }
     return TIDEPOOL_OK;
 }
@@ -143,15 +145,15 @@ tidepool_status tidepool_destroy(tidepool_pool *pool)
     if (check_may_wait(pool) != TIDEPOOL_OK) {
         return TIDEPOOL_INVALID;
     }
-    struct domain *domain = pool_domain(pool->pool);
+    struct pool_group *group = pool_config(pool->pool)->group;
     tidepool_shutdown(pool, false);
-    if (pool->owns_domain) {
-        domain_finish(domain);
-        domain_dissolve(domain);
+    if (pool->owns_group) {
+        group_finish(group, false);
+        group_dissolve(group);
     } else {
         pool_close_fully(pool->pool);
     }
-    sheaves_close(&pool->sheaves);
+    task_blocks_close(&pool->blocks);
     pool_disown(pool->pool);
     free(pool);
     return TIDEPOOL_OK;

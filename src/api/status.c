@@ -29,30 +29,30 @@ const char *tidepool_detail(void)
     return last_detail ? last_detail : "";
 }
 
-tidepool_status fail(tidepool_status status, const char *detail)
+tidepool_status api_fail(tidepool_status status, const char *detail)
 {
     last_detail = detail;
     return status;
 }
 
-tidepool_status invalid(const char *detail)
+tidepool_status api_invalid(const char *detail)
 {
-    return fail(TIDEPOOL_INVALID, detail);
+    return api_fail(TIDEPOOL_INVALID, detail);
 }
 
-tidepool_status refused(enum admission admission)
+tidepool_status api_refused(enum admission admission)
 {
     if (admission == ADMISSION_STOPPED) {
-        return fail(TIDEPOOL_CANCELLED, "the submitting task was stopped");
+        return api_fail(TIDEPOOL_CANCELLED, "the submitting task was stopped");
     }
-    return fail(admission == REFUSED_NO_MEMORY ? TIDEPOOL_MEMORY : TIDEPOOL_REJECTED,
-                admission_reason(admission));
+    return api_fail(admission == REFUSED_NO_MEMORY ? TIDEPOOL_MEMORY : TIDEPOOL_REJECTED,
+                    admission_reason(admission));
 }
 
 tidepool_status status_of_wait(enum wait_result result)
 {
     if (result == WAIT_INHERITED) {
-        return refused(REFUSED_INHERITED);
+        return api_refused(REFUSED_INHERITED);
     }
     return result == WAIT_DONE ? TIDEPOOL_OK : TIDEPOOL_PENDING;
 }
@@ -60,7 +60,7 @@ tidepool_status status_of_wait(enum wait_result result)
 tidepool_status read_deadline(double timeout, int64_t *deadline)
 {
     if (!(timeout >= 0)) {
-        return invalid("timeout must be 0 or more");
+        return api_invalid("timeout must be 0 or more");
     }
     *deadline = deadline_after(span_from_seconds(timeout));
     return TIDEPOOL_OK;

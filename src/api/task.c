@@ -1,7 +1,7 @@
 /* Tasks of any kind, and those that are plain C functions. */
 #include "api/api.h"
 
-#include "state/job.h"
+#include "backend/job.h"
 
 #include <stdlib.h>
 
@@ -10,7 +10,8 @@ struct c_task {
     struct task task;
     int (*function)(void *);
     void *argument;
-    struct sheaf *sheaf; /* NULL if it has an allocation of its own */
+    int returned;
+    struct task_block *block; /* NULL if it has an allocation of its own */
 };
 
 _Static_assert(offsetof(struct c_task, task) == sizeof(tidepool_task), "see task_of");
@@ -46,7 +47,7 @@ tidepool_status submit_task(tidepool_pool *pool, tidepool_task *task,
     }
     if (admission != ADMITTED) {
         task_release(task_of(task));
-        return status == TIDEPOOL_OK ? refused(admission) : status;
+        return status == TIDEPOOL_OK ? api_refused(admission) : status;
     }
     if (handle) {
         *handle = task;
@@ -57,15 +58,29 @@ tidepool_status submit_task(tidepool_pool *pool, tidepool_task *task,
 static enum outcome run_function(struct task *task, void **local)
 {
     (void)local;
-    const struct c_task *own = CONTAINER_OF(task, struct c_task, task);
-    return own->function(own->argument) == 0 ? OUTCOME_OK : OUTCOME_ERROR;
+    struct c_task *own = CONTAINER_OF(task, struct c_task, task);
+    own->returned = own->function(own->argument);
+    return own->returned == 0 ? OUTCOME_OK : OUTCOME_ERROR;
+}
+
+static const char *name_of_function(const struct task *task)
+{
+    (void)task;
+    return "C function";
+}
+
+static void report_function(const struct task *task, struct buffer *text)
+{
+    if (task->outcome == OUTCOME_ERROR && task->cause == CAUSE_NONE) {
+        buffer_format(text, ": it returned %d", CONTAINER_OF(task, struct c_task, task)->returned);
+    }
 }
 
 static void destroy(struct task *task)
 {
     struct c_task *own = CONTAINER_OF(task, struct c_task, task);
-    if (own->sheaf) {
-        sheaf_give_back(own->sheaf);
+    if (own->block) {
+        task_block_give_back(own->block);
         return;
     }
     free(atomic_load_explicit(&own->handle.message, memory_order_relaxed));
@@ -75,25 +90,28 @@ static void destroy(struct task *task)
 tidepool_status tidepool_submit(tidepool_pool *pool, int (*function)(void *), void *argument,
                                 const tidepool_task_options *options, tidepool_task **task)
 {
-    static const struct task_kind kind = {
-        .run = run_function, .settled = call_done, .destroy = destroy};
+    static const struct task_kind kind = {.run = run_function,
+                                          .settled = call_done,
+                                          .default_name = name_of_function,
+                                          .report = report_function,
+                                          .destroy = destroy};
     if (task) {
         *task = NULL;
     }
     if (!pool || !function) {
-        return invalid("pool or function is NULL");
+        return api_invalid("pool or function is NULL");
     }
     if (pool_inherited(pool->pool)) {
-        return refused(REFUSED_INHERITED);
+        return api_refused(REFUSED_INHERITED);
     }
-    struct sheaf *sheaf = NULL;
-    struct c_task *own =
-        task || options ? malloc(sizeof *own) : sheaves_take(&pool->sheaves, sizeof *own, &sheaf);
+    struct task_block *block = NULL;
+    struct c_task *own = task || options ? malloc(sizeof *own)
+                                         : task_blocks_take(&pool->blocks, sizeof *own, &block);
     if (!own) {
-        return refused(REFUSED_NO_MEMORY);
+        return api_refused(REFUSED_NO_MEMORY);
     }
     own->handle = (tidepool_task){0};
-    own->sheaf = sheaf;
+    own->block = block;
     own->function = function;
     own->argument = argument;
     task_init(&own->task, &kind);
@@ -103,7 +121,7 @@ tidepool_status tidepool_submit(tidepool_pool *pool, int (*function)(void *), vo
 tidepool_status tidepool_wait(tidepool_task *task, double timeout)
 {
     int64_t deadline;
-    tidepool_status status = task ? read_deadline(timeout, &deadline) : invalid("task is NULL");
+    tidepool_status status = task ? read_deadline(timeout, &deadline) : api_invalid("task is NULL");
     if (!task || status != TIDEPOOL_OK) {
         return status;
     }
@@ -124,7 +142,7 @@ bool tidepool_cancel(tidepool_task *task)
 
 bool tidepool_stopping(void)
 {
-    const struct task *task = thread_task();
+    const struct task *task = current_task();
     return task && task_stop_reason(task) != OUTCOME_OK;
 }
 
@@ -151,6 +169,7 @@ const char *tidepool_message(tidepool_task *task)
     char storage[256];
     struct buffer text = BUFFER_OVER(storage);
     task_explain(task_of(task), task_of(task)->outcome, &text);
+    task_of(task)->kind->report(task_of(task), &text);
     char *message = strdup(buffer_text(&text));
     char *earlier = NULL;
     buffer_free(&text);

@@ -1,5 +1,7 @@
 #include "base/blob.h"
 
+#include "base/external.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,6 +12,7 @@ struct blob *blob_create(const char *label, const void *bytes, size_t size)
     if (!blob) {
         return NULL;
     }
+    external_add((ptrdiff_t)size);
     atomic_init(&blob->references, 1);
     blob->size = size;
     memcpy(blob->bytes, bytes, size);
@@ -29,6 +32,7 @@ struct blob *blob_retain(struct blob *blob)
 void blob_release(struct blob *blob)
 {
     if (blob && refcount_drop(&blob->references)) {
+        external_add(-(ptrdiff_t)blob->size);
         free(blob);
     }
 }

@@ -9,11 +9,16 @@
 #define MILLISECOND INT64_C(1000000)
 #define SECOND INT64_C(1000000000)
 
+static inline int64_t clock_read(clockid_t clock)
+{
+    struct timespec now = {0};
+    clock_gettime(clock, &now);
+    return now.tv_sec * SECOND + now.tv_nsec;
+}
+
 static inline int64_t clock_now(void)
 {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * SECOND + now.tv_nsec;
+    return clock_read(CLOCK_MONOTONIC);
 }
 
 static inline int64_t time_add(int64_t time, int64_t span)
@@ -24,6 +29,11 @@ static inline int64_t time_add(int64_t time, int64_t span)
 static inline int64_t time_min(int64_t one, int64_t other)
 {
     return one < other ? one : other;
+}
+
+static inline int64_t time_max(int64_t one, int64_t other)
+{
+    return one > other ? one : other;
 }
 
 static inline int64_t deadline_after(int64_t span)

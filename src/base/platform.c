@@ -114,15 +114,43 @@ size_t platform_cpus(void)
     return quota < cores ? quota : cores;
 }
 
-uintptr_t platform_stack_floor(void)
+struct stack_range platform_stack(void)
 {
     pthread_attr_t attributes;
     void *floor = NULL;
+    size_t size = 0;
     if (pthread_getattr_np(pthread_self(), &attributes) == 0) {
-        pthread_attr_getstack(&attributes, &floor, &(size_t){0});
+        pthread_attr_getstack(&attributes, &floor, &size);
         pthread_attr_destroy(&attributes);
     }
-    return (uintptr_t)floor;
+    return (struct stack_range){(uintptr_t)floor, size};
+}
+
+long platform_thread_number(void)
+{
+    return syscall(SYS_gettid);
+}
+
+bool platform_thread_is_runnable(long number)
+{
+    char text[64]; /* "number (name) state ..." */
+    snprintf(text, sizeof text, "/proc/self/task/%ld/stat", number);
+    int file = open(text, O_RDONLY | O_CLOEXEC);
+    if (file < 0) {
+        return false;
+    }
+    ssize_t size = read(file, text, sizeof text - 1);
+    close(file);
+    text[size > 0 ? size : 0] = '\0';
+    const char *name_end = strrchr(text, ')');
+    return name_end && strncmp(name_end, ") R", 3) == 0;
+}
+
+long platform_thread_sleeps(void)
+{
+    struct rusage usage = {0};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nvcsw;
 }
 
 void platform_name_thread(const char *name)
@@ -200,9 +228,24 @@ void platform_trim_heap(void)
     malloc_trim(0);
 }
 
+static int above_standard_streams(int descriptor)
+{
+    if (descriptor < 0 || descriptor > STDERR_FILENO) {
+        return descriptor;
+    }
+    int moved = fcntl(descriptor, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close(descriptor);
+    return moved;
+}
+
+int platform_open(const char *path, int flags)
+{
+    return above_standard_streams(open(path, flags | O_CLOEXEC, 0666));
+}
+
 int platform_flag_open(void)
 {
-    return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
+    return above_standard_streams(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
 }
 
 void platform_flag_raise(int flag)
@@ -218,5 +261,41 @@ void platform_flag_lower(int flag)
 
 bool platform_pipe(int ends[2])
 {
-    return pipe2(ends, O_CLOEXEC) == 0;
+    if (pipe2(ends, O_CLOEXEC) != 0) {
+        return false;
+    }
+    ends[0] = above_standard_streams(ends[0]);
+    ends[1] = above_standard_streams(ends[1]);
+    if (ends[0] < 0 || ends[1] < 0) {
+        close(ends[ends[0] < 0]);
+        errno = EMFILE;
+        return false;
+    }
+    return true;
 }
+
+// NOLINTBEGIN(bugprone-reserved-identifier): glibc exports these, and declares them nowhere
+void _IO_list_lock(void);
+void _IO_list_unlock(void);
+FILE *_IO_iter_begin(void);
+FILE *_IO_iter_next(FILE *stream);
+// NOLINTEND(bugprone-reserved-identifier)
+
+void platform_each_idle_stream(void (*visit)(FILE *stream))
+{
+    _IO_list_lock();
+    for (FILE *stream = _IO_iter_begin(); stream; stream = _IO_iter_next(stream)) {
+        if (ftrylockfile(stream) == 0) {
+            visit(stream);
+            funlockfile(stream);
+        }
+    }
+    _IO_list_unlock();
+}
+
+int platform_spawn_close_from(posix_spawn_file_actions_t *actions, int first)
+{
+    return posix_spawn_file_actions_addclosefrom_np(actions, first);
+}
+
+const short platform_spawn_in_new_session = POSIX_SPAWN_SETSID;

@@ -1,10 +1,12 @@
 /* Every call that POSIX lacks. A port rewrites platform.c and nothing else. */
 #pragma once
 
+#include <spawn.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 
 /* Read by a signal handler, so it must not be allocated on first use. */
 #define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
@@ -36,8 +38,20 @@ size_t platform_cpus(void);
  * /sys/fs/cgroup. */
 size_t platform_cpu_quota(const char *membership, const char *mount);
 
-/* The lowest address of this thread's stack, or 0 when out of memory. */
-uintptr_t platform_stack_floor(void);
+/* This thread's stack. Zeros when out of memory. */
+struct stack_range {
+    uintptr_t floor;
+    size_t size;
+};
+struct stack_range platform_stack(void);
+
+/* The system's number for this thread, and whether such a thread is running or waits only for a
+ * processor. */
+long platform_thread_number(void);
+bool platform_thread_is_runnable(long number);
+
+/* How often this thread has gone to sleep. Safe in a signal handler. */
+long platform_thread_sleeps(void);
 
 void platform_name_thread(const char *name);
 uint64_t platform_entropy(void);
@@ -54,6 +68,11 @@ bool platform_make_room(size_t size);
 /* Asks malloc to give free memory back to the system. */
 void platform_trim_heap(void);
 
+/* The next three never give 0, 1 or 2, which a closed standard stream would otherwise lend them. */
+
+/* As open with O_CLOEXEC. */
+int platform_open(const char *path, int flags);
+
 /* A descriptor that is readable between raise and lower. -1 on failure. */
 int platform_flag_open(void);
 void platform_flag_raise(int flag);
@@ -61,3 +80,12 @@ void platform_flag_lower(int flag);
 
 /* A pipe whose ends no child process inherits, however another thread times its fork. */
 bool platform_pipe(int ends[2]);
+
+/* Visits each open FILE that no other thread is using. fflush(NULL) would wait for those. */
+void platform_each_idle_stream(void (*visit)(FILE *stream));
+
+/* Makes a child close every descriptor from `first` up. Returns 0 or an errno value. */
+int platform_spawn_close_from(posix_spawn_file_actions_t *actions, int first);
+
+/* The flag of posix_spawn that gives a child a session of its own. */
+extern const short platform_spawn_in_new_session;

@@ -5,12 +5,15 @@
 
 /* Nothing else is locked while one of these is held. */
 enum process_lock {
-    LOCK_FAMILY,
+    LOCK_SUBTASKS,
     LOCK_UNREAD,
     LOCK_TRACE,
     LOCK_BYTECODE,
     LOCK_SIGNALS,
-    LOCK_REAPER,
+    LOCK_EXITED_THREAD,
+    LOCK_CONSOLE,
+    LOCK_COMMANDS,
+    LOCK_LEFT_BEHIND,
     PROCESS_LOCK_COUNT
 };
 

@@ -1,67 +1,71 @@
-/* What Lua sees. Shared by the files of src/bind, and by the host and the C API above them. */
+/* What Lua sees. Shared by the files of src/bind, and by the command and the C API above them. Each
+ * file uses only those before it here, but for pool.c and built_in.c, which use each other. */
 #pragma once
 
-#include "pool/domain.h"
-#include "state/job.h"
-#include "state/recipe.h"
+#include "backend/job.h"
+#include "backend/threads.h"
 
 struct message;
 
-extern const struct handle_type pool_type, future_type;
-
-/* anchor.c: what ties a host state's pools to it. Its finalizer finishes their work. */
-struct anchor {
-    struct domain *domain;
-    struct setup setup;
-    void (*finished)(struct domain *domain); /* may be NULL */
+/* host_context.c: what ties a host state's pools to it. Its finalizer finishes their work. */
+struct host_context {
+    struct pool_group *group;
+    struct host_config config;
+    bool hides_long_wait;                       /* for the tasks that are left when it closes */
+    void (*finished)(struct pool_group *group); /* may be NULL */
 };
 bool is_task_state(lua_State *L);
-struct anchor *anchor_ensure(lua_State *L); /* NULL in a task's state, which has none */
+struct host_context *host_context_get(lua_State *L); /* NULL in a task's state, which has none */
 
 /* Where a pool made in L belongs: to L if that is a host state, else with the current task's. */
-struct domain *anchor_domain(lua_State *L, struct setup *setup);
+struct pool_group *group_for_state(lua_State *L, struct host_config *config);
 
-/* module.c */
-int module_now(lua_State *L);
+/* See stdlib/left_behind.h. For a submit to `pool`, or for a look at a result. */
+void warn_of_left_behind(lua_State *L, struct pool *pool, bool is_submit);
 
 /* checks.c */
+extern const char pool_type_name[], future_type_name[];
 
 /* Raises a plain error at the script's own line. Formats as lua_pushfstring does. */
-_Noreturn void complain(lua_State *L, const char *format, ...);
+_Noreturn void raise_at_caller(lua_State *L, const char *format, ...);
+void push_caller_position(lua_State *L);
 int64_t check_span(lua_State *L, int index, const char *what);
 int64_t check_deadline(lua_State *L, int index); /* from an optional timeout */
 void check_task_function(lua_State *L, int index);
 void check_not_sandboxed(lua_State *L, const char *what);
+struct pool *check_pool(lua_State *L, int index);
+void push_refusal(lua_State *L, struct pool *pool, enum admission admission);
 _Noreturn void raise_inherited(lua_State *L);
 
 /* Ends a round of `do result = wait(...) while (wait_goes_on(L, result, NULL))`. Raises if the task
  * was stopped, or if a hook that a signal set does; `owned` is then destroyed first. */
 bool wait_goes_on(lua_State *L, enum wait_result result, struct message *owned);
 
-/* scripted.c: calls `function` of a module in lua/tidepool with the whole stack. */
-int call_scripted(lua_State *L, const char *module, const char *function);
-#define SCRIPTED(module, function)                                                                 \
-    static int scripted_##function(lua_State *L)                                                   \
-    {                                                                                              \
-        return call_scripted(L, #module, #function);                                               \
-    }
-
-/* pool.c */
-struct pool *check_pool(lua_State *L, int index);
-
-/* settings.c */
-int core_create(lua_State *L);
+/* options.c. The table of checked options is at `index`. */
+void read_settings(lua_State *L, int index, struct pool_settings *settings, bool is_new);
+bool read_flag(lua_State *L, int index, const char *name);
+const struct task_request *to_request(lua_State *L, int index);
+int core_check_option(lua_State *L);
+int core_option_names(lua_State *L);
 int core_configure(lua_State *L);
-int core_capacity(lua_State *L);
 int core_request(lua_State *L);
 int pool_options(lua_State *L);
-const struct task_request *to_request(lua_State *L, int index);
+
+/* future.c */
+extern const struct handle_type future_type;
+int push_outcome(lua_State *L, struct job *job); /* true and the results, or false and the error */
+int core_mark_read(lua_State *L);
+
+/* channel.c */
+int channel_new(lua_State *L);
+int channel_select(lua_State *L);
 
 /* submit.c */
 int core_submit(lua_State *L);
 int core_after(lua_State *L);
 int core_every(lua_State *L);
-int pool_submit_plain(lua_State *L);
+int pool_method_submit(lua_State *L);
+int pool_method_prestart(lua_State *L);
 
 /* Packs the top `count` values for a task of `pool`. With `origin`, the first is the function, and
  * its label is put there. */
@@ -69,16 +73,20 @@ void pack_for_task(lua_State *L, struct pool *pool, int count, const char *role,
                    struct parcel *parcel, struct blob **origin);
 enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
                           const struct task_request *request);
-void push_refusal(lua_State *L, struct pool *pool, enum admission admission);
 
-/* future.c: pushes true and the results, or false and the error. Returns how many. */
-int push_outcome(lua_State *L, struct job *job);
-int core_mark_read(lua_State *L);
-
-/* channel.c */
-int channel_new(lua_State *L);
-int channel_select(lua_State *L);
-
-/* inbox.c */
+/* inbox.c and map.c */
 int core_inbox(lua_State *L);
 int core_batch(lua_State *L);
+
+/* pool.c */
+extern const struct handle_type pool_type;
+int core_create(lua_State *L);
+
+/* built_in.c: calls `function` of a module in lua/tidepool with the whole stack. */
+int call_built_in(lua_State *L, const char *module, const char *function);
+#define BUILT_IN(module, function)                                                                 \
+    static int built_in_##function(lua_State *L)                                                   \
+    {                                                                                              \
+        return call_built_in(L, #module, #function);                                               \
+    }
+int module_now(lua_State *L);

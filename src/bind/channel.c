@@ -1,50 +1,53 @@
 /* Channels of Lua values. */
-#include "pool/channel.h"
+#include "sync/channel.h"
 #include "bind/bind.h"
 
-#include "state/guard.h"
+#include "base/external.h"
+#include "guard/guard.h"
 #include "value/error.h"
 
 #include <math.h>
 #include <stdlib.h>
 
-struct letter {
+struct lua_message {
     struct message message;
     struct parcel parcel; /* one value; for a channel's error, its text and perhaps its value */
 };
 
 static const struct handle_type channel_type;
 
-static struct letter *letter_of(const struct message *message)
+static struct lua_message *lua_message_of(const struct message *message)
 {
-    return CONTAINER_OF(message, struct letter, message);
+    return CONTAINER_OF(message, struct lua_message, message);
 }
 
-static void destroy_letter(struct message *message)
+static void destroy_message(struct message *message)
 {
-    parcel_clear(&letter_of(message)->parcel);
-    free(letter_of(message));
+    parcel_clear(&lua_message_of(message)->parcel);
+    external_add(-(ptrdiff_t)sizeof(struct lua_message));
+    free(lua_message_of(message));
 }
 
 /* Pops the values. */
-static struct letter *write_letter(lua_State *L, int count)
+static struct lua_message *pack_message(lua_State *L, int count)
 {
     struct parcel parcel = {0};
     parcel_pack(L, count,
                 &(struct sending){"message", "sent on a channel", .from_sandbox = in_sandbox()},
                 &parcel);
-    struct letter *letter = malloc(sizeof *letter);
-    if (!letter) {
+    struct lua_message *packed = malloc(sizeof *packed);
+    if (!packed) {
         parcel_clear(&parcel);
         error_raise_memory(L);
     }
-    *letter = (struct letter){.message.destroy = destroy_letter, .parcel = parcel};
-    return letter;
+    external_add(sizeof *packed);
+    *packed = (struct lua_message){.message.destroy = destroy_message, .parcel = parcel};
+    return packed;
 }
 
 static struct channel *check_channel(lua_State *L)
 {
-    struct channel *channel = handle_check(L, 1, &channel_type);
+    struct channel *channel = handle_check(L, 1, channel_type.name);
     if (channel_inherited(channel)) {
         raise_inherited(L);
     }
@@ -58,7 +61,7 @@ static _Noreturn void raise_closed(lua_State *L, struct channel *channel)
         error_raise(L, OUTCOME_CLOSED, "the channel is closed");
     }
     int text = lua_gettop(L) + 1; /* above the handle, which keeps the error alive */
-    if (parcel_try_unpack(L, &letter_of(error)->parcel, in_sandbox()) != LUA_OK) {
+    if (parcel_try_unpack(L, &lua_message_of(error)->parcel, in_sandbox()) != LUA_OK) {
         const char *reason = error_push_text(L, text);
         error_raise(L, OUTCOME_CLOSED, "the channel was closed by an error: %s", reason);
     }
@@ -76,17 +79,17 @@ static int method_send(lua_State *L)
     luaL_argcheck(L, !lua_isnoneornil(L, 2), 2, "nil cannot be sent");
     int64_t deadline = check_deadline(L, 3);
     lua_settop(L, 2);
-    struct letter *letter = write_letter(L, 1);
+    struct lua_message *packed = pack_message(L, 1);
     enum wait_result result;
     bool sent;
     do {
-        result = channel_send(channel, &letter->message, deadline, &sent);
-    } while (wait_goes_on(L, result, &letter->message));
+        result = channel_send(channel, &packed->message, deadline, &sent);
+    } while (wait_goes_on(L, result, &packed->message));
     if (sent) {
         lua_pushboolean(L, true);
         return 1;
     }
-    destroy_letter(&letter->message);
+    destroy_message(&packed->message);
     if (result == WAIT_DONE) {
         raise_closed(L, channel);
     }
@@ -105,8 +108,8 @@ static int receive(lua_State *L, struct listener *listeners, size_t count, int64
         result = channel_receive(listeners, count, deadline, &message, index);
     } while (wait_goes_on(L, result, NULL));
     if (message) {
-        int status = parcel_try_unpack(L, &letter_of(message)->parcel, in_sandbox());
-        destroy_letter(message);
+        int status = parcel_try_unpack(L, &lua_message_of(message)->parcel, in_sandbox());
+        destroy_message(message);
         return status == LUA_OK ? 1 : lua_error(L);
     }
     if (result == WAIT_DONE && count > 0 && channel_error(listeners[*index].channel)) {
@@ -148,10 +151,10 @@ int channel_select(lua_State *L)
     lua_createtable(L, (int)count, 0); /* the caller's list may change while a module loads */
     for (size_t i = 0; i < count; i++) {
         lua_rawgeti(L, 1, (lua_Integer)i + 1);
-        listeners[i].channel = handle_test(L, -1, &channel_type);
+        listeners[i].channel = handle_test(L, -1, channel_type.name);
         if (!listeners[i].channel) {
-            complain(L, "select takes a list of channels, and item %I is a %s", (lua_Integer)i + 1,
-                     luaL_typename(L, -1));
+            raise_at_caller(L, "select takes a list of channels, and item %I is a %s",
+                            (lua_Integer)i + 1, luaL_typename(L, -1));
         }
         lua_rawseti(L, -2, (lua_Integer)i + 1);
     }
@@ -166,13 +169,13 @@ int channel_select(lua_State *L)
 static int close_with_error(lua_State *L)
 {
     struct channel *channel = lua_touserdata(L, 1);
-    channel_close(channel, &write_letter(L, lua_gettop(L) - 1)->message);
+    channel_close(channel, &pack_message(L, lua_gettop(L) - 1)->message);
     return 0;
 }
 
 static int method_close(lua_State *L)
 {
-    struct channel *channel = handle_check(L, 1, &channel_type);
+    struct channel *channel = handle_check(L, 1, channel_type.name);
     if (channel_inherited(channel)) {
         return 0;
     }
@@ -198,7 +201,7 @@ static int method_close(lua_State *L)
     }
     if (lua_pcall(L, 3, 0, 0) != LUA_OK) {
         lua_pushvalue(L, text); /* the value cannot travel, but the text can */
-        channel_close(channel, &write_letter(L, 1)->message);
+        channel_close(channel, &pack_message(L, 1)->message);
         error_pass_on_stop(L);
     }
     return 0;
@@ -217,8 +220,8 @@ int channel_new(lua_State *L)
         int is_integer;
         lua_Integer given = lua_tointegerx(L, 1, &is_integer);
         if (lua_type(L, 1) != LUA_TNUMBER || !is_integer || given < 0) {
-            complain(L, "a channel's capacity must be a whole number, 0 or more (got %s)",
-                     luaL_tolstring(L, 1, NULL));
+            raise_at_caller(L, "a channel's capacity must be a whole number, 0 or more (got %s)",
+                            luaL_tolstring(L, 1, NULL));
         }
         capacity = (size_t)given;
     }

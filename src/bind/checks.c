@@ -1,11 +1,13 @@
 /* Arguments, and the ways that a call ends in an error. */
 #include "bind/bind.h"
 
-#include "pool/channel.h"
-#include "state/guard.h"
+#include "guard/guard.h"
+#include "sync/channel.h"
 #include "value/error.h"
 
-static void push_script_position(lua_State *L)
+const char pool_type_name[] = "tidepool.pool", future_type_name[] = "tidepool.future";
+
+void push_caller_position(lua_State *L)
 {
     lua_Debug frame;
     for (int level = 1; lua_getstack(L, level, &frame); level++) {
@@ -18,9 +20,9 @@ static void push_script_position(lua_State *L)
     lua_pushliteral(L, "");
 }
 
-void complain(lua_State *L, const char *format, ...)
+void raise_at_caller(lua_State *L, const char *format, ...)
 {
-    push_script_position(L);
+    push_caller_position(L);
     va_list arguments;
     va_start(arguments, format);
     lua_pushvfstring(L, format, arguments);
@@ -33,8 +35,8 @@ int64_t check_span(lua_State *L, int index, const char *what)
 {
     bool is_number = lua_type(L, index) == LUA_TNUMBER;
     if (!is_number || !(lua_tonumber(L, index) >= 0)) {
-        complain(L, "the %s must be a number of seconds, 0 or more (got %s)", what,
-                 is_number ? luaL_tolstring(L, index, NULL) : luaL_typename(L, index));
+        raise_at_caller(L, "the %s must be a number of seconds, 0 or more (got %s)", what,
+                        is_number ? luaL_tolstring(L, index, NULL) : luaL_typename(L, index));
     }
     return span_from_seconds(lua_tonumber(L, index));
 }
@@ -47,15 +49,31 @@ int64_t check_deadline(lua_State *L, int index)
 void check_task_function(lua_State *L, int index)
 {
     if (!lua_isfunction(L, index)) {
-        complain(L, "a task must be a function (got %s)", luaL_typename(L, index));
+        raise_at_caller(L, "a task must be a function (got %s)", luaL_typename(L, index));
     }
 }
 
 void check_not_sandboxed(lua_State *L, const char *what)
 {
     if (in_sandbox()) {
-        complain(L, "%s is not allowed in a sandbox", what);
+        raise_at_caller(L, "%s is not allowed in a sandbox", what);
     }
+}
+
+void push_refusal(lua_State *L, struct pool *pool, enum admission admission)
+{
+    lua_pushfstring(L, "pool '%s' refuses: %s", pool_label(pool), admission_reason(admission));
+    error_wrap(L, admission == REFUSED_NO_MEMORY ? OUTCOME_MEMORY : OUTCOME_REJECTED);
+}
+
+struct pool *check_pool(lua_State *L, int index)
+{
+    struct pool *pool = handle_check(L, index, pool_type_name);
+    if (pool_inherited(pool)) {
+        push_refusal(L, pool, REFUSED_INHERITED);
+        error_throw(L);
+    }
+    return pool;
 }
 
 void raise_inherited(lua_State *L)

@@ -1,7 +1,7 @@
 /* A future's methods, and a finished job's outcome as Lua values. */
 #include "bind/bind.h"
 
-#include "state/guard.h"
+#include "guard/guard.h"
 #include "value/error.h"
 
 /* Says so if a global that the task missed is one that the reader has. */
@@ -34,7 +34,10 @@ static void push_error(lua_State *L, const struct job *job)
         lua_pushlstring(L, failure->message, failure->message_size);
         add_global_hint(L, failure);
     } else {
-        guard_push_explanation(L, task, task->outcome);
+        char storage[EXPLANATION_SIZE];
+        struct buffer text = BUFFER_OVER(storage);
+        task_explain(task, task->outcome, &text);
+        lua_pushlstring(L, text.data, text.size);
     }
     error_wrap(L, task->outcome);
     int error = lua_gettop(L);
@@ -57,6 +60,7 @@ static void push_error(lua_State *L, const struct job *job)
 /* Results that cannot arrive are a failure too, though the task succeeded. */
 int push_outcome(lua_State *L, struct job *job)
 {
+    warn_of_left_behind(L, job->task.pool, false);
     int base = lua_gettop(L);
     bool succeeded = task_status(&job->task) == TASK_DONE;
     lua_pushboolean(L, succeeded);
@@ -77,7 +81,7 @@ int push_outcome(lua_State *L, struct job *job)
 
 static struct job *check_future(lua_State *L)
 {
-    return handle_check(L, 1, &future_type);
+    return handle_check(L, 1, future_type_name);
 }
 
 static bool await(lua_State *L, struct job *job)
@@ -86,8 +90,8 @@ static bool await(lua_State *L, struct job *job)
     while (wait_goes_on(L, task_wait(&job->task, deadline), NULL)) {
     }
     /* A task and its subtask are stopped together; the first must see its own stop. */
-    const struct task *self = thread_task();
-    if (self && task_must_stop(self)) {
+    const struct stop_token *stop = stop_current();
+    if (stop && stop_is_due(stop)) {
         guard_raise(L);
     }
     return task_finished(&job->task);
@@ -100,8 +104,8 @@ static int method_result(lua_State *L)
         return push_outcome(L, job);
     }
     lua_pushboolean(L, false);
-    lua_pushfstring(L, "task '%s' has not finished after %f s", task_name(&job->task),
-                    lua_tonumber(L, 2));
+    lua_pushfstring(L, "task '%s' has not finished after %f s",
+                    label_of(task_name(&job->task)).text, lua_tonumber(L, 2));
     error_wrap(L, OUTCOME_PENDING);
     return 2;
 }
@@ -140,7 +144,8 @@ static int method_cancel(lua_State *L)
 static int to_string(lua_State *L)
 {
     const struct job *job = check_future(L);
-    lua_pushfstring(L, "tidepool.future: %s (%s)", task_name(&job->task), status_name(job));
+    lua_pushfstring(L, "tidepool.future: %s (%s)", label_of(task_name(&job->task)).text,
+                    status_name(job));
     return 1;
 }
 
@@ -161,7 +166,7 @@ static void release(void *job)
 }
 
 const struct handle_type future_type = {
-    .name = "tidepool.future",
+    .name = future_type_name,
     .methods = (const luaL_Reg[]){{"get", method_get},
                                   {"result", method_result},
                                   {"wait", method_wait},

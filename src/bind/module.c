@@ -1,18 +1,18 @@
 /* The table that `require "tidepool"` gives. */
 #include "bind/bind.h"
 
-#include "pool/trace.h"
+#include "monitor/trace.h"
 #include "tidepool.h"
 #include "value/shared.h"
 
-SCRIPTED(pools, new)
-SCRIPTED(pools, single)
-SCRIPTED(pools, fixed)
-SCRIPTED(pools, cached)
-SCRIPTED(combinators, all)
-SCRIPTED(combinators, any)
-SCRIPTED(combinators, as_completed)
-SCRIPTED(inbox, inbox)
+BUILT_IN(pools, new)
+BUILT_IN(pools, single)
+BUILT_IN(pools, fixed)
+BUILT_IN(pools, cached)
+BUILT_IN(combinators, all)
+BUILT_IN(combinators, any)
+BUILT_IN(combinators, as_completed)
+BUILT_IN(inbox, inbox)
 
 static int module_sleep(lua_State *L)
 {
@@ -20,12 +20,6 @@ static int module_sleep(lua_State *L)
     while (wait_goes_on(L, wait_until(deadline), NULL)) {
     }
     return 0;
-}
-
-int module_now(lua_State *L)
-{
-    lua_pushnumber(L, span_to_seconds(clock_now()));
-    return 1;
 }
 
 static int module_cpus(lua_State *L)
@@ -41,29 +35,30 @@ static int module_trace(lua_State *L)
     luaL_argexpected(L, finishes || lua_type(L, 1) == LUA_TSTRING, 1, "a path or false");
     int error = trace_finish();
     if (error) {
-        complain(L, "the trace is incomplete: %s", strerror(error));
+        raise_at_caller(L, "the trace is incomplete: %s", trace_strerror(error));
     }
     if (finishes) {
         return 0;
     }
-    struct setup unused;
-    error = trace_start(lua_tostring(L, 1), anchor_domain(L, &unused));
+    struct host_config unused;
+    error = trace_start(lua_tostring(L, 1), group_for_state(L, &unused));
     if (error) {
-        complain(L, "cannot write a trace to %s: %s", lua_tostring(L, 1), strerror(error));
+        raise_at_caller(L, "cannot write a trace to %s: %s", lua_tostring(L, 1),
+                        trace_strerror(error));
     }
     return 0;
 }
 
 int luaopen_tidepool(lua_State *L)
 {
-    static const luaL_Reg functions[] = {{"new", scripted_new},
-                                         {"single", scripted_single},
-                                         {"fixed", scripted_fixed},
-                                         {"cached", scripted_cached},
-                                         {"all", scripted_all},
-                                         {"any", scripted_any},
-                                         {"as_completed", scripted_as_completed},
-                                         {"inbox", scripted_inbox},
+    static const luaL_Reg functions[] = {{"new", built_in_new},
+                                         {"single", built_in_single},
+                                         {"fixed", built_in_fixed},
+                                         {"cached", built_in_cached},
+                                         {"all", built_in_all},
+                                         {"any", built_in_any},
+                                         {"as_completed", built_in_as_completed},
+                                         {"inbox", built_in_inbox},
                                          {"channel", channel_new},
                                          {"select", channel_select},
                                          {"share", shared_share},
@@ -73,7 +68,10 @@ int luaopen_tidepool(lua_State *L)
                                          {"now", module_now},
                                          {"cpus", module_cpus},
                                          {NULL, NULL}};
-    anchor_ensure(L);
+    struct host_context *context = host_context_get(L);
+    if (context) {
+        context->config.open_tidepool = luaopen_tidepool;
+    }
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
     if (lua_getfield(L, -1, "tidepool") == LUA_TTABLE) {
         return 1;

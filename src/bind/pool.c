@@ -1,21 +1,43 @@
-/* A pool's methods. */
+/* Making a pool, and its methods. */
 #include "bind/bind.h"
 
+#include "monitor/drain.h"
 #include "value/error.h"
 
-SCRIPTED(pools, configure)
-SCRIPTED(view, with)
-SCRIPTED(view, map)
-SCRIPTED(view, imap)
+BUILT_IN(pools, configure)
+BUILT_IN(view, with)
+BUILT_IN(view, map)
+BUILT_IN(view, imap)
 
-struct pool *check_pool(lua_State *L, int index)
+static void release_backend(void *backend)
 {
-    struct pool *pool = handle_check(L, index, &pool_type);
-    if (pool_inherited(pool)) {
-        push_refusal(L, pool, REFUSED_INHERITED);
-        lua_error(L);
+    thread_backend_destroy(backend);
+}
+
+int core_create(lua_State *L)
+{
+    static const struct handle_type backend_type = {"tidepool.backend", .release = release_backend};
+    check_not_sandboxed(L, "making a pool");
+    struct pool_settings settings = pool_default_settings();
+    read_settings(L, 1, &settings, true);
+    lua_getfield(L, 1, "name");
+    const char *name = lua_tostring(L, -1);
+
+    struct host_config host;
+    struct pool_group *group = group_for_state(L, &host);
+    struct handle *unfinished = handle_new(L, &backend_type);
+    struct thread_backend *backend = handle_hold(L, unfinished, thread_backend_create(&host));
+    struct state_config *config = &backend->config;
+    config->reuse_state = read_flag(L, 1, "reuse_state");
+    config->sandbox = read_flag(L, 1, "sandbox");
+    if (lua_getfield(L, 1, "init") != LUA_TNIL) {
+        struct sending sending = {"init", "sent to a task", .to_sandbox = config->sandbox};
+        parcel_pack(L, 1, &sending, &config->init);
     }
-    return pool;
+    struct handle *handle = handle_new(L, &pool_type);
+    handle_hold(L, handle, group_create_pool(group, name, &settings, &backend->hooks));
+    unfinished->claim->object = NULL; /* it is the pool's now */
+    return 1;
 }
 
 static int submit_later(lua_State *L, lua_CFunction how)
@@ -34,12 +56,6 @@ static int method_after(lua_State *L)
 static int method_every(lua_State *L)
 {
     return submit_later(L, core_every);
-}
-
-static int method_prestart(lua_State *L)
-{
-    lua_pushinteger(L, (lua_Integer)pool_prestart(check_pool(L, 1)));
-    return 1;
 }
 
 static void set_count(lua_State *L, const char *name, uint64_t count)
@@ -70,7 +86,7 @@ static int method_stats(lua_State *L)
     POOL_COUNTS(SET_COUNT)
     set_latency(L, "wait", stats.wait);
     set_latency(L, "run", stats.run);
-    lua_pushstring(L, recipe_state_source(recipe_of(pool)));
+    lua_pushstring(L, state_config_source(state_config_of(pool)));
     lua_setfield(L, -2, "state_source");
     return 1;
 }
@@ -78,8 +94,8 @@ static int method_stats(lua_State *L)
 static void check_not_own_pool(lua_State *L, const struct pool *pool, int64_t deadline)
 {
     if (deadline == FOREVER && pool_is_current(pool)) {
-        complain(L, "a task cannot wait for its own pool '%s': it would wait for itself",
-                 pool_name(pool));
+        raise_at_caller(L, "a task cannot wait for its own pool '%s': it would wait for itself",
+                        pool_label(pool));
     }
 }
 
@@ -122,15 +138,16 @@ static int method_close(lua_State *L)
 {
     struct pool *pool = check_pool(L, 1);
     check_not_own_pool(L, pool, FOREVER);
-    const struct anchor *anchor = anchor_ensure(L);
-    while (wait_goes_on(L, pool_close(pool, anchor ? anchor->domain : NULL), NULL)) {
+    const struct host_context *context = host_context_get(L);
+    while (wait_goes_on(L, pool_close(pool, context ? context->group : NULL), NULL)) {
     }
+    warn_of_left_behind(L, pool, false);
     return 0;
 }
 
 static int leave_scope(lua_State *L)
 {
-    struct pool *pool = handle_check(L, 1, &pool_type);
+    struct pool *pool = handle_check(L, 1, pool_type_name);
     if (pool_inherited(pool)) {
         return 0; /* the child of a fork leaves its parent's scopes too */
     }
@@ -142,7 +159,7 @@ static int leave_scope(lua_State *L)
 
 static int to_string(lua_State *L)
 {
-    lua_pushfstring(L, "tidepool.pool: %s", pool_name(handle_check(L, 1, &pool_type)));
+    lua_pushfstring(L, "tidepool.pool: %s", pool_label(handle_check(L, 1, pool_type_name)));
     return 1;
 }
 
@@ -157,16 +174,16 @@ static void disown(void *pool)
 }
 
 const struct handle_type pool_type = {
-    .name = "tidepool.pool",
-    .methods = (const luaL_Reg[]){{"submit", pool_submit_plain},
-                                  {"with", scripted_with},
-                                  {"map", scripted_map},
-                                  {"imap", scripted_imap},
+    .name = pool_type_name,
+    .methods = (const luaL_Reg[]){{"submit", pool_method_submit},
+                                  {"with", built_in_with},
+                                  {"map", built_in_map},
+                                  {"imap", built_in_imap},
                                   {"after", method_after},
                                   {"every", method_every},
-                                  {"configure", scripted_configure},
+                                  {"configure", built_in_configure},
                                   {"options", pool_options},
-                                  {"prestart", method_prestart},
+                                  {"prestart", pool_method_prestart},
                                   {"stats", method_stats},
                                   {"wait_idle", method_wait_idle},
                                   {"shutdown", method_shutdown},

@@ -2,6 +2,7 @@
 #include "bind/bind.h"
 
 #include "value/code.h"
+#include "value/code_cache.h"
 #include "value/error.h"
 #include "value/paths.h"
 
@@ -11,7 +12,7 @@ void pack_for_task(lua_State *L, struct pool *pool, int count, const char *role,
     int first = lua_gettop(L) - count + 1;
     struct sending sending = {role, "sent to a task", .numbered = origin != NULL,
                               .leads_with_function = origin != NULL,
-                              .to_sandbox = recipe_of(pool)->sandbox};
+                              .to_sandbox = state_config_of(pool)->sandbox};
     if (origin) {
         lua_pushvalue(L, first); /* a function that travels by name brings no label */
         lua_insert(L, first);
@@ -19,18 +20,12 @@ void pack_for_task(lua_State *L, struct pool *pool, int count, const char *role,
     parcel_pack(L, count, &sending, parcel);
     if (origin) {
         struct blob *code = parcel_leading_code(parcel);
-        *origin = code ? blob_retain(code) : code_label_only(L, first);
+        *origin = code && !code_is_large(code) ? blob_retain(code) : code_label_only(L, first);
         if (!*origin) {
             error_raise_memory(L);
         }
         lua_pop(L, 1);
     }
-}
-
-void push_refusal(lua_State *L, struct pool *pool, enum admission admission)
-{
-    lua_pushfstring(L, "pool '%s' refuses: %s", pool_name(pool), admission_reason(admission));
-    error_wrap(L, admission == REFUSED_NO_MEMORY ? OUTCOME_MEMORY : OUTCOME_REJECTED);
 }
 
 enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
@@ -45,21 +40,13 @@ enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
     }
 }
 
-/* Futures are small, so without this the collector would let dropped ones keep large results. */
-static void weigh_results(lua_State *L, struct recipe *recipe)
-{
-    if (atomic_load_explicit(&recipe->unweighed, memory_order_relaxed) > 0) {
-        handle_weigh(L, atomic_exchange(&recipe->unweighed, 0));
-    }
-}
-
 /* The function is at `function`, and its arguments above it. */
 static int submit(lua_State *L, const struct task_request *request, int function)
 {
     struct pool *pool = check_pool(L, 1);
     check_task_function(L, function);
     int count = lua_gettop(L) - function + 1;
-    weigh_results(L, recipe_of(pool));
+    warn_of_left_behind(L, pool, true);
     struct handle *future = handle_new(L, &future_type);
     struct job *job = handle_hold(L, future, job_create());
     lua_insert(L, function);
@@ -78,9 +65,45 @@ static int submit(lua_State *L, const struct task_request *request, int function
     return 1;
 }
 
-int pool_submit_plain(lua_State *L)
+int pool_method_submit(lua_State *L)
 {
     return submit(L, NULL, 2);
+}
+
+/* Each new worker runs init at once, as a task that no statistic counts. */
+int pool_method_prestart(lua_State *L)
+{
+    struct pool *pool = check_pool(L, 1);
+    lua_Integer started = 0;
+    lua_settop(L, 1);
+    for (lua_newtable(L);; lua_rawseti(L, 2, ++started)) {
+        struct handle *future = handle_new(L, &future_type);
+        struct job *job = handle_hold(L, future, job_create());
+        job->paths = blob_retain(paths_current(L));
+        if (!(job->origin = blob_create("init", "", 0))) {
+            error_raise_memory(L);
+        }
+        task_mark_read(&job->task);
+        if (!pool_prestart(pool, &job->task)) {
+            break;
+        }
+    }
+    const int error = lua_gettop(L) + 2;
+    for (lua_Integer i = 1; i <= started; i++) {
+        lua_rawgeti(L, 2, i);
+        struct job *job = handle_check(L, -1, future_type_name);
+        lua_pop(L, 1);
+        while (wait_goes_on(L, task_wait(&job->task, FOREVER), NULL)) {
+        }
+        if (task_status(&job->task) == TASK_FAILED && lua_gettop(L) < error) {
+            push_outcome(L, job);
+        }
+    }
+    if (lua_gettop(L) == error) {
+        return lua_error(L);
+    }
+    lua_pushinteger(L, started);
+    return 1;
 }
 
 /* These three take a pool and a request, or nil, first. */
@@ -100,7 +123,7 @@ static int submit_delayed(lua_State *L, bool repeats)
     request.repeats = repeats;
     request.delay = check_span(L, 3, repeats ? "period" : "delay");
     if (repeats && request.delay == 0) {
-        complain(L, "the period must be more than 0 seconds");
+        raise_at_caller(L, "the period must be more than 0 seconds");
     }
     return submit(L, &request, 4);
 }

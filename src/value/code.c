@@ -3,8 +3,8 @@
 #include "base/buffer.h"
 #include "base/hash.h"
 #include "value/code_cache.h"
-#include "value/depot.h"
 #include "value/error.h"
+#include "value/transfer_cache.h"
 
 #include <stdio.h>
 
@@ -66,12 +66,12 @@ static int closure_slot(lua_State *L, int index)
 struct blob *code_recall(lua_State *L, int index)
 {
     int slot = closure_slot(L, index);
-    const struct depot *depot = depot_push(L);
-    lua_getiuservalue(L, -1, DEPOT_CLOSURES);
+    const struct transfer_cache *cache = transfer_cache_push(L);
+    lua_getiuservalue(L, -1, CACHE_CLOSURES);
     lua_rawgeti(L, -1, slot + 1);
     bool known = lua_rawequal(L, -1, index);
     lua_pop(L, 3);
-    return known ? depot->code_by_closure[slot] : NULL;
+    return known ? cache->code_by_closure[slot] : NULL;
 }
 
 struct blob *code_of(lua_State *L, int index)
@@ -81,8 +81,8 @@ struct blob *code_of(lua_State *L, int index)
         return code;
     }
     int slot = closure_slot(L, index);
-    struct depot *depot = depot_push(L);
-    lua_getiuservalue(L, -1, DEPOT_CLOSURES);
+    struct transfer_cache *cache = transfer_cache_push(L);
+    lua_getiuservalue(L, -1, CACHE_CLOSURES);
     lua_pushboolean(L, false); /* so that storing the closure below cannot fail */
     lua_rawseti(L, -2, slot + 1);
     lua_pushvalue(L, index);
@@ -90,8 +90,13 @@ struct blob *code_of(lua_State *L, int index)
     if (!code) {
         error_raise_memory(L);
     }
-    lua_rawseti(L, -2, slot + 1);
+    if (code_is_large(code)) {
+        slot = CODE_SLOTS; /* one place for all of them, where code_recall does not look */
+        lua_pop(L, 1);
+    } else {
+        lua_rawseti(L, -2, slot + 1);
+    }
     lua_pop(L, 2);
-    blob_release(depot->code_by_closure[slot]);
-    return depot->code_by_closure[slot] = code;
+    blob_release(cache->code_by_closure[slot]);
+    return cache->code_by_closure[slot] = code;
 }

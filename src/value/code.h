@@ -11,7 +11,7 @@ struct blob *code_dump(lua_State *L, const char *label);
 /* The code of the Lua function at the absolute `index`, borrowed until Lua next runs. */
 struct blob *code_of(lua_State *L, int index);
 
-/* Only the cached code, if this very closure was sent lately. Raises only if there is no depot. */
+/* Only the cached code, if this very closure was sent lately. Raises only if there is no cache. */
 struct blob *code_recall(lua_State *L, int index);
 
 /* A blob that only says where the function at `index` was defined. NULL when out of memory. */

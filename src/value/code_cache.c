@@ -3,7 +3,7 @@
 #include "base/hash.h"
 #include "base/process.h"
 
-enum { SETS = 512, WAYS = 4, LARGEST_FUNCTION = 32 << 10 };
+enum { SETS = 512, WAYS = 4 };
 
 struct entry {
     struct blob *code;
@@ -76,8 +76,7 @@ struct blob *code_cache_find_file(const char *path, const struct file_version *v
 
 struct blob *code_cache_find_function(const char *bytes, size_t size)
 {
-    return size > LARGEST_FUNCTION ? NULL
-                                   : find((struct key){bytes, size}, &(struct file_version){0});
+    return size > LARGE_CODE ? NULL : find((struct key){bytes, size}, &(struct file_version){0});
 }
 
 void code_cache_add_file(struct blob *code, const struct file_version *version)
@@ -87,7 +86,7 @@ void code_cache_add_file(struct blob *code, const struct file_version *version)
 
 void code_cache_add_function(struct blob *code)
 {
-    if (code->size <= LARGEST_FUNCTION) {
+    if (!code_is_large(code)) {
         add((struct entry){blob_retain(code)});
     }
 }

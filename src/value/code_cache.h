@@ -6,6 +6,14 @@
 
 #include <stdint.h>
 
+enum { LARGE_CODE = 32 << 10 };
+
+/* A function like this is not kept beyond its use. */
+static inline bool code_is_large(const struct blob *code)
+{
+    return code->size > LARGE_CODE;
+}
+
 /* Tells one content of a file from another. Zeroed for what is not a file. */
 struct file_version {
     uint64_t device, inode, size;

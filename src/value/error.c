@@ -1,14 +1,17 @@
 #include "value/error.h"
 
+#include "base/text.h"
+
 #include <lauxlib.h>
 
-enum { MAX_FRAMES = 24, DEEP_STACK = 2000 };
+enum { MAX_FRAMES = 24, DEEP_STACK = 2000, SHOWN_FIELDS = 5, CONSIDERED_FIELDS = 100 };
 
 static const char metatable_key, stop_key;
 
 static int to_string(lua_State *L)
 {
     enum outcome kind = error_kind(L, 1);
+    luaL_argexpected(L, kind != OUTCOME_OK, 1, "tidepool.error");
     lua_getfield(L, 1, "message");
     luaL_tolstring(L, -1, NULL);
     if (kind != OUTCOME_ERROR) {
@@ -27,10 +30,38 @@ static int concatenate(lua_State *L)
     return 1;
 }
 
+static int call_on_text(lua_State *L)
+{
+    luaL_tolstring(L, 1, NULL);
+    lua_replace(L, 1);
+    lua_pushvalue(L, lua_upvalueindex(1));
+    lua_insert(L, 1);
+    lua_call(L, lua_gettop(L) - 1, LUA_MULTRET);
+    return lua_gettop(L);
+}
+
+/* Much Lua code takes every error for a string, and calls err:match or err:find. */
+static int find_string_method(lua_State *L)
+{
+    lua_settop(L, 2);
+    lua_pushliteral(L, "");
+    if (luaL_getmetafield(L, -1, "__index") != LUA_TTABLE) {
+        return 0;
+    }
+    lua_pushvalue(L, 2);
+    if (lua_rawget(L, -2) != LUA_TFUNCTION || !lua_iscfunction(L, -1)) {
+        return 0; /* what a library adds to strings could hide that a field is absent */
+    }
+    lua_pushcclosure(L, call_on_text, 1);
+    return 1;
+}
+
 void error_push_metatable(lua_State *L)
 {
-    static const luaL_Reg metamethods[] = {
-        {"__tostring", to_string}, {"__concat", concatenate}, {NULL, NULL}};
+    static const luaL_Reg metamethods[] = {{"__tostring", to_string},
+                                           {"__concat", concatenate},
+                                           {"__index", find_string_method},
+                                           {NULL, NULL}};
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &metatable_key) == LUA_TTABLE) {
         return;
     }
@@ -155,6 +186,57 @@ static bool push_message_field(lua_State *L, int index)
     return false;
 }
 
+static void push_brief(lua_State *L, int index, bool is_key)
+{
+    int type = lua_type(L, index);
+    if (type == LUA_TSTRING) {
+        lua_pushfstring(L, is_key ? "%s" : "\"%s\"", label_of(lua_tostring(L, index)).text);
+    } else if (type == LUA_TNUMBER) {
+        lua_pushvalue(L, index);
+        lua_tostring(L, -1);
+    } else if (type == LUA_TBOOLEAN) {
+        lua_pushstring(L, lua_toboolean(L, index) ? "true" : "false");
+    } else {
+        lua_pushstring(L, luaL_typename(L, index));
+    }
+}
+
+/* Pushes its first fields, in the order of their text, since that of `next` varies. */
+static void push_fields(lua_State *L, int table)
+{
+    error_need_stack(L, SHOWN_FIELDS + 8);
+    int first = lua_gettop(L) + 1;
+    int count = 0;
+    lua_pushnil(L);
+    for (; count < CONSIDERED_FIELDS && lua_next(L, table); count++) {
+        int key = lua_gettop(L) - 1;
+        push_brief(L, key, true);
+        lua_pushliteral(L, " = ");
+        push_brief(L, key + 1, false);
+        lua_concat(L, 3);
+        lua_remove(L, key + 1);
+        int place = first;
+        while (place < key && strcmp(lua_tostring(L, place), lua_tostring(L, -1)) < 0) {
+            place++;
+        }
+        lua_insert(L, place);
+        if (count >= SHOWN_FIELDS) {
+            lua_remove(L, -2);
+        }
+    }
+    int shown = count < SHOWN_FIELDS ? count : SHOWN_FIELDS;
+    lua_settop(L, first + shown - 1);
+    lua_pushliteral(L, "");
+    for (int i = 0; i < shown; i++) {
+        lua_pushfstring(L, "%s%s", i > 0 ? ", " : ": ", lua_tostring(L, first + i));
+        lua_concat(L, 2);
+    }
+    lua_pushfstring(L, "(error object is a table value%s%s)", lua_tostring(L, -1),
+                    count > shown ? ", ..." : "");
+    lua_replace(L, first);
+    lua_settop(L, first);
+}
+
 const char *error_push_text(lua_State *L, int index)
 {
     index = lua_absindex(L, index);
@@ -168,8 +250,10 @@ const char *error_push_text(lua_State *L, int index)
     }
     if (lua_isstring(L, index)) {
         lua_pushvalue(L, index);
-    } else if (!push_message_field(L, index)) {
+    } else if (!lua_istable(L, index)) {
         lua_pushfstring(L, "(error object is a %s value)", luaL_typename(L, index));
+    } else if (!push_message_field(L, index)) {
+        push_fields(L, index);
     }
     return lua_tostring(L, -1);
 }

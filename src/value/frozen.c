@@ -1,6 +1,7 @@
 /* Builds a frozen graph, breadth first. */
 #include "value/frozen.h"
 
+#include "base/external.h"
 #include "value/error.h"
 #include "value/locate.h"
 
@@ -33,6 +34,7 @@ void frozen_release(struct frozen *frozen)
         frozen->blocks = block->next;
         free(block);
     }
+    external_add(-(ptrdiff_t)frozen->size);
     free(frozen);
 }
 
@@ -45,6 +47,7 @@ static char *add_block(struct freezer *freezer, size_t size)
     block->next = freezer->frozen->blocks;
     freezer->frozen->blocks = block;
     freezer->frozen->size += size;
+    external_add((ptrdiff_t)size);
     return block->bytes;
 }
 
@@ -73,24 +76,24 @@ static _Noreturn void refuse(struct freezer *freezer, int index, const char *wha
     refuse_value(freezer->L, &walk, index, what, ": share takes only plain data");
 }
 
-static struct sighting *sight(struct freezer *freezer, int index)
+static struct seen_entry *entry_for(struct freezer *freezer, int index)
 {
-    struct sighting *sighting = seen_at(&freezer->seen, lua_topointer(freezer->L, index));
-    if (!sighting) {
+    struct seen_entry *entry = seen_at(&freezer->seen, lua_topointer(freezer->L, index));
+    if (!entry) {
         error_raise_memory(freezer->L);
     }
-    return sighting;
+    return entry;
 }
 
-static void *frozen_at(const struct sighting *sighting)
+static void *frozen_at(const struct seen_entry *entry)
 {
-    return (void *)(uintptr_t)sighting->place; // NOLINT(performance-no-int-to-ptr)
+    return (void *)(uintptr_t)entry->place; // NOLINT(performance-no-int-to-ptr)
 }
 
-static void note(struct sighting *sighting, enum mark mark, const void *frozen)
+static void note(struct seen_entry *entry, enum mark mark, const void *frozen)
 {
-    sighting->mark = mark & 7U;
-    sighting->place = (uintptr_t)frozen & (UINT64_MAX >> 3);
+    entry->mark = mark & 7U;
+    entry->place = (uintptr_t)frozen & (UINT64_MAX >> 3);
 }
 
 static struct frozen_table *make_room_for(struct freezer *freezer, int index)
@@ -117,30 +120,30 @@ static struct frozen_table *make_room_for(struct freezer *freezer, int index)
 static const struct frozen_table *freeze_table(struct freezer *freezer, int index)
 {
     lua_State *L = freezer->L;
-    struct sighting *sighting = sight(freezer, index);
-    if (sighting->mark == MARK_NEW) {
+    struct seen_entry *entry = entry_for(freezer, index);
+    if (entry->mark == MARK_NEW) {
         if (lua_getmetatable(L, index)) {
             refuse(freezer, index, "a table with a metatable");
         }
-        note(sighting, MARK_COPIED, make_room_for(freezer, index));
+        note(entry, MARK_COPIED, make_room_for(freezer, index));
         lua_pushvalue(L, index);
         lua_rawseti(L, BACKLOG, ++freezer->tables);
     }
-    return frozen_at(sighting);
+    return frozen_at(entry);
 }
 
 static const struct frozen_text *freeze_text(struct freezer *freezer, int index)
 {
-    struct sighting *sighting = sight(freezer, index);
-    if (sighting->mark == MARK_NEW) {
+    struct seen_entry *entry = entry_for(freezer, index);
+    if (entry->mark == MARK_NEW) {
         size_t size;
         const char *bytes = lua_tolstring(freezer->L, index, &size);
         struct frozen_text *text = carve(freezer, sizeof *text + size);
         text->size = size;
         memcpy(text->bytes, bytes, size);
-        note(sighting, MARK_OPAQUE, text);
+        note(entry, MARK_OPAQUE, text);
     }
-    return frozen_at(sighting);
+    return frozen_at(entry);
 }
 
 static union cell freeze_value(struct freezer *freezer, int index)
@@ -162,7 +165,7 @@ static union cell freeze_value(struct freezer *freezer, int index)
 static void fill(struct freezer *freezer, int index)
 {
     lua_State *L = freezer->L;
-    struct frozen_table *table = frozen_at(sight(freezer, index));
+    struct frozen_table *table = frozen_at(entry_for(freezer, index));
     union cell *pairs = table->cells + table->length;
     for (lua_pushnil(L); lua_next(L, index); lua_pop(L, 1)) {
         union cell key = cell_of(L, index + 1, lua_type(L, index + 1));

@@ -1,18 +1,16 @@
 #include "value/handle.h"
 
+#include "base/external.h"
 #include "value/error.h"
 
-#include <limits.h>
 #include <stdlib.h>
 
-enum { NOTABLE_SIZE = 4 << 10 };
+enum { NOTABLE_GROWTH = 4 << 20 };
 
-static const char handle_marker;
+const char handle_marker;
 
-void handle_mark_metatable(lua_State *L)
+void handle_fill_metatable(lua_State *L)
 {
-    lua_pushboolean(L, true);
-    lua_rawsetp(L, -2, &handle_marker);
     lua_pushcfunction(L, handle_equal);
     lua_setfield(L, -2, "__eq");
     /* Hidden, or a sandboxed task could set a __gc of its own. */
@@ -20,35 +18,35 @@ void handle_mark_metatable(lua_State *L)
     lua_setfield(L, -2, "__metatable");
 }
 
-struct handle *handle_at(lua_State *L, int index)
-{
-    struct handle *handle = lua_touserdata(L, index);
-    if (!handle || !lua_getmetatable(L, index)) {
-        return NULL;
-    }
-    bool marked = lua_rawgetp(L, -1, &handle_marker) != LUA_TNIL;
-    lua_pop(L, 2);
-    return marked ? handle : NULL;
-}
-
-void *handle_test(lua_State *L, int index, const struct handle_type *type)
+void *handle_test(lua_State *L, int index, const char *name)
 {
     const struct handle *handle = handle_at(L, index);
-    return handle && handle->type == type ? handle_object(handle) : NULL;
+    return handle && handle->type->name == name ? handle_object(handle) : NULL;
 }
 
-void *handle_check(lua_State *L, int index, const struct handle_type *type)
+static bool has_method(lua_State *L, const char *type, const char *name)
 {
-    void *object = handle_test(L, index, type);
+    int top = lua_gettop(L);
+    bool found = lua_rawgetp(L, LUA_REGISTRYINDEX, type) == LUA_TTABLE &&
+                 lua_getfield(L, -1, "__index") == LUA_TTABLE &&
+                 lua_getfield(L, -1, name) != LUA_TNIL;
+    lua_settop(L, top);
+    return found;
+}
+
+void *handle_check(lua_State *L, int index, const char *name)
+{
+    void *object = handle_test(L, index, name);
     if (!object) {
         const struct handle *handle = handle_at(L, index);
-        luaL_argcheck(L, !handle || handle->type != type, index, "it has been closed or collected");
+        luaL_argcheck(L, !handle || handle->type->name != name, index,
+                      "it has been closed or collected");
         lua_Debug frame;
-        if (index == 1 && type->methods && lua_getstack(L, 0, &frame) &&
-            lua_getinfo(L, "n", &frame) && strcmp(frame.namewhat, "field") == 0) {
-            luaL_error(L, "'%s' is a method of a %s: call it with a colon", frame.name, type->name);
+        if (index == 1 && lua_getstack(L, 0, &frame) && lua_getinfo(L, "n", &frame) &&
+            strcmp(frame.namewhat, "field") == 0 && has_method(L, name, frame.name)) {
+            luaL_error(L, "'%s' is a method of a %s: call it with a colon", frame.name, name);
         }
-        luaL_typeerror(L, index, type->name);
+        luaL_typeerror(L, index, name);
     }
     return object;
 }
@@ -72,9 +70,11 @@ void handle_drop(struct handle *handle)
     }
 }
 
-static int collect(lua_State *L)
+int handle_close(lua_State *L)
 {
-    handle_drop(lua_touserdata(L, 1));
+    struct handle *handle = handle_at(L, 1);
+    luaL_argexpected(L, handle && !handle->type->push_proxy, 1, "a handle");
+    handle_drop(handle);
     return 0;
 }
 
@@ -88,16 +88,16 @@ int handle_equal(lua_State *L)
 
 static void push_metatable(lua_State *L, const struct handle_type *type)
 {
-    if (lua_rawgetp(L, LUA_REGISTRYINDEX, type) == LUA_TTABLE) {
+    if (lua_rawgetp(L, LUA_REGISTRYINDEX, type->name) == LUA_TTABLE) {
         return;
     }
     lua_pop(L, 1);
     lua_createtable(L, 0, 8);
     lua_pushstring(L, type->name);
     lua_setfield(L, -2, "__name");
-    lua_pushcfunction(L, collect);
+    lua_pushcfunction(L, handle_close);
     lua_setfield(L, -2, "__gc");
-    handle_mark_metatable(L);
+    handle_fill_metatable(L);
     if (type->metamethods) {
         luaL_setfuncs(L, type->metamethods, 0);
     }
@@ -107,14 +107,32 @@ static void push_metatable(lua_State *L, const struct handle_type *type)
         lua_setfield(L, -2, "__index");
     }
     lua_pushvalue(L, -1);
-    lua_rawsetp(L, LUA_REGISTRYINDEX, type);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, type->name);
+}
+
+/* A handle is small, and what it holds may grow after it is made, so the collector would let
+ * dropped ones keep any amount. It runs whenever that memory has grown by more than a collection
+ * costs. A step would not do: in generational mode it passes over old handles. */
+static void collect_if_outgrown(lua_State *L, struct transfer_cache *cache)
+{
+    ptrdiff_t bytes = external_bytes();
+    if (bytes < cache->external_floor) {
+        cache->external_floor = bytes;
+    }
+    ptrdiff_t excess = bytes - cache->external_floor - NOTABLE_GROWTH - cache->external_floor / 2;
+    /* Inside a finalizer, lua_gc answers -1. */
+    if (excess > 0 && lua_gc(L, LUA_GCISRUNNING) == 1 && excess >> 10 > lua_gc(L, LUA_GCCOUNT)) {
+        lua_gc(L, LUA_GCCOLLECT);
+        cache->external_floor = external_bytes();
+    }
 }
 
 struct handle *handle_new(lua_State *L, const struct handle_type *type)
 {
-    struct depot *depot = depot_get(L);
+    struct transfer_cache *cache = transfer_cache_get(L);
+    collect_if_outgrown(L, cache);
     struct handle *handle = lua_newuserdatauv(L, sizeof *handle, 0);
-    *handle = (struct handle){.type = type, .depot = depot};
+    *handle = (struct handle){&handle_marker, type, .cache = cache};
     push_metatable(L, type);
     lua_setmetatable(L, -2);
     handle->claim = malloc(sizeof *handle->claim);
@@ -122,7 +140,7 @@ struct handle *handle_new(lua_State *L, const struct handle_type *type)
         error_raise_memory(L);
     }
     *handle->claim = (struct claim){.type = type};
-    list_append(&depot->claims, &handle->claim->link);
+    list_append(&cache->claims, &handle->claim->link);
     return handle;
 }
 
@@ -136,17 +154,9 @@ void *handle_hold(lua_State *L, struct handle *handle, void *object)
 
 void handle_push(lua_State *L, const struct handle_type *type, void *object)
 {
-    if (type->push_view) {
-        type->push_view(L, object);
+    if (type->push_proxy) {
+        type->push_proxy(L, object);
     } else {
         type->retain(handle_hold(L, handle_new(L, type), object));
-    }
-}
-
-void handle_weigh(lua_State *L, size_t size)
-{
-    /* Inside a finalizer, lua_gc answers -1. */
-    if (size >= NOTABLE_SIZE && lua_gc(L, LUA_GCISRUNNING) == 1) {
-        lua_gc(L, LUA_GCSTEP, size >> 10 > INT_MAX ? INT_MAX : (int)(size >> 10));
     }
 }

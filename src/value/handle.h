@@ -1,36 +1,39 @@
 /* Userdata that stand for objects outside any Lua state. Those of a type with `retain` travel. */
 #pragma once
 
-#include "value/depot.h"
+#include "value/transfer_cache.h"
 
 #include <lauxlib.h>
 
 struct handle_type {
-    const char *name; /* as "tidepool.channel" */
+    const char *name; /* as "tidepool.channel"; a type is known by this very pointer */
     const luaL_Reg *methods;
     const luaL_Reg *metamethods;
     void (*retain)(void *object);
     void (*release)(void *object);
-    void (*push_view)(lua_State *L, void *object); /* if its handles are views */
+    void (*push_proxy)(lua_State *L, void *object); /* if its handles are proxies */
     bool enters_sandbox;
 };
 
 /* What a handle owns. It lies outside the userdata, which Lua frees without its finalizer if that
- * cannot be called, as at a C stack overflow. The depot then still finds it. */
+ * cannot be called, as at a C stack overflow. The cache then still finds it. */
 struct claim {
     struct list link;
     const struct handle_type *type;
     void *object;
 };
 
+extern const char handle_marker;
+
 struct handle {
+    const char *marker; /* &handle_marker. The debug library can put a metatable on anything */
     const struct handle_type *type;
     union {
         struct {
             struct claim *claim; /* NULL once dropped */
-            const struct depot *depot;
+            const struct transfer_cache *cache;
         };
-        struct { /* in a view */
+        struct { /* in a proxy */
             void *part;
             const struct handle *whole;
         };
@@ -39,13 +42,13 @@ struct handle {
 
 static inline bool handle_is_live(const struct handle *owner)
 {
-    return owner->claim && !owner->depot->closed;
+    return owner->claim && !owner->cache->closed;
 }
 
 /* NULL once it is dropped or finalized. */
 static inline void *handle_object(const struct handle *handle)
 {
-    if (handle->type->push_view) {
+    if (handle->type->push_proxy) {
         return handle_is_live(handle->whole) ? handle->part : NULL;
     }
     return handle_is_live(handle) ? handle->claim->object : NULL;
@@ -60,19 +63,23 @@ void *handle_hold(lua_State *L, struct handle *handle, void *object);
 /* Takes a new reference. */
 void handle_push(lua_State *L, const struct handle_type *type, void *object);
 
-/* Marks the metatable on top of the stack as that of userdata that are a struct handle. */
-void handle_mark_metatable(lua_State *L);
+/* Gives the metatable on top of the stack, which has a __name, what that of every handle has. */
+void handle_fill_metatable(lua_State *L);
 
 /* NULL if the value is no handle. */
-struct handle *handle_at(lua_State *L, int index);
+static inline struct handle *handle_at(lua_State *L, int index)
+{
+    struct handle *handle = lua_touserdata(L, index);
+    bool is_handle =
+        handle && lua_rawlen(L, index) == sizeof *handle && handle->marker == &handle_marker;
+    return is_handle ? handle : NULL;
+}
 
 /* The object, or NULL if the value is not a live handle of this type. */
-void *handle_test(lua_State *L, int index, const struct handle_type *type);
-void *handle_check(lua_State *L, int index, const struct handle_type *type);
+void *handle_test(lua_State *L, int index, const char *name);
+void *handle_check(lua_State *L, int index, const char *name);
 
 void handle_drop(struct handle *handle);
 void claim_release(struct claim *claim);
+int handle_close(lua_State *L); /* drops its argument */
 int handle_equal(lua_State *L);
-
-/* Tells the collector that a small handle keeps `size` bytes alive. */
-void handle_weigh(lua_State *L, size_t size);

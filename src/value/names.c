@@ -2,10 +2,10 @@
 
 #include "base/hash.h"
 #include "base/words.h"
-#include "value/depot.h"
 #include "value/error.h"
 #include "value/module_index.h"
 #include "value/paths.h"
+#include "value/transfer_cache.h"
 
 #include <lauxlib.h>
 
@@ -156,8 +156,8 @@ bool names_prepare(lua_State *L, int index)
 {
     int indexed = lua_gettop(L);
     error_need_stack(L, LUA_MINSTACK);
-    depot_push(L);
-    lua_getiuservalue(L, -1, DEPOT_NAMES);
+    transfer_cache_push(L);
+    lua_getiuservalue(L, -1, CACHE_NAMES);
     int prepared = indexed + 2;
     lua_pushvalue(L, index);
     bool found = lua_rawget(L, prepared) == LUA_TSTRING &&

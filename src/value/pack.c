@@ -58,7 +58,7 @@ static void pack_name(struct packer *packer, const void *address)
         struct blob *paths = paths_current(packer->L);
         packer->paths = paths ? attach(packer, NULL, paths) : NO_ATTACHMENT;
     }
-    place(packer, sight(packer, address), MARK_OPAQUE);
+    place(packer, entry_for(packer, address), MARK_OPAQUE);
     put_tagged(&packer->out, TAG_NAME, (uint32_t[]){packer->paths, (uint32_t)size}, 8);
     buffer_append(&packer->out, name, size);
     lua_pop(packer->L, 1);
@@ -143,7 +143,7 @@ static void pack_function_body(struct packer *packer, int function, size_t offse
     packer->depth = packer->pins && depth < MAX_RECURSION ? MAX_RECURSION : depth;
     const char *name;
     for (int i = 1; (name = lua_getupvalue(L, function, i)); i++, lua_pop(L, 1)) {
-        struct sighting *cell = sight(packer, lua_upvalueid(L, function, i));
+        struct seen_entry *cell = entry_for(packer, lua_upvalueid(L, function, i));
         if (cell->mark == MARK_NEW) {
             cell->mark = MARK_OPAQUE;
             cell->place = (offset << 8 | (size_t)i) & (UINT64_MAX >> 3);
@@ -169,11 +169,11 @@ static void pack_body(struct packer *packer, int index, int type, size_t offset)
     packer->depth--;
 }
 
-static void pack_copy(struct packer *packer, int index, struct sighting *sighting, enum tag tag,
+static void pack_copy(struct packer *packer, int index, struct seen_entry *entry, enum tag tag,
                       uint32_t code)
 {
     bool deferred = packer->depth >= MAX_RECURSION;
-    size_t offset = place(packer, sighting, deferred ? MARK_DEFERRED : MARK_COPIED);
+    size_t offset = place(packer, entry, deferred ? MARK_DEFERRED : MARK_COPIED);
     put_tagged(&packer->out, tag, (uint32_t[]){code, 0}, tag == TAG_FUNCTION ? 4 : 8);
     if (deferred) {
         add_flags(packer, offset, FLAG_DEFERRED | FLAG_SHARED);
@@ -188,10 +188,10 @@ void pack_backlog(struct packer *packer, lua_Integer down_to)
     lua_State *L = packer->L;
     while (packer->backlog_length > down_to) {
         int type = lua_rawgeti(L, packer->backlog, packer->backlog_length--);
-        struct sighting *sighting = sight(packer, lua_topointer(L, -1));
-        if (sighting->mark == MARK_DEFERRED) {
-            uint64_t offset = sighting->place;
-            sighting->mark = MARK_COPIED;
+        struct seen_entry *entry = entry_for(packer, lua_topointer(L, -1));
+        if (entry->mark == MARK_DEFERRED) {
+            uint64_t offset = entry->place;
+            entry->mark = MARK_COPIED;
             put_tagged(&packer->out, TAG_FILL, &offset, sizeof offset);
             pack_body(packer, lua_gettop(L), type, offset);
         }
@@ -270,7 +270,7 @@ static bool pack_special_table(struct packer *packer, int index, enum position p
         return false;
     }
     if (position == AS_ENVIRONMENT && inherits_globals(packer, index)) {
-        pack_copy(packer, index, sight(packer, lua_topointer(L, index)), TAG_ENVIRONMENT, 0);
+        pack_copy(packer, index, entry_for(packer, lua_topointer(L, index)), TAG_ENVIRONMENT, 0);
         return true;
     }
     if (metatable != packer->plain_metatable) {
@@ -306,7 +306,7 @@ static void pack_table(struct packer *packer, int index, const void *address,
     } else if (pack_special_table(packer, index, position, metatable)) {
         return;
     }
-    pack_copy(packer, index, sight(packer, address), TAG_TABLE, 0);
+    pack_copy(packer, index, entry_for(packer, address), TAG_TABLE, 0);
 }
 
 static void pack_function(struct packer *packer, int index, const void *address)
@@ -323,7 +323,7 @@ static void pack_function(struct packer *packer, int index, const void *address)
         pack_refuse(packer, index, "a C function that is in no loaded module", "");
     }
     uint32_t attachment = attach(packer, NULL, code_of(packer->L, index));
-    pack_copy(packer, index, sight(packer, address), TAG_FUNCTION, attachment);
+    pack_copy(packer, index, entry_for(packer, address), TAG_FUNCTION, attachment);
 }
 
 static bool is_standard_stream(lua_State *L, int index)
@@ -343,7 +343,7 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
             pack_refuse(packer, index, NULL, " in a sandbox");
         }
         uint32_t attachment = attach(packer, handle->type, object);
-        place(packer, sight(packer, address), MARK_OPAQUE);
+        place(packer, entry_for(packer, address), MARK_OPAQUE);
         put_tagged(&packer->out, TAG_HANDLE, &attachment, sizeof attachment);
     } else if (sending->from_sandbox) {
         refuse_to_leave(packer, index, NULL);
@@ -355,16 +355,16 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
     }
 }
 
-static void pack_reference(struct packer *packer, int index, struct sighting sighting)
+static void pack_reference(struct packer *packer, int index, struct seen_entry entry)
 {
-    if (sighting.mark == MARK_REBUILDING) {
+    if (entry.mark == MARK_REBUILDING) {
         pack_refuse(packer, index, "an object", ": what its __transfer returns refers back to it");
     }
-    if (sighting.mark == MARK_DEFERRED && packer->rebuilding > 0) {
+    if (entry.mark == MARK_DEFERRED && packer->rebuilding > 0) {
         defer(packer, index); /* a second time, so that it is filled before the call */
     }
-    add_flags(packer, sighting.place, FLAG_SHARED);
-    put_tagged(&packer->out, TAG_REFERENCE, &(uint64_t){sighting.place}, sizeof(uint64_t));
+    add_flags(packer, entry.place, FLAG_SHARED);
+    put_tagged(&packer->out, TAG_REFERENCE, &(uint64_t){entry.place}, sizeof(uint64_t));
 }
 
 void pack_object(struct packer *packer, int index, int type, enum position position)
@@ -375,17 +375,17 @@ void pack_object(struct packer *packer, int index, int type, enum position posit
         put_tag(&packer->out, TAG_GLOBALS);
         return;
     }
-    struct sighting *sighting = sight(packer, address);
-    if (packer->pins && sighting->mark < MARK_OPAQUE) {
+    struct seen_entry *entry = entry_for(packer, address);
+    if (packer->pins && entry->mark < MARK_OPAQUE) {
         lua_pushvalue(L, index);
         lua_rawseti(L, packer->pins, ++packer->pin_count);
     }
-    if (sighting->mark >= MARK_OPAQUE) {
-        pack_reference(packer, index, *sighting);
+    if (entry->mark >= MARK_OPAQUE) {
+        pack_reference(packer, index, *entry);
     } else if (type == LUA_TTABLE) {
         pack_table(packer, index, address, position);
     } else if (type == LUA_TSTRING) {
-        place(packer, sighting, MARK_OPAQUE);
+        place(packer, entry, MARK_OPAQUE);
         put_string(&packer->out, lua_tostring(L, index), lua_rawlen(L, index));
     } else if (type == LUA_TFUNCTION) {
         pack_function(packer, index, address);

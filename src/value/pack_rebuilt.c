@@ -55,7 +55,7 @@ void pack_rebuilt(struct packer *packer, int index)
     int first = lua_gettop(L);
     int count = call_transfer(packer, index);
     lua_Integer backlog_before = packer->backlog_length;
-    place(packer, sight(packer, address), MARK_REBUILDING);
+    place(packer, entry_for(packer, address), MARK_REBUILDING);
     put_tagged(&packer->out, TAG_REBUILD, &(uint32_t){(uint32_t)count}, sizeof(uint32_t));
     descend(packer);
     packer->rebuilding++;
@@ -66,6 +66,6 @@ void pack_rebuilt(struct packer *packer, int index)
     packer->rebuilding--;
     packer->depth--;
     put_tag(&packer->out, TAG_END);
-    sight(packer, address)->mark = MARK_COPIED;
+    entry_for(packer, address)->mark = MARK_COPIED;
     lua_settop(L, first - 1);
 }

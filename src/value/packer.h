@@ -80,20 +80,20 @@ static inline void pack_value(struct packer *packer, int index, enum position po
     }
 }
 
-static inline struct sighting *sight(struct packer *packer, const void *address)
+static inline struct seen_entry *entry_for(struct packer *packer, const void *address)
 {
-    struct sighting *sighting = seen_at(&packer->seen, address);
-    if (!sighting || packer->out.failed) {
+    struct seen_entry *entry = seen_at(&packer->seen, address);
+    if (!entry || packer->out.failed) {
         error_raise_memory(packer->L);
     }
-    return sighting;
+    return entry;
 }
 
-/* Notes that what is written next stands for `sighting`. */
-static inline size_t place(struct packer *packer, struct sighting *sighting, enum mark mark)
+/* Notes that what is written next stands for `entry`. */
+static inline size_t place(struct packer *packer, struct seen_entry *entry, enum mark mark)
 {
-    sighting->mark = mark & 7U;
-    sighting->place = packer->out.size & (UINT64_MAX >> 3);
+    entry->mark = mark & 7U;
+    entry->place = packer->out.size & (UINT64_MAX >> 3);
     return packer->out.size;
 }
 

@@ -1,4 +1,6 @@
 #include "base/blob.h"
+#include "base/external.h"
+#include "value/code_cache.h"
 #include "value/format.h"
 
 #include <stdlib.h>
@@ -18,6 +20,7 @@ void parcel_clear(struct parcel *parcel)
         attachment_release(parcel_attachment(parcel, i));
     }
     if (parcel->inline_size == PARCEL_ON_HEAP) {
+        external_add(-(ptrdiff_t)parcel->heap.size);
         free(parcel->heap.bytes);
     }
     *parcel = (struct parcel){0};
@@ -31,8 +34,11 @@ struct blob *parcel_leading_code(const struct parcel *parcel)
 
 bool parcel_is_costly(const struct parcel *parcel)
 {
-    return parcel->inline_size == PARCEL_ON_HEAP ||
-           (parcel->attachments > 0 && parcel_attachment(parcel, 0).type);
+    if (parcel->inline_size == PARCEL_ON_HEAP || parcel->attachments == 0) {
+        return parcel->inline_size == PARCEL_ON_HEAP;
+    }
+    struct attachment only = parcel_attachment(parcel, 0);
+    return only.type || code_is_large(only.object);
 }
 
 static char *take_bytes(struct buffer *bytes)
@@ -54,6 +60,7 @@ bool parcel_seal(struct parcel *parcel, struct buffer *bytes, int count, size_t 
     } else if (sealed && (sealed = (parcel->heap.bytes = take_bytes(bytes)) != NULL)) {
         parcel->inline_size = PARCEL_ON_HEAP;
         parcel->heap.size = bytes->size;
+        external_add((ptrdiff_t)bytes->size);
     }
     if (sealed) {
         parcel->count = (unsigned)count & 0x7FFFFF;

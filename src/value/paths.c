@@ -1,7 +1,7 @@
 #include "value/paths.h"
 
-#include "value/depot.h"
 #include "value/error.h"
+#include "value/transfer_cache.h"
 
 #include <lauxlib.h>
 #include <lualib.h>
@@ -23,29 +23,29 @@ static bool push_paths(lua_State *L)
 }
 
 /* Asked at every submit, so the table and its keys are kept at hand. */
-static bool are_unchanged(lua_State *L, const struct depot *depot)
+static bool are_unchanged(lua_State *L, const struct transfer_cache *cache)
 {
-    lua_getiuservalue(L, -1, DEPOT_PACKAGE);
-    lua_getiuservalue(L, -2, DEPOT_PATH_KEY);
+    lua_getiuservalue(L, -1, CACHE_PACKAGE);
+    lua_getiuservalue(L, -2, CACHE_PATH_KEY);
     lua_rawget(L, -2);
-    lua_getiuservalue(L, -3, DEPOT_CPATH_KEY);
+    lua_getiuservalue(L, -3, CACHE_CPATH_KEY);
     lua_rawget(L, -3);
-    bool unchanged = lua_topointer(L, -2) == depot->path && lua_topointer(L, -1) == depot->cpath;
+    bool unchanged = lua_topointer(L, -2) == cache->path && lua_topointer(L, -1) == cache->cpath;
     lua_pop(L, 3);
     return unchanged;
 }
 
 struct blob *paths_current(lua_State *L)
 {
-    struct depot *depot = depot_push(L);
-    if (depot->paths && are_unchanged(L, depot)) {
+    struct transfer_cache *cache = transfer_cache_push(L);
+    if (cache->paths && are_unchanged(L, cache)) {
         lua_pop(L, 1);
-        return depot->paths;
+        return cache->paths;
     }
     lua_pushliteral(L, "path");
-    lua_setiuservalue(L, -2, DEPOT_PATH_KEY);
+    lua_setiuservalue(L, -2, CACHE_PATH_KEY);
     lua_pushliteral(L, "cpath");
-    lua_setiuservalue(L, -2, DEPOT_CPATH_KEY);
+    lua_setiuservalue(L, -2, CACHE_CPATH_KEY);
     if (!push_paths(L)) {
         lua_pop(L, 5);
         return NULL;
@@ -57,14 +57,14 @@ struct blob *paths_current(lua_State *L)
     if (!paths) {
         error_raise_memory(L);
     }
-    blob_release(depot->paths);
-    depot->paths = paths;
-    depot->path = lua_topointer(L, -2);
-    depot->cpath = lua_topointer(L, -1);
+    blob_release(cache->paths);
+    cache->paths = paths;
+    cache->path = lua_topointer(L, -2);
+    cache->cpath = lua_topointer(L, -1);
     /* Anchored, so that an equal address means an equal string. */
-    lua_setiuservalue(L, -5, DEPOT_CPATH);
-    lua_setiuservalue(L, -4, DEPOT_PATH);
-    lua_setiuservalue(L, -3, DEPOT_PACKAGE);
+    lua_setiuservalue(L, -5, CACHE_CPATH);
+    lua_setiuservalue(L, -4, CACHE_PATH);
+    lua_setiuservalue(L, -3, CACHE_PACKAGE);
     lua_pop(L, 2);
     return paths;
 }

@@ -7,10 +7,10 @@
 /* A large table is touched all over, and so gains from huge pages. */
 static bool is_mapped(size_t capacity)
 {
-    return capacity * sizeof(struct sighting) >= 2 << 20;
+    return capacity * sizeof(struct seen_entry) >= 2 << 20;
 }
 
-static void free_slots(const struct seen *seen, struct sighting *slots, size_t capacity)
+static void free_slots(const struct seen *seen, struct seen_entry *slots, size_t capacity)
 {
     if (is_mapped(capacity)) {
         platform_unmap(slots, capacity * sizeof *slots);
@@ -26,11 +26,11 @@ bool seen_grow(struct seen *seen)
         seen->capacity = SEEN_INLINE;
         return true;
     }
-    struct sighting *old = seen->slots;
+    struct seen_entry *old = seen->slots;
     size_t old_capacity = seen->capacity;
     size_t capacity = old_capacity * 4;
-    struct sighting *slots = is_mapped(capacity) ? platform_map(capacity * sizeof *slots)
-                                                 : calloc(capacity, sizeof *slots);
+    struct seen_entry *slots = is_mapped(capacity) ? platform_map(capacity * sizeof *slots)
+                                                   : calloc(capacity, sizeof *slots);
     if (!slots) {
         return false;
     }

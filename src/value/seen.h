@@ -13,7 +13,7 @@ enum mark {
     MARK_REBUILDING, /* its __transfer's results are being written */
 };
 
-struct sighting {
+struct seen_entry {
     const void *address;
     uint64_t mark : 3;
     uint64_t place : 61; /* the walk's own: where it put the value */
@@ -22,10 +22,10 @@ struct sighting {
 enum { SEEN_INLINE = 64 };
 
 struct seen {
-    struct sighting *slots; /* NULL until first used */
+    struct seen_entry *slots; /* NULL until first used */
     size_t capacity;
     size_t count;
-    struct sighting inline_slots[SEEN_INLINE];
+    struct seen_entry inline_slots[SEEN_INLINE];
 };
 
 static inline void seen_init(struct seen *seen)
@@ -40,12 +40,12 @@ void seen_free(struct seen *seen);
 
 /* Objects made together lie together, and are met together. Those of one page therefore share a
  * stretch of slots, which keeps a large walk in the cache. */
-static inline struct sighting *seen_probe(const struct seen *seen, const void *address)
+static inline struct seen_entry *seen_probe(const struct seen *seen, const void *address)
 {
     uintptr_t number = (uintptr_t)address;
     size_t index = hash_mix(number >> 12) + ((number & 0xFFF) >> 6);
     for (size_t step = 1;; index += step++) {
-        struct sighting *slot = &seen->slots[index & (seen->capacity - 1)];
+        struct seen_entry *slot = &seen->slots[index & (seen->capacity - 1)];
         if (slot->address == address || !slot->address) {
             return slot;
         }
@@ -53,12 +53,12 @@ static inline struct sighting *seen_probe(const struct seen *seen, const void *a
 }
 
 /* Adds the address if it is new. Valid until the next call; NULL when out of memory. */
-static inline struct sighting *seen_at(struct seen *seen, const void *address)
+static inline struct seen_entry *seen_at(struct seen *seen, const void *address)
 {
     if (seen->count * 2 >= seen->capacity && !seen_grow(seen)) {
         return NULL;
     }
-    struct sighting *slot = seen_probe(seen, address);
+    struct seen_entry *slot = seen_probe(seen, address);
     seen->count += !slot->address;
     slot->address = address;
     return slot;

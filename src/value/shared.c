@@ -1,4 +1,4 @@
-/* A view has no finalizer, which makes it cheap: its user value is the one handle that keeps the
+/* A proxy has no finalizer, which makes it cheap: its user value is the one handle that keeps the
  * whole graph alive. */
 #include "value/shared.h"
 
@@ -6,7 +6,7 @@
 #include "value/frozen.h"
 #include "value/handle.h"
 
-static void push_first_view(lua_State *L, void *table);
+static void push_first_proxy(lua_State *L, void *table);
 
 static void retain(void *table)
 {
@@ -18,32 +18,36 @@ static void release(void *table)
     frozen_release(((struct frozen_table *)table)->owner);
 }
 
-static const struct handle_type anchor_type = {.name = "tidepool.anchor", .release = release};
+static const struct handle_type owner_type = {.name = "tidepool.shared_owner", .release = release};
 static const struct handle_type shared_type = {.name = "tidepool.shared",
                                                .retain = retain,
                                                .release = release,
-                                               .push_view = push_first_view,
+                                               .push_proxy = push_first_proxy,
                                                .enters_sandbox = true};
 
-static void push_bare_view(lua_State *L, const struct frozen_table *table,
-                           const struct handle *anchor)
+static void push_bare_proxy(lua_State *L, const struct frozen_table *table,
+                            const struct handle *owner)
 {
-    struct handle *view = lua_newuserdatauv(L, sizeof *view, 1);
-    *view = (struct handle){&shared_type, .part = (void *)table, .whole = anchor};
+    struct handle *proxy = lua_newuserdatauv(L, sizeof *proxy, 1);
+    *proxy = (struct handle){&handle_marker, &shared_type, .part = (void *)table, .whole = owner};
 }
 
-/* Trusts the value to be a view. A finalizer may find one whose anchor's has run. */
+/* A finalizer may find one whose owner's has run. */
 static inline const struct frozen_table *table_at(lua_State *L, int index)
 {
-    const struct handle *view = lua_touserdata(L, index);
-    if (!handle_is_live(view->whole)) {
+    const struct handle *proxy = handle_at(L, index);
+    if (!proxy || proxy->type != &shared_type) {
+        luaL_typeerror(L, 1, shared_type.name);
+        __builtin_unreachable();
+    }
+    if (!handle_is_live(proxy->whole)) {
         luaL_error(L, "this shared table has been collected");
     }
-    return view->part;
+    return proxy->part;
 }
 
-/* `view` is the stack index of a view into the same graph. */
-static inline void push_cell(lua_State *L, const union cell *cell, int view)
+/* `proxy` is the stack index of a proxy into the same graph. */
+static inline void push_cell(lua_State *L, const union cell *cell, int proxy)
 {
     switch (cell->type) {
     case CELL_INTEGER:
@@ -66,10 +70,10 @@ static inline void push_cell(lua_State *L, const union cell *cell, int view)
         break;
     default:
         __builtin_prefetch(cell->table);
-        push_bare_view(L, cell->table, ((const struct handle *)lua_touserdata(L, view))->whole);
-        lua_getmetatable(L, view);
+        push_bare_proxy(L, cell->table, ((const struct handle *)lua_touserdata(L, proxy))->whole);
+        lua_getmetatable(L, proxy);
         lua_setmetatable(L, -2);
-        lua_getiuservalue(L, view, 1);
+        lua_getiuservalue(L, proxy, 1);
         lua_setiuservalue(L, -2, 1);
     }
 }
@@ -113,8 +117,7 @@ static const union cell *find(lua_State *L, const struct frozen_table *table)
     return NULL;
 }
 
-/* Trusts its first argument: the metatable is hidden, so only Lua itself calls this. */
-static int view_index(lua_State *L)
+static int proxy_index(lua_State *L)
 {
     const union cell *cell = find(L, table_at(L, 1));
     if (!cell) {
@@ -124,15 +127,15 @@ static int view_index(lua_State *L)
     return 1;
 }
 
-static int view_assign(lua_State *L)
+static int proxy_assign(lua_State *L)
 {
     return luaL_error(L,
                       "a shared table is read-only; tidepool.copy gives one that can be changed");
 }
 
-static int view_length(lua_State *L)
+static int proxy_length(lua_State *L)
 {
-    const struct frozen_table *table = handle_check(L, 1, &shared_type);
+    const struct frozen_table *table = handle_check(L, 1, shared_type.name);
     lua_pushinteger(L, table->length);
     return 1;
 }
@@ -156,7 +159,7 @@ static const union cell *push_next_key(lua_State *L, const struct frozen_table *
     return NULL;
 }
 
-static int view_next(lua_State *L)
+static int proxy_next(lua_State *L)
 {
     size_t position = (size_t)lua_tointeger(L, lua_upvalueindex(2));
     const union cell *value = push_next_key(L, table_at(L, lua_upvalueindex(1)), &position);
@@ -169,48 +172,48 @@ static int view_next(lua_State *L)
     return 2;
 }
 
-static int view_pairs(lua_State *L)
+static int proxy_pairs(lua_State *L)
 {
-    handle_check(L, 1, &shared_type);
+    handle_check(L, 1, shared_type.name);
     lua_settop(L, 1);
     lua_pushinteger(L, 0);
-    lua_pushcclosure(L, view_next, 2);
+    lua_pushcclosure(L, proxy_next, 2);
     return 1;
 }
 
-/* Replaces the anchor on top of the stack. */
-static void view_from_anchor(lua_State *L, const struct frozen_table *table)
+/* Replaces the owner on top of the stack. */
+static void proxy_from_owner(lua_State *L, const struct frozen_table *table)
 {
-    static const luaL_Reg metamethods[] = {{"__index", view_index},
-                                           {"__newindex", view_assign},
-                                           {"__len", view_length},
-                                           {"__pairs", view_pairs},
+    static const luaL_Reg metamethods[] = {{"__index", proxy_index},
+                                           {"__newindex", proxy_assign},
+                                           {"__len", proxy_length},
+                                           {"__pairs", proxy_pairs},
                                            {NULL, NULL}};
-    push_bare_view(L, table, lua_touserdata(L, -1));
-    if (lua_rawgetp(L, LUA_REGISTRYINDEX, &shared_type) != LUA_TTABLE) {
+    push_bare_proxy(L, table, lua_touserdata(L, -1));
+    if (lua_rawgetp(L, LUA_REGISTRYINDEX, shared_type.name) != LUA_TTABLE) {
         lua_pop(L, 1);
         lua_createtable(L, 0, 8);
         luaL_setfuncs(L, metamethods, 0);
         lua_pushstring(L, shared_type.name);
         lua_setfield(L, -2, "__name");
-        handle_mark_metatable(L);
+        handle_fill_metatable(L);
         lua_pushvalue(L, -1);
-        lua_rawsetp(L, LUA_REGISTRYINDEX, &shared_type);
+        lua_rawsetp(L, LUA_REGISTRYINDEX, shared_type.name);
     }
     lua_setmetatable(L, -2);
     lua_insert(L, -2);
     lua_setiuservalue(L, -2, 1);
 }
 
-static void push_first_view(lua_State *L, void *table)
+static void push_first_proxy(lua_State *L, void *table)
 {
-    retain(handle_hold(L, handle_new(L, &anchor_type), table));
-    view_from_anchor(L, table);
+    retain(handle_hold(L, handle_new(L, &owner_type), table));
+    proxy_from_owner(L, table);
 }
 
 bool shared_is(lua_State *L, int index)
 {
-    return handle_test(L, index, &shared_type) != NULL;
+    return handle_test(L, index, shared_type.name) != NULL;
 }
 
 int shared_share(lua_State *L)
@@ -220,10 +223,9 @@ int shared_share(lua_State *L)
         return 1;
     }
     luaL_checktype(L, 1, LUA_TTABLE);
-    struct handle *anchor = handle_new(L, &anchor_type);
-    const struct frozen_table *table = handle_hold(L, anchor, (void *)frozen_create(L));
-    view_from_anchor(L, table);
-    handle_weigh(L, table->owner->size);
+    struct handle *owner = handle_new(L, &owner_type);
+    const struct frozen_table *table = handle_hold(L, owner, (void *)frozen_create(L));
+    proxy_from_owner(L, table);
     return 1;
 }
 
@@ -244,7 +246,7 @@ static void push_copy(lua_State *L, const struct frozen_table *table, lua_Intege
 
 int shared_copy(lua_State *L)
 {
-    const struct frozen_table *table = handle_check(L, 1, &shared_type);
+    const struct frozen_table *table = handle_check(L, 1, shared_type.name);
     lua_Integer backlog = 0;
     lua_settop(L, 1);
     lua_newtable(L);

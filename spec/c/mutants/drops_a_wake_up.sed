@@ -1,2 +1,2 @@
 # A worker is handed a task, and not woken.
-/^void worker_hand/,/^}/{/thread_wake/d}
+/^void scheduler_hand/,/^}/{/thread_wake/d}

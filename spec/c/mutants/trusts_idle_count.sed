@@ -1,3 +1,3 @@
 # The second: a task is queued while the idle count is above zero, and claims no worker.
-/^void dispatch_task/,/^}/s/dispatch_queue(pool, 1);/if (pool->census.idle > 0) workers_rouse(pool); else &/
-s/bool claimed = /dispatch_queue(pool, 0); &/
+/^void scheduler_dispatch(/,/^}/s/scheduler_dispatch_queue(task->pool, 1);/if (task->pool->counts.idle > 0) workers_wake_idle(task->pool); else &/
+s/bool claimed = /scheduler_dispatch_queue(pool, 0); &/

@@ -1,0 +1,180 @@
+#include "backend/job.h"
+
+#include "backend/threads.h"
+#include "base/external.h"
+#include "vm/state.h"
+
+#include <stdlib.h>
+
+static const struct job *job_in(const struct task *task)
+{
+    return CONTAINER_OF(task, struct job, task);
+}
+
+void map_function_release(struct map_function *map_function)
+{
+    if (map_function && refcount_drop(&map_function->references)) {
+        parcel_clear(&map_function->function);
+        blob_release(map_function->origin);
+        blob_release(map_function->paths);
+        free(map_function);
+    }
+}
+
+/* Packs the whole stack. */
+int job_keep_results(lua_State *L, struct job *job)
+{
+    guard_settle_memory(L);
+    if (guard_is_stopping(guard_current)) {
+        return 0;
+    }
+    struct sending sending = {"result", "returned from a task", true, .from_sandbox = in_sandbox()};
+    parcel_pack(L, lua_gettop(L), &sending, &job->results);
+    return 0;
+}
+
+void job_call(lua_State *L, int arguments, int results)
+{
+    attempt_start_clock();
+    lua_call(L, arguments, results);
+}
+
+/* Replaces a body's arguments with the values of `parcel`, which start with the function. */
+static int unpack_function(lua_State *L, const struct parcel *parcel)
+{
+    lua_settop(L, 2);
+    lua_replace(L, 1);
+    return parcel_unpack_onto(L, parcel, in_sandbox());
+}
+
+static int call_function(lua_State *L)
+{
+    struct job *job = job_of(lua_touserdata(L, 1));
+    job_call(L, unpack_function(L, &job->input) - 1, LUA_MULTRET);
+    if (job->task.plan && job->task.plan->request.repeats) {
+        lua_settop(L, 0); /* nobody could read them */
+    }
+    return job_keep_results(L, job);
+}
+
+static int call_map_function(lua_State *L)
+{
+    struct job *job = job_of(lua_touserdata(L, 1));
+    unpack_function(L, &job->map_function->function);
+    job_call(L, parcel_unpack(L, &job->input, in_sandbox()), 2);
+    if (lua_isnil(L, 1) && !lua_isnil(L, 2)) {
+        return lua_error(L);
+    }
+    lua_pop(L, 1);
+    return job_keep_results(L, job);
+}
+
+enum outcome job_run_body(struct job *job, void **local, lua_CFunction body)
+{
+    if (job->task.plan) { /* there may have been an attempt before */
+        parcel_clear(&job->results);
+        failure_free(job->failure);
+        job->failure = NULL;
+    }
+    struct run_request request = {state_config_of(job->task.pool),
+                                  stop_current(),
+                                  task_settings(&job->task).memory_limit,
+                                  job->paths,
+                                  job->origin->size ? job->origin : NULL,
+                                  body,
+                                  &job->task,
+                                  job->task.is_warm_up};
+    return state_run(&request, local, &job->failure);
+}
+
+static enum outcome run(struct task *task, void **local)
+{
+    struct job *job = job_of(task);
+    return job_run_body(job, local, job->map_function ? call_map_function : call_function);
+}
+
+/* A small input waits for the job's own end, which usually comes on the submitter's thread. */
+void job_settled(struct task *task)
+{
+    struct job *job = job_of(task);
+    if (task->cause != CAUSE_STUCK && parcel_is_costly(&job->input)) {
+        parcel_clear(&job->input);
+    }
+}
+
+const char *job_label(const struct task *task)
+{
+    return job_in(task)->origin->label;
+}
+
+const struct failure *job_failure(const struct job *job)
+{
+    const struct task *task = &job->task;
+    if (task->cause != CAUSE_NONE || !job->failure || job->failure->kind != task->outcome) {
+        return NULL;
+    }
+    return job->failure;
+}
+
+void job_report(const struct task *task, struct buffer *text)
+{
+    const struct failure *failure = job_failure(job_in(task));
+    if (!failure) {
+        return;
+    }
+    if (task_stop_reason(task) == OUTCOME_OK || task->outcome == OUTCOME_ERROR) {
+        buffer_format(text, ": %s", failure->message);
+    }
+    if (failure->names_a_global) {
+        buffer_format(text, " (a script's globals do not travel to a task: make it local)");
+    }
+    if (strchr(failure->traceback, '\n')) {
+        buffer_format(text, "\n%s", failure->traceback);
+    }
+}
+
+void job_clear(struct job *job)
+{
+    if (job->map_function) {
+        map_function_release(job->map_function);
+    } else {
+        blob_release(job->origin);
+        blob_release(job->paths);
+    }
+    parcel_clear(&job->input);
+    parcel_clear(&job->results);
+    failure_free(job->failure);
+}
+
+/* A job may hold the last reference to the future of another, and so on down a long chain. */
+static void destroy(struct task *task)
+{
+    static THREAD_LOCAL struct list *gathering;
+    if (gathering) {
+        list_append(gathering, &task->link);
+        return;
+    }
+    struct list dead;
+    list_init(&dead);
+    gathering = &dead;
+    for (struct list *link = &task->link; link; link = list_pop(&dead)) {
+        struct job *job = job_of(CONTAINER_OF(link, struct task, link));
+        job_clear(job);
+        external_add(-(ptrdiff_t)sizeof *job);
+        free(job);
+    }
+    gathering = NULL;
+}
+
+struct job *job_create(void)
+{
+    static const struct task_kind kind = {run,        guard_interrupt, job_settled, job_label,
+                                          job_report, destroy,         true};
+    struct job *job = malloc(sizeof *job);
+    if (job) {
+        external_add(sizeof *job);
+        memset(&job->map_function, 0, sizeof *job - offsetof(struct job, map_function));
+        task_init(&job->task, &kind);
+    }
+    return job;
+}

@@ -1,0 +1,49 @@
+/* A task that runs Lua. */
+#pragma once
+
+#include "base/blob.h"
+#include "exec/task.h"
+#include "vm/failure.h"
+
+/* The function of a map, copied once for all its items. */
+struct map_function {
+    atomic_uint references;
+    char apart[60]; /* as in a blob */
+    struct parcel function;
+    struct blob *origin, *paths;
+};
+
+struct job {
+    struct task task;
+    struct map_function
+        *map_function;   /* if set, `input` is one item, and the next two are the map_function's */
+    struct blob *origin; /* its code, or no bytes; labelled with its file:line */
+    struct blob *paths;  /* the submitter's; may be NULL */
+    struct parcel input;
+
+    /* Written by the runner; see job_failure. */
+    struct parcel results;
+    struct failure *failure;
+};
+
+/* NULL when out of memory. Fill in `input`, the function and its arguments, before submitting. */
+struct job *job_create(void);
+
+void map_function_release(struct map_function *map_function);
+
+static inline struct job *job_of(struct task *task)
+{
+    return CONTAINER_OF(task, struct job, task);
+}
+
+/* NULL if the task, which has finished, recorded nothing about how it ended. */
+const struct failure *job_failure(const struct job *job);
+
+/* The parts of a job's kind, for kinds that run something other than a copied function. */
+enum outcome job_run_body(struct job *job, void **local, lua_CFunction body);
+void job_call(lua_State *L, int arguments, int results); /* the timeout counts from here */
+int job_keep_results(lua_State *L, struct job *job);
+void job_settled(struct task *task);
+const char *job_label(const struct task *task);
+void job_report(const struct task *task, struct buffer *text);
+void job_clear(struct job *job);

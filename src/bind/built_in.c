@@ -1,0 +1,176 @@
+/* Runs the parts that are written in Lua, loading each when a state first needs it. They get
+ * `core`, which lua/types/core.lua describes, as their chunk's argument. */
+#include "bind/bind.h"
+
+#include "base/console.h"
+#include "guard/guard.h"
+#include "stdlib/modules.h"
+#include "stdlib/output.h"
+#include "value/error.h"
+#include "value/shared.h"
+
+#include <unistd.h>
+
+static const char core_key, modules_key;
+
+static void push_module(lua_State *L, const char *name);
+
+static int core_import(lua_State *L)
+{
+    push_module(L, luaL_checkstring(L, 1));
+    return 1;
+}
+
+static int core_raise_at_caller(lua_State *L)
+{
+    raise_at_caller(L, "%s", luaL_checkstring(L, 1));
+}
+
+static int core_raise_pending(lua_State *L)
+{
+    error_raise(L, OUTCOME_PENDING, "%s", luaL_checkstring(L, 1));
+}
+
+static int core_is_shared(lua_State *L)
+{
+    lua_pushboolean(L, shared_is(L, 1));
+    return 1;
+}
+
+static int core_is_future(lua_State *L)
+{
+    lua_pushboolean(L, handle_test(L, 1, future_type_name) != NULL);
+    return 1;
+}
+
+static int core_is_callable(lua_State *L)
+{
+    lua_pushboolean(L, lua_isfunction(L, 1) || luaL_getmetafield(L, 1, "__call") != LUA_TNIL);
+    return 1;
+}
+
+static int core_check_pool(lua_State *L)
+{
+    if (!handle_test(L, 1, pool_type_name)) {
+        raise_at_caller(L, "a pool's method takes the pool first: call it with a colon");
+    }
+    return 0;
+}
+
+static int core_deadline(lua_State *L)
+{
+    lua_pushinteger(L, check_deadline(L, 1));
+    return 1;
+}
+
+static int core_has_terminal(lua_State *L)
+{
+    lua_pushboolean(L, isatty(STDERR_FILENO) && !in_sandbox());
+    return 1;
+}
+
+/* (text) or () to leave the bar standing. */
+static int core_set_bar(lua_State *L)
+{
+    static const char installed_key;
+    const char *text = luaL_optstring(L, 1, NULL);
+    /* The script's own print must know of the bar too. */
+    if (!is_task_state(L) && lua_rawgetp(L, LUA_REGISTRYINDEX, &installed_key) == LUA_TNIL) {
+        output_install(L, library_replace_stock);
+        lua_pushboolean(L, true);
+        lua_rawsetp(L, LUA_REGISTRYINDEX, &installed_key);
+    }
+    console_set_bar(text);
+    return 0;
+}
+
+static int core_caller(lua_State *L)
+{
+    push_caller_position(L);
+    return 1;
+}
+
+static int core_warn(lua_State *L)
+{
+    pool_warn(check_pool(L, 1), luaL_checkstring(L, 2));
+    return 0;
+}
+
+int module_now(lua_State *L)
+{
+    lua_pushnumber(L, span_to_seconds(clock_now()));
+    return 1;
+}
+
+static void push_core(lua_State *L)
+{
+    static const luaL_Reg functions[] = {{"import", core_import},
+                                         {"raise_at_caller", core_raise_at_caller},
+                                         {"raise_pending", core_raise_pending},
+                                         {"is_shared", core_is_shared},
+                                         {"is_future", core_is_future},
+                                         {"is_callable", core_is_callable},
+                                         {"check_pool", core_check_pool},
+                                         {"deadline", core_deadline},
+                                         {"now", module_now},
+                                         {"has_terminal", core_has_terminal},
+                                         {"set_bar", core_set_bar},
+                                         {"caller", core_caller},
+                                         {"warn", core_warn},
+                                         {"create", core_create},
+                                         {"configure", core_configure},
+                                         {"check_option", core_check_option},
+                                         {"option_names", core_option_names},
+                                         {"request", core_request},
+                                         {"submit", core_submit},
+                                         {"after", core_after},
+                                         {"every", core_every},
+                                         {"mark_read", core_mark_read},
+                                         {"inbox", core_inbox},
+                                         {"batch", core_batch},
+                                         {NULL, NULL}};
+    if (lua_rawgetp(L, LUA_REGISTRYINDEX, &core_key) == LUA_TNIL) {
+        lua_pop(L, 1);
+        luaL_newlibtable(L, functions);
+        luaL_setfuncs(L, functions, 0);
+        lua_pushvalue(L, -1);
+        lua_rawsetp(L, LUA_REGISTRYINDEX, &core_key);
+    }
+}
+
+static void push_module(lua_State *L, const char *name)
+{
+    if (lua_rawgetp(L, LUA_REGISTRYINDEX, &modules_key) == LUA_TNIL) {
+        lua_pop(L, 1);
+        lua_newtable(L);
+        lua_pushvalue(L, -1);
+        lua_rawsetp(L, LUA_REGISTRYINDEX, &modules_key);
+    }
+    if (lua_getfield(L, -1, name) == LUA_TNIL) {
+        lua_pop(L, 1);
+        modules_load_built_in(L, name);
+        push_core(L);
+        lua_call(L, 1, 1);
+        lua_pushvalue(L, -1);
+        lua_setfield(L, -3, name);
+    }
+    lua_remove(L, -2);
+}
+
+static int return_everything(lua_State *L, int status, lua_KContext context)
+{
+    (void)status;
+    (void)context;
+    return lua_gettop(L);
+}
+
+/* With a continuation, so that a map's iterator or progress callback may yield. */
+int call_built_in(lua_State *L, const char *module, const char *function)
+{
+    push_module(L, module);
+    lua_getfield(L, -1, function);
+    lua_insert(L, 1);
+    lua_pop(L, 1);
+    lua_callk(L, lua_gettop(L) - 1, LUA_MULTRET, 0, return_everything);
+    return lua_gettop(L);
+}

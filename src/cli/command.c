@@ -1,0 +1,65 @@
+#include "cli/command.h"
+
+#include "tidepool.h"
+
+#include <getopt.h>
+#include <lua.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static const char usage[] =
+    "usage: tidepool [options] script.lua [args]\n"
+    "Runs a Lua 5.4 script that can require \"tidepool\", and finishes the work it submitted.\n"
+    "\n"
+    "  -e code       run code\n"
+    "  -l mod        require mod into the global mod; -l g=mod into the global g\n"
+    "  -v            show the version\n"
+    "  -E            ignore LUA_INIT, LUA_PATH and LUA_CPATH\n"
+    "  -W            turn warnings on\n"
+    "  --stats       print a table for each pool on stderr at exit\n"
+    "  --trace FILE  record a trace that Perfetto opens\n"
+    "  --help        show this text\n"
+    "  --            stop reading options\n"
+    "  -             read the script from stdin\n"
+    "\n"
+    "Exit status: 0; 1 if the script raised or a task's failure went unread; 2 for bad usage;\n"
+    "128 + the signal after SIGINT, SIGTERM or SIGHUP.\n";
+
+int command_parse(struct command *command)
+{
+    static const struct option long_options[] = {{"help", no_argument, NULL, 'h'},
+                                                 {"version", no_argument, NULL, 'v'},
+                                                 {"stats", no_argument, NULL, 's'},
+                                                 {"trace", required_argument, NULL, 't'},
+                                                 {0}};
+    bool shows_version = false;
+    int option;
+    while ((option = getopt_long(command->count, command->words, "+e:l:vEWh", long_options, NULL)) >
+           0) {
+        if (option == 'e' || option == 'l' || option == 'W') {
+            command->actions[command->action_count++] = (struct action){(char)option, optarg};
+        } else if (option == 'v') {
+            shows_version = true;
+        } else if (option == 'E') {
+            command->ignores_environment = true;
+        } else if (option == 's') {
+            command->stats = true;
+        } else if (option == 't') {
+            command->trace = optarg;
+        } else {
+            fputs(usage, option == 'h' ? stdout : stderr);
+            return option == 'h' ? EXIT_SUCCESS : EXIT_USAGE;
+        }
+    }
+    command->script = optind;
+    if (shows_version) {
+        puts("tidepool " TIDEPOOL_VERSION " (" LUA_RELEASE ")");
+    }
+    if (command->script < command->count || command->action_count > 0) {
+        return KEEP_GOING;
+    }
+    if (!shows_version) {
+        fprintf(stderr, "tidepool: no script given\n%s", usage);
+    }
+    return shows_version ? EXIT_SUCCESS : EXIT_USAGE;
+}

@@ -1,0 +1,26 @@
+/* The tidepool command's arguments. */
+#pragma once
+
+#include <stdbool.h>
+
+enum { EXIT_USAGE = 2, KEEP_GOING = -1 };
+
+/* One -e, -l or -W, in the order given. */
+struct action {
+    char option;
+    const char *argument;
+};
+
+struct command {
+    int count;
+    char **words;
+    int script; /* its index in `words`; `count` if there is none */
+    struct action *actions;
+    int action_count;
+    const char *trace; /* may be NULL */
+    bool stats;
+    bool ignores_environment;
+};
+
+/* KEEP_GOING, or the status to exit with. `actions` has room for `count`. */
+int command_parse(struct command *command);

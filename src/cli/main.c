@@ -1,0 +1,240 @@
+/* The tidepool command: runs a script as `lua` does, then finishes the work that it submitted. */
+#include "base/console.h"
+#include "bind/bind.h"
+#include "cli/command.h"
+#include "cli/report.h"
+#include "cli/signals.h"
+#include "monitor/drain.h"
+#include "monitor/trace.h"
+#include "stdlib/output.h"
+#include "stdlib/shell.h"
+#include "tidepool.h"
+#include "value/error.h"
+
+#include <lualib.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static struct command command;
+static struct pool_group *script_group;
+static bool has_unread_failures;
+
+/* Only its own tasks can end the script's waits. It takes two looks to be sure that none will,
+ * since one could fall between a task's end and the wake-up that follows from it. */
+static enum park_result wait_and_warn_if_stalled(struct thread *self)
+{
+    for (int looks = 0; looks < 2 && !stop_current();
+         looks = group_is_stalled(script_group) ? looks + 1 : 0) {
+        enum park_result result = thread_park(self, deadline_after(3 * SECOND / 2));
+        if (result != PARK_TIMED_OUT) {
+            return result;
+        }
+    }
+    if (!stop_current()) {
+        console_warn("the script is in a wait that no task can end any more, such as on a channel "
+                     "that nobody closes, or in join before shutdown");
+    }
+    return thread_park(self, FOREVER);
+}
+
+static void print_stats(struct pool_group *group)
+{
+    static atomic_flag printed = ATOMIC_FLAG_INIT;
+    if (command.stats && !group_inherited(group) && !atomic_flag_test_and_set(&printed)) {
+        report_pools(group);
+    }
+}
+
+static void note_finished(struct pool_group *group)
+{
+    has_unread_failures = !group_inherited(group) && group_unread_count(group) > 0;
+    print_stats(group);
+}
+
+static int cancel_everything(lua_State *L)
+{
+    size_t unfinished = group_abort(host_context_get(L)->group);
+    if (unfinished > 0 && !signals_exit_status()) {
+        fprintf(stderr, "tidepool: cancelled %zu unfinished task(s), since the script failed\n",
+                unfinished);
+    }
+    return 0;
+}
+
+static int conclude(lua_State *L, int status)
+{
+    signals_forget_state();
+    thread_self()->wait_long = NULL;
+    lua_sethook(L, NULL, 0, 0);
+    if (status != EXIT_SUCCESS || signals_exit_status()) {
+        lua_pushcfunction(L, cancel_everything);
+        lua_pcall(L, 0, 0, 0);
+    }
+    lua_close(L);
+    if (signals_exit_status()) {
+        return signals_exit_status();
+    }
+    return status == EXIT_SUCCESS && has_unread_failures ? EXIT_FAILURE : status;
+}
+
+/* Lua's own would leave accepted work half done. */
+static int os_exit(lua_State *L)
+{
+    int status = lua_isboolean(L, 1) ? !lua_toboolean(L, 1) : (int)luaL_optinteger(L, 1, 0);
+    exit(conclude(L, status));
+}
+
+static int describe_error(lua_State *L)
+{
+    const char *text = error_push_text(L, 1);
+    if (error_kind(L, 1) != OUTCOME_OK && lua_getfield(L, 1, "index") == LUA_TNUMBER) {
+        text = lua_pushfstring(L, "%s (item %I)", text, lua_tointeger(L, -1));
+    }
+    if (error_kind(L, 1) != OUTCOME_OK && lua_getfield(L, 1, "traceback") == LUA_TSTRING) {
+        error_push_traceback(L, 1);
+        if (lua_rawequal(L, -1, -2)) {
+            lua_pushfstring(L, "%s\n%s", text, lua_tostring(L, -1));
+        } else {
+            lua_pushfstring(L, "%s\ntask's %s\nscript's %s", text, lua_tostring(L, -2),
+                            lua_tostring(L, -1));
+        }
+    } else {
+        luaL_traceback(L, L, text, 1);
+    }
+    return 1;
+}
+
+static void set_arg(lua_State *L)
+{
+    int zero = command.script < command.count ? command.script : 0;
+    lua_createtable(L, command.count - zero - 1, zero + 1);
+    for (int i = 0; i < command.count; i++) {
+        lua_pushstring(L, command.words[i]);
+        lua_rawseti(L, -2, i - zero);
+    }
+    lua_setglobal(L, "arg");
+}
+
+/* The message of a load error needs no traceback, so these return it where they could raise. */
+static bool perform(lua_State *L, struct action action)
+{
+    if (action.option == 'W') {
+        lua_warning(L, "@on", false);
+        host_context_get(L)->config.shows_warnings = true;
+        return true;
+    }
+    if (action.option == 'e') {
+        if (luaL_loadbuffer(L, action.argument, strlen(action.argument), "=(command line)")) {
+            return false;
+        }
+        lua_call(L, 0, 0);
+        return true;
+    }
+    size_t length = strcspn(action.argument, "=");
+    const char *global = lua_pushlstring(L, action.argument, length);
+    lua_getglobal(L, "require");
+    lua_pushstring(L, action.argument[length] ? action.argument + length + 1 : global);
+    lua_call(L, 1, 1);
+    lua_setglobal(L, global);
+    lua_pop(L, 1);
+    return true;
+}
+
+static bool run_lua_init(lua_State *L)
+{
+    const char *name = getenv("LUA_INIT" LUA_VERSUFFIX) ? "=LUA_INIT" LUA_VERSUFFIX : "=LUA_INIT";
+    const char *code = getenv(name + 1);
+    if (!code) {
+        return true;
+    }
+    if (*code == '@' ? luaL_loadfile(L, code + 1) : luaL_loadbuffer(L, code, strlen(code), name)) {
+        return false;
+    }
+    lua_call(L, 0, 0);
+    return true;
+}
+
+static bool run_script(lua_State *L)
+{
+    const char *path = command.words[command.script];
+    bool is_stdin = strcmp(path, "-") == 0 && strcmp(command.words[command.script - 1], "--") != 0;
+    if (luaL_loadfile(L, is_stdin ? NULL : path) != LUA_OK) {
+        return false;
+    }
+    int count = command.count - command.script - 1;
+    luaL_checkstack(L, count, "too many arguments to the script");
+    for (int i = 1; i <= count; i++) {
+        lua_pushstring(L, command.words[command.script + i]);
+    }
+    lua_call(L, count, 0);
+    return true;
+}
+
+/* Returns nothing, or a message. */
+static int run(lua_State *L)
+{
+    if (command.ignores_environment) {
+        lua_pushboolean(L, true);
+        lua_setfield(L, LUA_REGISTRYINDEX, "LUA_NOENV");
+    }
+    luaL_openlibs(L);
+    output_own_process();
+    output_install(L, library_replace);
+    library_replace(L, LUA_IOLIBNAME, (const luaL_Reg[]){{"open", output_open}, {NULL, NULL}},
+                    true);
+    shell_install(L, library_replace);
+    library_replace(L, LUA_OSLIBNAME, (const luaL_Reg[]){{"exit", os_exit}, {NULL, NULL}}, false);
+    luaL_requiref(L, "tidepool", luaopen_tidepool, false);
+    set_arg(L);
+
+    struct host_context *context = host_context_get(L);
+    context->finished = note_finished;
+    context->hides_long_wait = !isatty(STDERR_FILENO);
+    script_group = group_retain(context->group);
+    thread_self()->wait_long = wait_and_warn_if_stalled;
+    if (command.stats) {
+        group_keep_history(context->group);
+    }
+    if (!signals_watch(L, script_group, print_stats)) {
+        lua_pushliteral(
+            L,
+            "cannot start the thread that handles signals: too many threads, or too little memory");
+        return 1;
+    }
+    int error = command.trace ? trace_start(command.trace, context->group) : 0;
+    if (error) {
+        lua_pushfstring(L, "cannot write a trace to %s: %s", command.trace, strerror(error));
+        return 1;
+    }
+    if (!command.ignores_environment && !run_lua_init(L)) {
+        return 1;
+    }
+    for (int i = 0; i < command.action_count; i++) {
+        if (!perform(L, command.actions[i])) {
+            return 1;
+        }
+    }
+    return command.script < command.count && !run_script(L);
+}
+
+int main(int count, char **words)
+{
+    struct action actions[count + 1];
+    command = (struct command){.count = count, .words = words, .actions = actions};
+    int status = command_parse(&command);
+    if (status != KEEP_GOING) {
+        return status;
+    }
+    lua_State *L = luaL_newstate();
+    if (!L) {
+        fputs("tidepool: not enough memory\n", stderr);
+        return EXIT_FAILURE;
+    }
+    lua_pushcfunction(L, describe_error);
+    lua_pushcfunction(L, run);
+    bool failed = lua_pcall(L, 0, 1, 1) != LUA_OK || !lua_isnil(L, -1);
+    if (failed && !signals_exit_status()) {
+        console_warn(lua_isstring(L, -1) ? lua_tostring(L, -1) : "failed");
+    }
+    return conclude(L, failed ? EXIT_FAILURE : EXIT_SUCCESS);
+}

@@ -1,0 +1,113 @@
+#include "cli/signals.h"
+
+#include "guard/commands.h"
+#include "monitor/trace.h"
+#include "monitor/unread.h"
+#include "sync/spawn.h"
+
+#include <errno.h>
+#include <lauxlib.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <unistd.h>
+
+/* The process ends within a second: the script gets most of it, and our last reports the rest. */
+#define SCRIPT_TIME (850 * MILLISECOND)
+#define TRACE_TIME (50 * MILLISECOND)
+
+static atomic_int caught;
+static lua_State *_Atomic script;
+static struct thread *script_thread;
+static sem_t alarm_bell;
+static void (*last_words)(struct pool_group *);
+
+int signals_exit_status(void)
+{
+    return caught ? 128 + caught : 0;
+}
+
+static void raise_interrupted(lua_State *L, lua_Debug *event)
+{
+    (void)event;
+    lua_sethook(L, NULL, 0, 0);
+    luaL_error(L, "interrupted by a signal");
+}
+
+/* Runs on the main thread: every other blocks these signals. */
+static void handle(int signal_number)
+{
+    if (atomic_exchange(&caught, signal_number)) {
+        commands_signal(NULL, SIGKILL);
+        _exit(128 + signal_number);
+    }
+    int saved_errno = errno;
+    if (script) {
+        lua_sethook(script, raise_interrupted, LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT, 1);
+    }
+    thread_note_signal(script_thread);
+    sem_post(&alarm_bell);
+    errno = saved_errno;
+}
+
+static void give_up(int signal_number)
+{
+    (void)signal_number;
+    _exit(signals_exit_status());
+}
+
+/* A report can block too, as on a full pipe. */
+static void exit_in_a_second(void)
+{
+    sigset_t alarm_only;
+    sigemptyset(&alarm_only);
+    sigaddset(&alarm_only, SIGALRM);
+    sigaction(SIGALRM, &(struct sigaction){.sa_handler = give_up}, NULL);
+    pthread_sigmask(SIG_UNBLOCK, &alarm_only, NULL);
+    alarm(1);
+}
+
+/* The script may be where no hook reaches, so its tasks are cancelled from here. */
+static void *watch(void *group)
+{
+    platform_name_thread("tidepool-signal");
+    while (sem_wait(&alarm_bell) != 0) {
+    }
+    int64_t deadline = deadline_after(SCRIPT_TIME);
+    exit_in_a_second();
+    group_abort(group);
+    wait_until(deadline);
+    unread_report(NULL);
+    trace_finish_for(NULL, deadline + TRACE_TIME);
+    last_words(group);
+    if (ftrylockfile(stdout) == 0) {
+        fflush(stdout);
+    }
+    _exit(signals_exit_status());
+}
+
+bool signals_watch(lua_State *L, struct pool_group *group,
+                   void (*before_forced_exit)(struct pool_group *))
+{
+    script = L;
+    script_thread = thread_self();
+    last_words = before_forced_exit;
+    sem_init(&alarm_bell, false, 0);
+    if (!thread_start(watch, group, MIN_STACK_SIZE, SIGSEGV)) {
+        return false;
+    }
+    static const int handled[] = {SIGINT, SIGTERM, SIGHUP};
+    for (size_t i = 0; i < sizeof handled / sizeof *handled; i++) {
+        struct sigaction action;
+        sigaction(handled[i], NULL, &action);
+        if (handled[i] != SIGHUP || action.sa_handler != SIG_IGN) { /* as under nohup */
+            commands_leave_signal(handled[i]);
+            sigaction(handled[i], &(struct sigaction){.sa_handler = handle}, NULL);
+        }
+    }
+    return true;
+}
+
+void signals_forget_state(void)
+{
+    script = NULL;
+}

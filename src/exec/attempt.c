@@ -1,0 +1,130 @@
+#include "exec/locking.h"
+#include "sync/interrupt.h"
+
+#include <signal.h>
+
+static void request_stop(struct stop_token *token, enum outcome reason)
+{
+    pool_stop_task(CONTAINER_OF(token, struct attempt, stop)->task, reason);
+}
+
+static void explain_stop(const struct stop_token *token, struct buffer *text)
+{
+    task_explain(CONTAINER_OF(token, struct attempt, stop)->task, stop_reason(token), text);
+}
+
+void attempt_run(struct attempt *attempt, void **local)
+{
+    static const struct stop_source source = {request_stop, explain_stop};
+    struct task *task = attempt->task;
+    struct pool *pool = task->pool;
+    struct thread *self = thread_current;
+    struct stop_token *outer = stop_current();
+    bool has_timeout = task_settings(task).timeout != FOREVER;
+    attempt->stop = (struct stop_token){&source, &task->stop, task->kind->interrupt, FOREVER};
+    attempt->waited = attempt->began - task->waiting_since;
+    atomic_init(&attempt->returned, false);
+    atomic_init(&attempt->clock_started,
+                has_timeout && task->kind->starts_own_clock ? FOREVER : attempt->began);
+    atomic_store_explicit(&self->stop, &attempt->stop, memory_order_release);
+    self->depth++;
+    /* Either we see the stop, or whoever stops it sees the attempt, and signals. */
+    atomic_store(&task->attempt, attempt);
+    if (has_timeout) {
+        pool_lock(pool);
+        scheduler_arm_timeout(attempt);
+        pool_unlock(pool);
+    }
+    attempt->outcome = task_stop_reason(task);
+    if (attempt->outcome == OUTCOME_OK) {
+        attempt->outcome = task->kind->run(task, local);
+    }
+    atomic_store_explicit(&attempt->returned, true, memory_order_relaxed);
+    self->depth--;
+    stop_switch(outer);
+    attempt->ended = clock_now();
+    if (task_stop_reason(task) != OUTCOME_OK) {
+        pool_cancel_pending_subtasks(); /* or this very thread might start one of them next */
+    }
+    if (pool_is_observed(pool) && !task->is_warm_up) {
+        const struct worker *worker = worker_of(pool, self);
+        pool->config.observer->attempt_ended(attempt, worker ? worker->number : 0);
+    }
+}
+
+static void return_from_abandoned(struct task *task)
+{
+    struct pool *pool = task->pool;
+    struct worker *worker = worker_of(pool, thread_current);
+    if (worker) {
+        workers_remove_abandoned(worker);
+    }
+    /* Freeing a task can lock pools. The worker still counts as busy meanwhile. */
+    pool->workers.returning++;
+    pool_unlock(pool);
+    task_release(task);
+    pool_lock(pool);
+    pool->workers.returning--;
+}
+
+void attempt_conclude(struct attempt *attempt)
+{
+    struct task *task = attempt->task;
+    if (!task->is_warm_up) {
+        histogram_add(&task->pool->counters.waits, attempt->waited);
+        histogram_add(&task->pool->counters.runs, attempt->ended - attempt->began);
+    }
+    if (task_stop_reason(task) != OUTCOME_OK) {
+        interrupt_flush(thread_current);
+    }
+    if (task_finished(task)) {
+        return_from_abandoned(task);
+    } else {
+        scheduler_end_attempt(attempt);
+    }
+}
+
+/* Gives the thread a worker's view of signals for the length of one attempt. */
+static void run_on_borrowed_thread(struct attempt *attempt)
+{
+    sigset_t broken_pipe;
+    sigset_t interrupt;
+    sigset_t previous;
+    sigemptyset(&broken_pipe);
+    sigaddset(&broken_pipe, SIGPIPE);
+    sigemptyset(&interrupt);
+    sigaddset(&interrupt, attempt->task->pool->config.environment.interrupt_signal);
+    pthread_sigmask(SIG_BLOCK, &broken_pipe, &previous);
+    pthread_sigmask(SIG_UNBLOCK, &interrupt, NULL);
+    attempt_run(attempt, NULL);
+    if (!sigismember(&previous, SIGPIPE)) {
+        sigtimedwait(&broken_pipe, NULL, &(struct timespec){0});
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+}
+
+void attempt_run_here(struct task *task)
+{
+    struct pool *pool = task->pool;
+    struct thread *self = thread_self();
+    struct worker *worker = worker_of(pool, self);
+    if (!self->is_worker && self->depth == 0) {
+        thread_borrow_stack(self);
+    }
+    if (self->depth > MAX_NESTING || !thread_has_stack_for_lua()) {
+        scheduler_finish(task, OUTCOME_ERROR,
+                         self->depth > MAX_NESTING ? CAUSE_TOO_DEEP : CAUSE_NO_STACK);
+        return;
+    }
+    scheduler_start(task, self);
+    pool_unlock(pool);
+    struct attempt attempt = {.task = task, .began = clock_now()};
+    if (worker) {
+        attempt_run(&attempt, &worker->local);
+    } else {
+        run_on_borrowed_thread(&attempt);
+    }
+    pool_lock(pool);
+    attempt_conclude(&attempt);
+    scheduler_dispatch_queue(pool, 1);
+}

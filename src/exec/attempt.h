@@ -1,0 +1,51 @@
+/* One run of a task. It lies on the stack of the thread that runs it. */
+#pragma once
+
+#include "exec/task.h"
+
+struct attempt {
+    struct stop_token stop;
+    struct task *task;
+    enum outcome outcome;
+    int64_t waited, began, ended;
+
+    /* Written by the runner, and read by the timers. */
+    _Atomic int64_t clock_started; /* FOREVER while a task with a timeout is being prepared */
+    atomic_bool returned;
+
+    /* Under the pool's lock. */
+    struct timer timer; /* its timeout, and then its grace */
+    int64_t grace_left;
+    int64_t processor_time; /* of the runner at the last look, or 0 */
+};
+
+/* The innermost on this thread, or NULL. */
+static inline struct attempt *current_attempt(void)
+{
+    struct stop_token *stop = stop_current();
+    return stop ? CONTAINER_OF(stop, struct attempt, stop) : NULL;
+}
+
+static inline struct task *current_task(void)
+{
+    const struct attempt *attempt = current_attempt();
+    return attempt ? attempt->task : NULL;
+}
+
+/* For a kind that `starts_own_clock`: the timeout counts from now. */
+static inline void attempt_start_clock(void)
+{
+    struct attempt *attempt = current_attempt();
+    if (atomic_load_explicit(&attempt->clock_started, memory_order_relaxed) == FOREVER) {
+        atomic_store(&attempt->clock_started, clock_now());
+    }
+}
+
+/* The rest is for src/exec. */
+
+/* Without the lock. `task` and `began` are filled in. */
+void attempt_run(struct attempt *attempt, void **local);
+
+/* With the lock, which these two let go meanwhile if they must. */
+void attempt_conclude(struct attempt *attempt);
+void attempt_run_here(struct task *task); /* the task is in no list */

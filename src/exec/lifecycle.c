@@ -1,0 +1,256 @@
+/* Making a pool, changing it, shutting it down, and waiting for it to go quiet. */
+#include "base/external.h"
+#include "base/process.h"
+#include "exec/locking.h"
+#include "sync/interrupt.h"
+#include "sync/spawn.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+struct pool_settings pool_default_settings(void)
+{
+    struct pool_settings settings = {{LIMIT_OPTIONS(OPTION_DEFAULT)}, PLAIN_SETTINGS};
+    size_t cpus = platform_cpus();
+    if (cpus > settings.limits.max_workers) {
+        settings.limits.max_workers = cpus;
+    }
+    return settings;
+}
+
+static void apply_settings(struct pool *pool, const struct pool_settings *settings)
+{
+    bool has_defaults = false;
+#define NOTE_DEFAULT(name, rule, initial) has_defaults |= settings->defaults.name != (initial);
+    TASK_OPTIONS(NOTE_DEFAULT)
+    pool->settings = *settings;
+    pool->settings.version++;
+    atomic_store(&pool->has_defaults, has_defaults);
+}
+
+struct pool *pool_create(const struct pool_config *config, const struct pool_settings *settings)
+{
+    static atomic_uint_fast64_t created;
+    uint64_t number = ++created;
+    char numbered[32];
+    snprintf(numbered, sizeof numbered, "pool-%" PRIu64, number);
+    char *name = strdup(config->name ? config->name : numbered);
+    struct pool *pool = name ? aligned_alloc(CACHE_LINE, sizeof *pool) : NULL;
+    if (!pool) {
+        free(name);
+        return NULL;
+    }
+    external_add(sizeof *pool);
+    *pool = (struct pool){.config = *config,
+                          .number = number,
+                          .generation = process_generation(),
+                          .worker_main = worker_main,
+                          .timer_main = timer_main,
+                          .label = label_of(name),
+                          .references = 1,
+                          .owners = 1,
+                          .submit_stack = &submit_stack_closed,
+                          .timers.starves_at = FOREVER};
+    pool->config.name = name;
+    struct list *lists[] = {&pool->tasks.running,     &pool->tasks.scheduled,
+                            &pool->tasks.repeating,   &pool->effects.finished,
+                            &pool->effects.unstarted, &pool->workers.idle,
+                            &pool->waiters,           &pool->submitters};
+    for (size_t i = 0; i < sizeof lists / sizeof(struct list *); i++) {
+        list_init(lists[i]);
+    }
+    queue_init(&pool->tasks.queue);
+    apply_settings(pool, settings);
+    struct pool_environment *environment = &pool->config.environment;
+    environment->stack_size =
+        environment->stack_size ? environment->stack_size : DEFAULT_STACK_SIZE;
+    environment->interrupt_signal = interrupt_install(environment->interrupt_signal);
+    return pool;
+}
+
+void pool_own(struct pool *pool)
+{
+    refcount_add(&pool_retain(pool)->owners);
+}
+
+void pool_disown(struct pool *pool)
+{
+    if (refcount_drop(&pool->owners) && !pool_inherited(pool)) {
+        pool_shutdown(pool);
+    }
+    pool_release(pool);
+}
+
+struct pool_settings pool_settings(struct pool *pool)
+{
+    pool_lock(pool);
+    struct pool_settings settings = pool->settings;
+    pool_unlock(pool);
+    return settings;
+}
+
+bool pool_configure(struct pool *pool, const struct pool_settings *settings)
+{
+    pool_lock(pool);
+    bool current = settings->version == pool->settings.version;
+    if (current) {
+        apply_settings(pool, settings);
+        scheduler_dispatch_queue(pool, UNLIMITED);
+        workers_wake_idle(pool);
+        pool_wake_line(&pool->submitters); /* under another on_full they may not have to wait */
+    }
+    pool_unlock(pool);
+    return current;
+}
+
+static void cancel_repeating(struct pool *pool)
+{
+    for (struct list *link; (link = list_pop(&pool->tasks.repeating));) {
+        scheduler_stop(CONTAINER_OF(link, struct task_plan, repeating)->task, OUTCOME_CANCELLED);
+    }
+}
+
+/* Returns how many of them had never run. */
+static size_t cancel_waiting(struct pool *pool)
+{
+    size_t never_started = 0;
+    struct task *task;
+    while ((task = queue_next(&pool->tasks.queue)) || (task = first_task(&pool->tasks.scheduled))) {
+        never_started += !task->runner;
+        scheduler_stop(task, OUTCOME_CANCELLED);
+    }
+    return never_started;
+}
+
+static void cancel_running(struct pool *pool)
+{
+    LIST_EACH(link, &pool->tasks.running) {
+        scheduler_stop(CONTAINER_OF(link, struct task, link), OUTCOME_CANCELLED);
+    }
+}
+
+static void advance(struct pool *pool, enum phase phase)
+{
+    if (pool->phase < phase) {
+        pool->phase = phase;
+    }
+}
+
+void pool_shutdown(struct pool *pool)
+{
+    pool_lock(pool);
+    advance(pool, POOL_DRAINING);
+    cancel_repeating(pool);
+    pool_unlock(pool);
+}
+
+size_t pool_shutdown_now(struct pool *pool)
+{
+    pool_lock(pool);
+    advance(pool, POOL_ABORTING);
+    size_t never_started = cancel_waiting(pool);
+    cancel_running(pool);
+    pool_unlock(pool);
+    return never_started;
+}
+
+void pool_cancel_repeating(struct pool *pool)
+{
+    pool_lock(pool);
+    cancel_repeating(pool);
+    pool_unlock(pool);
+}
+
+/* Running tasks go first: the queued ones behind them may then run after all. */
+void pool_break_deadlock(struct pool *pool)
+{
+    char message[512] = "";
+    pool_lock(pool);
+    const struct tasks *tasks = &pool->tasks;
+    size_t running = tasks->unfinished - pool->counts.queued - tasks->scheduled_count;
+    if (running > 0) {
+        snprintf(message, sizeof message,
+                 "cancelled %zu task(s) of pool '%s' left in a wait that nothing can end any "
+                 "more, such as on a channel that nobody closes; the first is '%s'",
+                 running, pool_label(pool), label_of(task_name(first_task(&tasks->running))).text);
+        cancel_running(pool);
+    } else if (tasks->unfinished > 0) {
+        snprintf(message, sizeof message,
+                 "cancelled %zu task(s) of pool '%s' that could never start: %s", tasks->unfinished,
+                 pool_label(pool),
+                 pool->counts.queued > 0 ? "its workers are stuck" : "their delay is endless");
+        cancel_waiting(pool);
+    }
+    pool_unlock(pool);
+    if (*message) {
+        pool_warn(pool, message);
+    }
+}
+
+static enum wait_result wait_for(struct pool *pool, bool (*satisfied)(const struct pool *),
+                                 int64_t deadline)
+{
+    if (pool_inherited(pool)) {
+        return WAIT_INHERITED;
+    }
+    enum wait_result result = WAIT_DONE;
+    pool_lock(pool);
+    while (!satisfied(pool) && result == WAIT_DONE) {
+        result = pool_wait_once(pool, &pool->waiters, satisfied, deadline);
+    }
+    if (result == WAIT_TIMED_OUT && satisfied(pool)) {
+        result = WAIT_DONE;
+    }
+    pool_unlock(pool);
+    return result;
+}
+
+static bool is_idle(const struct pool *pool)
+{
+    return pool->tasks.unfinished == pool->tasks.scheduled_count;
+}
+
+static bool is_finished(const struct pool *pool)
+{
+    return pool->tasks.unfinished == 0;
+}
+
+static bool has_ended(const struct pool *pool)
+{
+    return pool->phase == POOL_ENDED;
+}
+
+static bool has_only_stuck_threads(const struct pool *pool)
+{
+    return pool_is_spent(pool) && pool->workers.threads == pool->counts.stuck &&
+           pool->tasks.calling_back == 0;
+}
+
+static enum wait_result join_if_done(enum wait_result result)
+{
+    if (result == WAIT_DONE) {
+        thread_join_last();
+    }
+    return result;
+}
+
+enum wait_result pool_wait_idle(struct pool *pool, int64_t deadline)
+{
+    return wait_for(pool, is_idle, deadline);
+}
+
+enum wait_result pool_wait_finished(struct pool *pool, int64_t deadline)
+{
+    return wait_for(pool, is_finished, deadline);
+}
+
+enum wait_result pool_join(struct pool *pool, int64_t deadline)
+{
+    return join_if_done(wait_for(pool, has_ended, deadline));
+}
+
+enum wait_result pool_wait_closed(struct pool *pool, int64_t deadline)
+{
+    return join_if_done(wait_for(pool, has_only_stuck_threads, deadline));
+}

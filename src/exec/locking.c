@@ -1,0 +1,188 @@
+#include "exec/locking.h"
+
+#include "exec/subtasks.h"
+#include "sync/spawn.h"
+
+enum { BURST = 64 };
+
+struct waiter {
+    struct list link;
+    struct thread *thread;
+    bool (*satisfied)(const struct pool *pool);
+};
+
+enum wait_result pool_wait_once(struct pool *pool, struct list *line,
+                                bool (*satisfied)(const struct pool *), int64_t deadline)
+{
+    struct waiter waiter = {.thread = thread_self(), .satisfied = satisfied};
+    list_append(line, &waiter.link);
+    pool_unlock(pool);
+    enum wait_result result = wait_for_wake(deadline_if_external(deadline, pool_is_foreign(pool)));
+    pool_lock(pool);
+    list_remove(&waiter.link);
+    return result;
+}
+
+void pool_wake_line(struct list *line)
+{
+    LIST_EACH(link, line) {
+        thread_wake(CONTAINER_OF(link, struct waiter, link)->thread);
+    }
+}
+
+static void wake_if_satisfied(const struct pool *pool, struct list *link)
+{
+    const struct waiter *waiter = CONTAINER_OF(link, struct waiter, link);
+    if (waiter->satisfied(pool)) {
+        thread_wake(waiter->thread);
+    }
+}
+
+/* The one place that draws conclusions from the counts, so that no change can forget to. True
+ * when the pool has just ended. */
+static bool pool_update(struct pool *pool)
+{
+    bool ended = false;
+    if (pool_is_spent(pool) && pool->phase != POOL_ENDED) {
+        if (pool->phase != POOL_SPENT) {
+            workers_wake_idle(pool);
+            thread_wake(&pool->timers.thread);
+        }
+        ended = pool->workers.threads == 0 && pool->tasks.calling_back == 0;
+        pool->phase = ended ? POOL_ENDED : POOL_SPENT;
+    }
+    LIST_EACH(link, &pool->waiters) {
+        wake_if_satisfied(pool, link);
+    }
+    if (!list_empty(&pool->submitters)) {
+        wake_if_satisfied(pool, pool->submitters.next);
+    }
+    if (pool->workers.blocked + pool->counts.stuck > 0 || pool->timers.starves_at != FOREVER) {
+        timers_watch_starvation(pool);
+    }
+    submit_stack_reopen(pool);
+    return ended;
+}
+
+static void release_and_report_counts(struct pool *pool)
+{
+    struct pool_counts before = pool->observed;
+    struct pool_counts now = pool->observed = pool->counts;
+    unsigned epoch = *pool->config.observer->epoch;
+    bool is_first = epoch != pool->observed_epoch;
+    int64_t time = clock_now();
+    pool->observed_epoch = epoch;
+    lock_release(&pool->lock);
+    pool->config.observer->counts_changed(pool, is_first ? NULL : &before, &now, time);
+}
+
+/* The tasks of those that cannot start go back to the front of the queue. */
+static void start_workers(struct pool *pool, struct list *workers)
+{
+    for (struct list *link; (link = list_pop(workers));) {
+        if (!worker_start(CONTAINER_OF(link, struct worker, link))) {
+            list_prepend(workers, link);
+            break;
+        }
+    }
+    if (list_empty(workers)) {
+        return;
+    }
+    pool_lock(pool);
+    while (!list_empty(workers)) {
+        struct list *last = workers->previous;
+        list_remove(last);
+        scheduler_put_back(workers_withdraw(CONTAINER_OF(last, struct worker, link)));
+    }
+    scheduler_dispatch_queue(pool, 0);
+    pool_unlock(pool);
+}
+
+static void settle(struct task *task)
+{
+    if (task_status(task) == TASK_FAILED) {
+        task->pool->config.observer->task_failed(task);
+    }
+    task->kind->settled(task);
+    if (task->plan && task->plan->request.calls_back) {
+        pool_lock(task->pool);
+        task->pool->tasks.calling_back--;
+        pool_unlock(task->pool);
+    }
+    task_release(task);
+}
+
+void pool_unlock(struct pool *pool)
+{
+    bool ended = pool_update(pool);
+    struct effects effects;
+    list_init(&effects.finished);
+    list_init(&effects.unstarted);
+    list_splice(&effects.finished, &pool->effects.finished);
+    list_splice(&effects.unstarted, &pool->effects.unstarted);
+    effects.cancels_subtasks = pool->effects.cancels_subtasks;
+    pool->effects.cancels_subtasks = false;
+    if (pool_is_observed(pool)) {
+        release_and_report_counts(pool);
+    } else {
+        lock_release(&pool->lock);
+    }
+
+    if (!list_empty(&effects.unstarted)) {
+        start_workers(pool, &effects.unstarted);
+    }
+    if (effects.cancels_subtasks) {
+        pool_cancel_pending_subtasks();
+    }
+    for (struct list *link; (link = list_pop(&effects.finished));) {
+        settle(CONTAINER_OF(link, struct task, link));
+    }
+    if (ended) {
+        pool->config.observer->pool_ended(pool);
+    }
+}
+
+void pool_unlock_and_exit(struct pool *pool)
+{
+    struct workers *workers = &pool->workers;
+    /* Announced first, so that whoever sees the pool ended finds this thread to join. */
+    struct exited_thread previous = thread_announce_exit();
+    workers->threads--;
+    /* malloc keeps what a burst of threads has freed, unless it is asked. */
+    bool trims =
+        ++workers->exits_since_trim >= BURST && workers->exits_since_trim >= workers->threads;
+    if (trims) {
+        workers->exits_since_trim = 0;
+    }
+    pool_unlock(pool_retain(pool));
+    if (trims) {
+        platform_trim_heap();
+    }
+    pool_release(pool);
+    thread_join(previous);
+}
+
+bool pool_stop_task(struct task *task, enum outcome outcome)
+{
+    if (task_finished(task) || pool_inherited(task->pool)) {
+        return false;
+    }
+    pool_lock(task->pool);
+    bool stopped = scheduler_stop(task, outcome);
+    pool_unlock(task->pool);
+    return stopped;
+}
+
+void pool_cancel_pending_subtasks(void)
+{
+    static THREAD_LOCAL bool under_way; /* each cancel adds more, and would call us again */
+    if (under_way) {
+        return;
+    }
+    under_way = true;
+    for (struct task *task; (task = subtasks_take_pending_cancel());) {
+        pool_stop_task(task, OUTCOME_CANCELLED);
+        task_release(task);
+    }
+    under_way = false;
+}

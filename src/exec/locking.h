@@ -1,0 +1,26 @@
+/* A pool's lock. Releasing it carries out the effects that the scheduler noted. */
+#pragma once
+
+#include "exec/pool_state.h"
+
+static inline void pool_lock(struct pool *pool)
+{
+    lock_acquire(&pool->lock);
+    if (pool->submit_stack_is_open) {
+        submit_stack_absorb(pool, true);
+    }
+}
+
+void pool_unlock(struct pool *pool);
+
+/* The last thing that a thread of the pool does. */
+void pool_unlock_and_exit(struct pool *pool);
+
+/* With the lock: waits once in `line`, to be woken when `satisfied` holds. */
+enum wait_result pool_wait_once(struct pool *pool, struct list *line,
+                                bool (*satisfied)(const struct pool *), int64_t deadline);
+void pool_wake_line(struct list *line);
+
+/* Without the lock. */
+bool pool_stop_task(struct task *task, enum outcome outcome);
+void pool_cancel_pending_subtasks(void);

@@ -1,0 +1,61 @@
+/* Where a task goes and when a worker leaves, as pure functions of the pool's counts. */
+#pragma once
+
+#include "exec/options.h"
+
+#include <stdbool.h>
+
+struct pool_counts {
+    size_t workers; /* starting, idle, busy and stuck ones */
+    size_t idle;
+    size_t stuck;
+    size_t queued;
+};
+
+enum placement { PLACE_ON_IDLE, PLACE_ON_NEW, PLACE_IN_QUEUE, PLACE_NOWHERE };
+
+/* After the cap is lowered, there may be idle workers that must not be used. */
+static inline bool policy_may_use_idle(const struct pool_counts *now, const struct limits *limits)
+{
+    return now->idle > 0 && now->workers - now->idle < limits->max_workers;
+}
+
+static inline bool policy_grows_before_reuse(const struct pool_counts *now,
+                                             const struct limits *limits)
+{
+    if (limits->growth == GROWTH_QUEUE_FIRST) {
+        return now->workers < limits->min_workers || now->workers == now->stuck;
+    }
+    return limits->growth == GROWTH_SPAWN_FIRST;
+}
+
+static inline enum placement policy_place(const struct pool_counts *now,
+                                          const struct limits *limits)
+{
+    bool may_grow = now->workers < limits->max_workers;
+    bool may_queue = now->queued < limits->queue_limit;
+    if (may_grow && policy_grows_before_reuse(now, limits)) {
+        return PLACE_ON_NEW;
+    }
+    if (policy_may_use_idle(now, limits)) {
+        return PLACE_ON_IDLE;
+    }
+    if (may_grow && (limits->growth != GROWTH_QUEUE_FIRST || !may_queue)) {
+        return PLACE_ON_NEW;
+    }
+    return may_queue ? PLACE_IN_QUEUE : PLACE_NOWHERE;
+}
+
+/* Asked by a worker that has finished a task, and still counts as busy. */
+static inline bool policy_may_go_on(const struct pool_counts *now, const struct limits *limits)
+{
+    return now->workers - now->idle <= limits->max_workers;
+}
+
+/* Asked by an idle worker. No task waits for it: a queued one would have claimed it. */
+static inline bool policy_may_retire(const struct pool_counts *now, const struct limits *limits,
+                                     int64_t idle_time)
+{
+    return now->workers > limits->max_workers ||
+           (now->workers > limits->min_workers && idle_time >= limits->keep_alive);
+}

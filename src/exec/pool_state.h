@@ -1,0 +1,69 @@
+/* The inside of a pool, for the files of src/exec alone. Each calls only those before it:
+ *
+ *     pool, task, subtasks, timers, workers, submit_stack    the parts
+ *     scheduler                                              every change of a task's status
+ *     locking                                                the lock, and what follows its release
+ *     attempt, future, submit, worker_thread, timer_thread   those who lock and call the scheduler
+ *     snapshot, lifecycle
+ *
+ * Lock order: a group, then a pool, then an inbox, then a process lock. A channel's lock is taken
+ * with no other. Two pools are never locked together. */
+#pragma once
+
+#include "exec/pool.h"
+#include "exec/scheduler.h"
+#include "exec/submit_stack.h"
+#include "exec/workers.h"
+#include "sync/lock.h"
+
+/* One way only. A spent pool has no task and can get none, so its threads leave. */
+enum phase { POOL_OPEN, POOL_DRAINING, POOL_ABORTING, POOL_SPENT, POOL_ENDED };
+
+struct counters {
+    uint64_t submitted, completed, failed, cancelled, rejected;
+    struct histogram waits, runs;
+};
+
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): cache lines are kept apart
+struct pool {
+    /* Fixed at creation. */
+    struct pool_config config;
+    uint64_t number;
+    unsigned generation;
+    void *(*worker_main)(void *worker);
+    void *(*timer_main)(void *pool);
+    atomic_bool has_defaults; /* tells a submitter, before it locks, that a plan is needed */
+    struct label label;
+
+    _Alignas(CACHE_LINE) atomic_uint references;
+    atomic_uint owners;
+
+    _Alignas(CACHE_LINE) struct list *_Atomic submit_stack; /* the newest task on it */
+
+    _Alignas(CACHE_LINE) struct lock lock; /* guards the rest */
+    bool submit_stack_is_open;
+    struct pool_counts counts;
+    struct effects effects;
+    struct tasks tasks;
+
+    _Alignas(CACHE_LINE) struct pool_settings settings;
+    enum phase phase;
+    struct list waiters;    /* for something to be true of the pool */
+    struct list submitters; /* for room, in turn */
+    struct workers workers;
+    struct timers timers;
+    unsigned observed_epoch;
+    struct pool_counts observed;
+
+    _Alignas(CACHE_LINE) struct counters counters;
+};
+
+static inline bool pool_is_spent(const struct pool *pool)
+{
+    return pool->phase != POOL_OPEN && pool->tasks.unfinished == 0;
+}
+
+static inline bool pool_is_observed(const struct pool *pool)
+{
+    return atomic_load_explicit(pool->config.observer->epoch, memory_order_relaxed) & 1;
+}

@@ -1,0 +1,81 @@
+/* What a pool looks like at one moment. */
+#include "exec/locking.h"
+
+void pool_stats(struct pool *pool, struct pool_stats *stats)
+{
+    pool_lock(pool);
+    const struct pool_counts *now = &pool->counts;
+    const struct counters *counters = &pool->counters;
+    *stats = (struct pool_stats){.workers = now->workers,
+                                 .idle = now->idle,
+                                 .active = now->workers - now->idle - now->stuck,
+                                 .stuck = now->stuck,
+                                 .queued = now->queued,
+                                 .scheduled = pool->tasks.scheduled_count,
+                                 .peak_workers = pool->workers.peak,
+                                 .spawned = pool->workers.spawned,
+                                 .retired = pool->workers.retired,
+                                 .submitted = counters->submitted,
+                                 .completed = counters->completed,
+                                 .failed = counters->failed,
+                                 .cancelled = counters->cancelled,
+                                 .rejected = counters->rejected,
+                                 .wait = histogram_summary(&counters->waits),
+                                 .run = histogram_summary(&counters->runs)};
+    pool_unlock(pool);
+}
+
+static bool is_stalled(const struct task *task)
+{
+    struct thread *runner = task->runner;
+    const struct worker *worker = worker_of(task->pool, runner);
+    const struct attempt *attempt = atomic_load(&task->attempt);
+    if (task_stop_reason(task) != OUTCOME_OK || !attempt) {
+        return false;
+    }
+    if (worker && worker->abandoned > 0 && atomic_load(&runner->stop) != &attempt->stop) {
+        return true; /* beneath a stuck task, or one that is judged by itself */
+    }
+    return atomic_load(&runner->park) == THREAD_ASLEEP && atomic_load(&runner->waits_untimed);
+}
+
+struct progress pool_progress(struct pool *pool)
+{
+    pool_lock(pool);
+    const struct counters *counters = &pool->counters;
+    struct progress progress = {.is_possible = timers_next_due(&pool->timers) != FOREVER ||
+                                               pool->workers.returning > 0,
+                                .has_stuck = pool->counts.stuck > 0,
+                                .activity = counters->submitted + counters->completed +
+                                            counters->failed + counters->cancelled,
+                                .unfinished = pool->tasks.unfinished,
+                                .submitted = counters->submitted};
+    LIST_EACH(link, &pool->tasks.running) {
+        const struct task *task = CONTAINER_OF(link, struct task, link);
+        progress.is_possible |= !is_stalled(task);
+        progress.activity += atomic_load(&task->runner->sleeps);
+    }
+    pool_unlock(pool);
+    return progress;
+}
+
+bool pool_has_ended(struct pool *pool)
+{
+    pool_lock(pool);
+    bool ended = pool->phase == POOL_ENDED;
+    pool_unlock(pool);
+    return ended;
+}
+
+size_t pool_unfinished(struct pool *pool, struct label *first)
+{
+    pool_lock(pool);
+    size_t unfinished = pool->tasks.unfinished;
+    const struct task *task = first_task(&pool->tasks.running);
+    if (task || (task = queue_next(&pool->tasks.queue)) ||
+        (task = first_task(&pool->tasks.scheduled))) {
+        *first = label_of(task_name(task));
+    }
+    pool_unlock(pool);
+    return unfinished;
+}

@@ -1,0 +1,52 @@
+#include "exec/pool_state.h"
+
+struct list submit_stack_closed;
+
+void submit_stack_reopen(struct pool *pool)
+{
+    const struct limits *limits = &pool->settings.limits;
+    if (!pool->submit_stack_is_open && pool->counts.idle == 0 && pool->phase == POOL_OPEN &&
+        limits->queue_limit == UNLIMITED && policy_place(&pool->counts, limits) == PLACE_IN_QUEUE &&
+        pool->tasks.ranked + pool->workers.blocked + pool->counts.stuck == 0 &&
+        !pool_is_observed(pool)) {
+        pool->submit_stack_is_open = true;
+        atomic_store_explicit(&pool->submit_stack, NULL, memory_order_release);
+    }
+}
+
+bool submit_stack_push(struct pool *pool, struct task *task)
+{
+    struct list *newest = atomic_load_explicit(&pool->submit_stack, memory_order_relaxed);
+    if (newest == &submit_stack_closed || pool_is_observed(pool)) {
+        return false;
+    }
+    atomic_store_explicit(&task->status, TASK_QUEUED, memory_order_relaxed);
+    do {
+        task->link.previous = newest;
+        if (atomic_compare_exchange_weak_explicit(&pool->submit_stack, &newest, &task->link,
+                                                  memory_order_release, memory_order_relaxed)) {
+            return true;
+        }
+    } while (newest != &submit_stack_closed);
+    atomic_store_explicit(&task->status, TASK_SCHEDULED, memory_order_relaxed);
+    list_init(&task->link);
+    return false;
+}
+
+void submit_stack_absorb(struct pool *pool, bool then_close)
+{
+    struct list *link = atomic_exchange_explicit(
+        &pool->submit_stack, then_close ? &submit_stack_closed : NULL, memory_order_acquire);
+    struct list arrivals;
+    size_t count = 0;
+    list_init(&arrivals);
+    for (struct list *older; link; link = older, count++) {
+        older = link->previous;
+        list_prepend(&arrivals, link);
+    }
+    list_splice(&pool->tasks.queue.plain, &arrivals);
+    pool->counts.queued += count;
+    pool->tasks.unfinished += count;
+    pool->counters.submitted += count;
+    pool->submit_stack_is_open = !then_close;
+}

@@ -1,0 +1,171 @@
+/* A unit of work and its future. What it runs is up to its kind, which embeds this struct.
+ *
+ *     scheduled -> queued -> running -> done, failed or cancelled
+ *         ^--------------------'  (a retry, or the next run of a repeating task)
+ *
+ * A task may start at any of the first three, and be cancelled from any of them. */
+#pragma once
+
+#include "base/list.h"
+#include "base/refcount.h"
+#include "base/text.h"
+#include "exec/options.h"
+#include "exec/timers.h"
+#include "sync/stop.h"
+#include "sync/wait.h"
+
+#define STOP_GRACE (500 * MILLISECOND)  /* a task's time to stop, before its worker is stuck */
+#define PREPARATION_LIMIT (10 * SECOND) /* added to a timeout, until the task's function begins */
+enum { MAX_NESTING = 200 };             /* tasks run in place on one thread */
+
+struct task;
+
+enum task_status {
+    TASK_SCHEDULED,
+    TASK_QUEUED,
+    TASK_RUNNING,
+    TASK_DONE,
+    TASK_FAILED,
+    TASK_CANCELLED
+};
+
+/* Why the pool itself ended a task, where the outcome alone does not say. */
+enum cause {
+    CAUSE_NONE,
+    CAUSE_DROPPED,
+    CAUSE_NO_THREAD,
+    CAUSE_TOO_DEEP,
+    CAUSE_NO_STACK,
+    CAUSE_STUCK
+};
+
+struct task_kind {
+    /* One attempt. `local` belongs to the worker, and is NULL when run by the submitter. */
+    enum outcome (*run)(struct task *task, void **local);
+    /* Called, often in a signal handler, on the thread whose innermost task must stop. Without
+     * it, a task is left to notice by itself, and its future waits until it has. */
+    void (*interrupt)(void);
+    /* Called once, with no lock held, after the future has resolved. */
+    void (*settled)(struct task *task);
+    const char *(*default_name)(const struct task *task);
+    /* Adds what the kind knows of a failure to its report. */
+    void (*report)(const struct task *task, struct buffer *text);
+    void (*destroy)(struct task *task);
+    bool starts_own_clock; /* see attempt_start_clock */
+};
+
+/* What a submitter asks for, beyond running the task once and soon. */
+struct task_request {
+    struct task_settings settings;
+    const char *name; /* may be NULL */
+    int64_t delay;
+    bool delayed;
+    bool repeats; /* every `delay` */
+    bool fixed_delay;
+    bool calls_back; /* closing the pool waits for its kind's `settled` */
+};
+
+/* Kept apart, so that a plain task stays small. What changes is under the pool's lock. */
+struct task_plan {
+    struct task_request request;
+    struct task *task;
+    struct list repeating;
+    struct timer timer;    /* while it is scheduled */
+    struct heap_node rank; /* while it is queued with a priority */
+    int64_t due;
+    int64_t retries_used;
+    atomic_bool timed_out_preparing;
+    char name[];
+};
+
+/* Told, under the pool's lock, when a task finishes or enters the queue. */
+struct watcher {
+    struct list link;
+    void (*notify)(struct watcher *watcher, struct task *task);
+};
+
+struct task {
+    const struct task_kind *kind;
+    struct pool *pool;      /* set on acceptance */
+    struct task_plan *plan; /* NULL for a plain task */
+    atomic_uint references;
+
+    /* Written under the pool's lock; `status` publishes `outcome` and `cause`. */
+    _Atomic uint8_t status;
+    _Atomic uint8_t stop; /* the outcome that the running attempt must end with, or OUTCOME_OK */
+    uint8_t outcome;
+    uint8_t cause;
+
+    atomic_bool read;    /* a failure needs no report */
+    atomic_bool in_tree; /* it has, or had, a parent or subtasks */
+    bool cancel_pending; /* under LOCK_SUBTASKS */
+
+    /* Fixed on acceptance. */
+    bool borrows_pool; /* it is gone before its pool can be, and holds no reference */
+    bool is_warm_up;   /* it only prepares a worker, and is in no statistic */
+
+    /* Under the pool's lock. */
+    bool has_timer_place;
+    struct list link; /* in the list for its status; for a failure, that of the unread ones */
+    struct list watchers;
+    struct thread *runner;
+    struct attempt *_Atomic attempt; /* set by the runner, which may be signalled from then on */
+    int64_t waiting_since;
+
+    /* Under LOCK_SUBTASKS. */
+    struct list sibling;
+    struct list subtasks;
+};
+
+/* task.c. The caller gets the one reference. */
+void task_init(struct task *task, const struct task_kind *kind);
+struct task *task_retain(struct task *task);
+void task_release(struct task *task);
+
+const char *task_name(const struct task *task);
+
+/* What the pool knows of why a task ended with `outcome`. It fits in EXPLANATION_SIZE. */
+void task_explain(const struct task *task, enum outcome outcome, struct buffer *text);
+
+static inline enum task_status task_status(const struct task *task)
+{
+    return atomic_load_explicit(&task->status, memory_order_acquire);
+}
+
+static inline bool task_finished(const struct task *task)
+{
+    return task_status(task) >= TASK_DONE;
+}
+
+static inline void task_mark_read(struct task *task)
+{
+    atomic_store_explicit(&task->read, true, memory_order_relaxed);
+}
+
+static inline struct task_settings task_settings(const struct task *task)
+{
+    return task->plan ? task->plan->request.settings : PLAIN_SETTINGS;
+}
+
+static inline enum outcome task_stop_reason(const struct task *task)
+{
+    return atomic_load(&task->stop);
+}
+
+/* future.c */
+
+/* True if this call cancelled it. Unfinished subtasks go with it. */
+bool task_cancel(struct task *task);
+
+/* Without a deadline, a task of the same pool runs `task` in place while it is queued. */
+enum wait_result task_wait(struct task *task, int64_t deadline);
+
+/* Runs `task` in place, if it is queued in the pool of the current task. */
+bool task_help(struct task *task);
+
+/* A watcher is notified at once if the task has finished. */
+void task_watch(struct task *task, struct watcher *watcher);
+void task_unwatch(struct task *task, struct watcher *watcher);
+
+/* For a watcher that is being told of `task`: cancels `subtask` once the lock is released. */
+void watcher_cancel_subtask(const struct task *task, struct task *subtask);

@@ -1,0 +1,47 @@
+/* The thread that fires a pool's timers. */
+#include "exec/locking.h"
+
+#include <stdio.h>
+
+enum { FIRINGS_PER_LOCK = 32 };
+
+static void warn_of_starving(struct pool *pool)
+{
+    char message[512];
+    snprintf(message, sizeof message,
+             "pool '%s' is starved: every worker is stuck or waits without a timeout, with %zu "
+             "task(s) queued. A waiting task keeps its worker: raise max_workers (now %zu)",
+             pool_label(pool), pool->counts.queued, pool->counts.workers);
+    pool->timers.warned_of_starving = true;
+    pool->timers.starves_at = FOREVER;
+    pool_unlock(pool);
+    pool_warn(pool, message);
+    pool_lock(pool);
+}
+
+void *timer_main(void *argument)
+{
+    struct pool *pool = argument;
+    struct timers *timers = &pool->timers;
+    platform_name_thread("tidepool-timer");
+    pool_lock(pool);
+    for (int64_t now; !pool_is_spent(pool) && (now = clock_now()) < timers_leaving_time(pool);) {
+        if (timers->starves_at <= now) {
+            warn_of_starving(pool);
+            continue;
+        }
+        for (int i = 0; i < FIRINGS_PER_LOCK && timers_next_due(timers) <= now; i++) {
+            struct timer *timer = CONTAINER_OF(timers->heap.entries[0].node, struct timer, node);
+            timer_clear(pool, timer);
+            timer->fire(timer, now);
+        }
+        int64_t wakes_at = timers->wakes_at = time_min(
+            time_min(timers_next_due(timers), timers->starves_at), timers_leaving_time(pool));
+        pool_unlock(pool);
+        thread_park(&timers->thread, wakes_at);
+        pool_lock(pool);
+    }
+    timers->running = false;
+    pool_unlock_and_exit(pool);
+    return NULL;
+}

@@ -1,0 +1,249 @@
+#include "guard/commands.h"
+
+#include "base/platform.h"
+#include "base/process.h"
+#include "guard/descriptors.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+
+extern char **environ;
+
+/* Signal handlers read these, so they are reused and never freed. */
+struct command {
+    atomic_bool in_use;
+    _Atomic pid_t id;
+    const void *_Atomic owner;
+    atomic_uint generation;
+};
+
+struct block {
+    struct command commands[64];
+    struct block *_Atomic next;
+};
+
+static struct block first_block;
+static atomic_int starting; /* commands that may exist and are not listed yet */
+static atomic_bool host_is_ending, has_started_any;
+
+static const int fatal_signals[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+enum { FATAL_COUNT = sizeof fatal_signals / sizeof *fatal_signals };
+
+/* Under LOCK_COMMANDS. */
+static struct sigaction displaced[SIGTERM + 1];
+static bool is_left_to_host[SIGTERM + 1];
+
+#define EACH_COMMAND(command)                                                                      \
+    for (struct block *block = &first_block; block; block = block->next)                           \
+        for (struct command * (command) = block->commands; (command) < block->commands + 64;       \
+             (command)++)
+
+static struct command *take_command(void)
+{
+    for (;;) {
+        EACH_COMMAND(command) {
+            if (!command->in_use && !atomic_exchange(&command->in_use, true)) {
+                return command;
+            }
+        }
+        struct block *added = calloc(1, sizeof *added);
+        if (!added) {
+            return NULL;
+        }
+        process_lock(LOCK_COMMANDS);
+        added->next = first_block.next;
+        first_block.next = added;
+        process_unlock(LOCK_COMMANDS);
+    }
+}
+
+static void put_back(struct command *command)
+{
+    command->owner = NULL;
+    command->in_use = false;
+}
+
+void commands_signal(const void *owner, int signal_number)
+{
+    for (int waited = 0; !owner && starting > 0 && waited < 100; waited++) {
+        poll(NULL, 0, 1);
+    }
+    EACH_COMMAND(command) {
+        const void *its = command->owner;
+        if (its && (!owner || its == owner) && !process_inherited(command->generation)) {
+            kill(-command->id, signal_number);
+        }
+    }
+}
+
+void commands_forget(const void *owner)
+{
+    EACH_COMMAND(command) {
+        if (command->owner == owner) {
+            put_back(command);
+        }
+    }
+}
+
+static void forward(int signal_number, siginfo_t *info, void *context)
+{
+    int saved_errno = errno;
+    const struct sigaction *before = &displaced[signal_number];
+    struct sigaction current;
+    sigaction(signal_number, NULL, &current);
+    if (before->sa_handler != SIG_DFL) {
+        commands_signal(NULL, signal_number);
+        if (before->sa_flags & SA_SIGINFO) {
+            before->sa_sigaction(signal_number, info, context);
+        } else {
+            before->sa_handler(signal_number);
+        }
+    } else if (current.sa_sigaction == forward) { /* and not called by a later handler */
+        host_is_ending = true;
+        commands_signal(NULL, signal_number);
+        sigaction(signal_number, before, NULL);
+        raise(signal_number);
+    }
+    errno = saved_errno;
+}
+
+/* A signal that the application handles is its own affair, but for SIGINT: Ctrl-C is meant for the
+ * whole job, and interpreters catch it. That handler is wrapped once, as a later one may call ours.
+ */
+static void install_forwarding(void)
+{
+    static bool has_wrapped;
+    process_lock(LOCK_COMMANDS);
+    for (int i = 0; i < FATAL_COUNT; i++) {
+        int number = fatal_signals[i];
+        struct sigaction action;
+        sigaction(number, NULL, &action);
+        bool wraps = number == SIGINT && !has_wrapped && action.sa_handler != SIG_IGN;
+        if (!is_left_to_host[number] && (action.sa_handler == SIG_DFL || wraps)) {
+            has_wrapped |= number == SIGINT;
+            displaced[number] = action;
+            action.sa_sigaction = forward;
+            action.sa_flags |= SA_SIGINFO | SA_ONSTACK;
+            sigaction(number, &action, NULL);
+        }
+    }
+    process_unlock(LOCK_COMMANDS);
+}
+
+void commands_renew_forwarding(void)
+{
+    if (has_started_any) {
+        install_forwarding();
+    }
+}
+
+void commands_leave_signal(int signal_number)
+{
+    process_lock(LOCK_COMMANDS);
+    is_left_to_host[signal_number] = true;
+    process_unlock(LOCK_COMMANDS);
+}
+
+bool commands_ignore_interrupts(bool ignore)
+{
+    static int depth;
+    static struct sigaction interrupt, quit;
+    const struct sigaction ignored = {.sa_handler = SIG_IGN};
+    process_lock(LOCK_COMMANDS);
+    if (ignore && depth++ == 0) {
+        sigaction(SIGINT, &ignored, &interrupt);
+        sigaction(SIGQUIT, &ignored, &quit);
+    } else if (!ignore && --depth == 0) {
+        sigaction(SIGINT, &interrupt, NULL);
+        sigaction(SIGQUIT, &quit, NULL);
+    }
+    bool restores = interrupt.sa_handler != SIG_IGN;
+    process_unlock(LOCK_COMMANDS);
+    return restores;
+}
+
+static void choose_signals(posix_spawnattr_t *attributes, const struct command_spec *spec)
+{
+    sigset_t signals;
+    sigemptyset(&signals);
+    posix_spawnattr_setsigmask(attributes, &signals);
+    if (spec->owner) {
+        sigfillset(&signals);
+        sigdelset(&signals, SIGHUP); /* nohup holds for children too */
+    } else if (spec->restores_interrupts) {
+        sigaddset(&signals, SIGINT);
+        sigaddset(&signals, SIGQUIT);
+    }
+    posix_spawnattr_setsigdefault(attributes, &signals);
+    int flags = spec->owner ? POSIX_SPAWN_SETSIGMASK | platform_spawn_in_new_session : 0;
+    posix_spawnattr_setflags(attributes, (short)(flags | POSIX_SPAWN_SETSIGDEF));
+}
+
+static int spawn(pid_t *id, const struct command_spec *spec)
+{
+    posix_spawnattr_t attributes;
+    posix_spawn_file_actions_t actions;
+    int error = posix_spawnattr_init(&attributes);
+    if (error) {
+        return error;
+    }
+    choose_signals(&attributes, spec);
+    if ((error = posix_spawn_file_actions_init(&actions)) == 0) {
+        for (int stream = 0; stream < 3 && !error; stream++) {
+            if (spec->streams[stream] >= 0) {
+                error = posix_spawn_file_actions_adddup2(&actions, spec->streams[stream], stream);
+            }
+        }
+        if (!error && (error = descriptors_keep_only_original(&actions)) == 0) {
+            error = posix_spawn(id, spec->path, &actions, &attributes, spec->arguments, environ);
+        }
+        posix_spawn_file_actions_destroy(&actions);
+    }
+    posix_spawnattr_destroy(&attributes);
+    return error;
+}
+
+struct command *command_start(const struct command_spec *spec)
+{
+    struct command *command = take_command();
+    if (!command) {
+        return NULL;
+    }
+    if (spec->owner) {
+        has_started_any = true;
+        install_forwarding();
+    }
+    pid_t id = 0;
+    starting++;
+    int error = host_is_ending ? EINTR : spawn(&id, spec);
+    command->id = id;
+    command->generation = process_generation();
+    command->owner = error ? NULL : spec->owner;
+    starting--;
+    if (error) {
+        put_back(command);
+        errno = error;
+        return NULL;
+    }
+    return command;
+}
+
+pid_t command_id(const struct command *command)
+{
+    return command->id;
+}
+
+int command_reap(struct command *command)
+{
+    pid_t id = command->id;
+    while (waitid(P_PID, (id_t)id, &(siginfo_t){0}, WEXITED | WNOWAIT) != 0 && errno == EINTR) {
+    }
+    put_back(command);
+    int status = -1;
+    errno = 0;
+    waitpid(id, &status, 0);
+    return status;
+}

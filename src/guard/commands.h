@@ -1,0 +1,43 @@
+/* The processes that scripts and tasks start.
+ *
+ * A task's command has a session of its own. So a stop can end all that it started, it cannot
+ * signal the host by `kill 0`, and a terminal does not suspend it as a background job. In return, a
+ * signal that ends the host has to be passed on to it. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+struct command;
+
+struct command_spec {
+    const char *path;
+    char *const *arguments;
+    int streams[3];    /* the descriptors for its stdin, stdout and stderr; -1 for ours */
+    const void *owner; /* stands for its task. With NULL it stays in the host's process group */
+    bool restores_interrupts; /* see commands_ignore_interrupts */
+};
+
+/* NULL, with errno set, on failure. */
+struct command *command_start(const struct command_spec *spec);
+
+/* Its number is not reused until command_reap, which waits for it and gives its status, or -1. */
+pid_t command_id(const struct command *command);
+int command_reap(struct command *command);
+
+/* Signals the process groups of an owner's commands; with NULL, of every task's. Safe in a signal
+ * handler. */
+void commands_signal(const void *owner, int signal_number);
+
+/* Lets go of an owner's commands that nobody reaped. */
+void commands_forget(const void *owner);
+
+/* While a script waits for a command, Ctrl-C is for that command alone, as with `system`. Calls
+ * nest. Gives what `restores_interrupts` must be. */
+bool commands_ignore_interrupts(bool ignore);
+
+/* Passes fatal signals on again, if there are commands, after the host has reset its handlers. */
+void commands_renew_forwarding(void);
+
+/* The host's own handler for this signal sees to the commands. */
+void commands_leave_signal(int signal_number);

@@ -1,0 +1,73 @@
+#include "guard/descriptors.h"
+
+#include "base/platform.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { MAX_ORIGINALS = 256 };
+
+/* A number may be closed and used again, so what it stood for is kept too. */
+static struct original {
+    int descriptor;
+    dev_t device;
+    ino_t inode;
+} originals[MAX_ORIGINALS];
+static size_t count;
+
+/* When `require` loads us, the script may have opened files already. */
+static void strike_off(FILE *stream)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (originals[i].descriptor == fileno(stream)) {
+            originals[i] = originals[--count];
+        }
+    }
+}
+
+__attribute__((constructor)) static void note_originals(void)
+{
+    DIR *folder = opendir("/dev/fd");
+    if (!folder) {
+        return;
+    }
+    for (const struct dirent *entry; count < MAX_ORIGINALS && (entry = readdir(folder));) {
+        int descriptor = (int)strtol(entry->d_name, NULL, 10);
+        struct stat file;
+        if (descriptor > STDERR_FILENO && fcntl(descriptor, F_GETFD) == 0 &&
+            fstat(descriptor, &file) == 0) {
+            originals[count++] = (struct original){descriptor, file.st_dev, file.st_ino};
+        }
+    }
+    closedir(folder);
+    platform_each_idle_stream(strike_off);
+}
+
+static bool is_original(int descriptor)
+{
+    struct stat file;
+    for (size_t i = 0; i < count; i++) {
+        if (originals[i].descriptor == descriptor) {
+            return fstat(descriptor, &file) == 0 && file.st_dev == originals[i].device &&
+                   file.st_ino == originals[i].inode;
+        }
+    }
+    return false;
+}
+
+int descriptors_keep_only_original(posix_spawn_file_actions_t *actions)
+{
+    int last = STDERR_FILENO;
+    for (size_t i = 0; i < count; i++) {
+        last = originals[i].descriptor > last ? originals[i].descriptor : last;
+    }
+    int error = 0;
+    for (int descriptor = STDERR_FILENO + 1; descriptor <= last && !error; descriptor++) {
+        error =
+            is_original(descriptor) ? 0 : posix_spawn_file_actions_addclose(actions, descriptor);
+    }
+    return error ? error : platform_spawn_close_from(actions, last + 1);
+}

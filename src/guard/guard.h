@@ -1,0 +1,71 @@
+/* Stops the Lua code of a task, and holds it to its memory limit.
+ *
+ * Tasks run with no hook. A stop signals the thread, and the handler sets a hook on the coroutine
+ * that is running; the hook raises. pcall and its kin (control.c) raise again on the way out, so
+ * only <close> handlers run, until the clean-up time is over and every instruction raises. */
+#pragma once
+
+#include "guard/arena.h"
+#include "sync/stop.h"
+
+#include <lua.h>
+
+struct guard {
+    /* Read by the signal handler. */
+    lua_State *_Atomic running; /* NULL while no Lua code could be stopped */
+    atomic_bool has_commands;
+    struct stop_token *stop; /* NULL while a retiring worker closes its state */
+
+    struct guard *outer; /* of the task that runs this one in place */
+    struct meter *meter;
+    size_t allowance; /* most that `meter` may show of live data */
+    int coroutine_depth;
+    bool sandboxed;
+    bool closing;    /* the state's last finalizers are running */
+    bool memory_due; /* the hook is to weigh the live data */
+
+    /* A debugger's hook, while ours stands in for a memory check. */
+    struct {
+        lua_State *owner;
+        lua_Hook function;
+        int mask, count;
+    } displaced;
+};
+
+extern THREAD_LOCAL struct guard *guard_current;
+
+static inline bool in_sandbox(void)
+{
+    return guard_current && guard_current->sandboxed;
+}
+
+static inline bool guard_is_stopping(const struct guard *guard)
+{
+    return guard->stop && stop_reason(guard->stop) != OUTCOME_OK;
+}
+
+static inline bool guard_is_cleaning_up(const struct guard *guard)
+{
+    return guard->stop && stop_is_cleaning_up(guard->stop);
+}
+
+void guard_enter(struct guard *guard, struct stop_token *stop);
+void guard_leave(struct guard *guard);
+
+/* Says which coroutine runs from now on, and returns the one that did. */
+lua_State *guard_switch(struct guard *guard, lua_State *L);
+
+/* Sets the hook, and ends child processes, if the task is to stop. Safe in a signal handler. */
+void guard_interrupt(void);
+
+/* Lets the live data grow by `limit` bytes from `baseline`. */
+void guard_limit_memory(struct guard *guard, size_t baseline, size_t limit);
+
+/* Stops the task if its live data is over the limit. */
+void guard_settle_memory(lua_State *L);
+
+/* Raises the error that the current task is stopped with. */
+_Noreturn void guard_raise(lua_State *L);
+
+/* Fails the task with the message on top of the stack, past any pcall. */
+_Noreturn void guard_fail(lua_State *L);

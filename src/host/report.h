@@ -1,6 +1,0 @@
-/* --stats */
-#pragma once
-
-#include "pool/domain.h"
-
-void report_pools(struct domain *domain);

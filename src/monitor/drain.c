@@ -1,0 +1,140 @@
+/* The thread that drains will wake nobody. So if every running task is asleep without a deadline
+ * and no timer is set, nothing will ever happen. Pools are looked at one by one; two rounds in
+ * which no counter moved show that there was an instant at which it was true of all. */
+#include "monitor/drain.h"
+
+#include "monitor/trace.h"
+#include "sync/spawn.h"
+
+#define LOOK_EVERY (10 * MILLISECOND)
+#define EXPLAIN_AFTER (3 * SECOND)
+
+/* A guest's tasks may end waits, but are not waited for. */
+static struct progress group_progress(struct pool_group *group)
+{
+    struct progress sum = {0};
+    for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
+        struct progress one = pool_progress(iter.pool);
+        sum.is_possible |= one.is_possible;
+        sum.has_stuck |= one.has_stuck;
+        sum.activity += one.activity;
+        sum.unfinished += iter.guest ? 0 : one.unfinished;
+        sum.submitted += iter.guest ? 0 : one.submitted;
+    }
+    return sum;
+}
+
+static bool is_deadlocked(struct pool_group *group)
+{
+    struct progress first = group_progress(group);
+    if (first.is_possible) {
+        return false;
+    }
+    struct progress second = group_progress(group);
+    return !second.is_possible && second.activity == first.activity;
+}
+
+/* A stuck worker may yet return. */
+bool group_is_stalled(struct pool_group *group)
+{
+    return !group_inherited(group) && is_deadlocked(group) && !group_progress(group).has_stuck;
+}
+
+enum wait_result pool_close(struct pool *pool, struct pool_group *closer)
+{
+    if (pool_inherited(pool)) {
+        return WAIT_INHERITED;
+    }
+    pool_shutdown(pool);
+    if (current_task()) {
+        return pool_wait_closed(pool, FOREVER);
+    }
+    enum wait_result result;
+    while ((result = pool_wait_closed(pool, deadline_after(LOOK_EVERY))) == WAIT_TIMED_OUT) {
+        if (!pool_progress(pool).is_possible && is_deadlocked(pool_config(pool)->group) &&
+            (!closer || is_deadlocked(closer))) {
+            pool_break_deadlock(pool);
+        }
+    }
+    return result;
+}
+
+void pool_close_fully(struct pool *pool)
+{
+    struct stop_token *caller = stop_switch(NULL);
+    while (pool_close(pool, NULL) == WAIT_SIGNALLED) {
+    }
+    stop_switch(caller);
+}
+
+/* Pools stay open meanwhile, since a task of one may still submit to another. */
+static bool drain_a_while(struct pool_group *group)
+{
+    bool drained = true;
+    for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
+        if (!iter.guest) {
+            pool_cancel_repeating(iter.pool);
+            drained =
+                drained && pool_wait_finished(iter.pool, deadline_after(LOOK_EVERY)) == WAIT_DONE;
+        }
+    }
+    if (!drained) {
+        return false;
+    }
+    struct progress first = group_progress(group);
+    return first.unfinished == 0 && group_progress(group).submitted == first.submitted;
+}
+
+static void explain_wait(struct pool_group *group)
+{
+    char storage[1024];
+    struct buffer line = BUFFER_OVER(storage);
+    size_t pools = 0;
+    buffer_format(&line, "the script has ended, and waits for");
+    for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
+        struct label first;
+        size_t unfinished = iter.guest ? 0 : pool_unfinished(iter.pool, &first);
+        if (unfinished > 0 && ++pools <= 3) {
+            buffer_format(&line, "%s %zu task(s) of pool '%s', the first being '%s'",
+                          pools > 1 ? ";" : "", unfinished, pool_label(iter.pool), first.text);
+        }
+    }
+    if (pools > 3) {
+        buffer_format(&line, "; and %zu more pool(s)", pools - 3);
+    }
+    if (pools > 0) {
+        group_warn(group, buffer_text(&line));
+    }
+    buffer_free(&line);
+}
+
+void group_finish(struct pool_group *group, bool explains)
+{
+    if (group_inherited(group)) {
+        return;
+    }
+    struct stop_token *caller = stop_switch(NULL);
+    int64_t explains_at = explains ? deadline_after(EXPLAIN_AFTER) : FOREVER;
+    while (!drain_a_while(group)) {
+        if (clock_now() >= explains_at) {
+            explains_at = FOREVER;
+            explain_wait(group);
+        }
+        if (!is_deadlocked(group)) {
+            continue;
+        }
+        for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
+            if (!iter.guest) {
+                pool_break_deadlock(iter.pool);
+            }
+        }
+    }
+    for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
+        if (!iter.guest) {
+            pool_close_fully(iter.pool);
+        }
+    }
+    thread_join_last();
+    trace_finish_for(group, FOREVER);
+    stop_switch(caller);
+}

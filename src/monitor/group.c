@@ -1,0 +1,285 @@
+#include "monitor/group.h"
+
+#include "base/process.h"
+#include "monitor/trace.h"
+#include "monitor/unread.h"
+#include "sync/lock.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Under the group's lock. One that leaves stays listed, and is skipped, while a loop stands on it.
+ */
+struct group_member {
+    struct list link;
+    struct pool *pool; /* a reference: this is what keeps an unowned pool alive until it ends */
+    size_t visitors;
+    bool guest;
+    bool has_left;
+};
+
+struct pool_group {
+    atomic_uint references;
+    atomic_size_t unread;
+    atomic_bool aborted;
+    unsigned generation;
+    struct pool_environment environment;
+    struct list link; /* in `undissolved`, under LOCK_UNREAD */
+
+    struct lock lock; /* guards the rest */
+    struct list members;
+    bool keeps_history;
+};
+
+static struct list undissolved = {&undissolved, &undissolved};
+
+static struct pool_group *take_undissolved(void)
+{
+    process_lock(LOCK_UNREAD);
+    struct list *link = list_pop(&undissolved);
+    struct pool_group *group =
+        link ? group_retain(CONTAINER_OF(link, struct pool_group, link)) : NULL;
+    process_unlock(LOCK_UNREAD);
+    return group;
+}
+
+/* A process that calls exit with pools still open is not held up, but is told what it loses. */
+static void report_at_exit(void)
+{
+    for (struct pool_group *group; (group = take_undissolved()); group_release(group)) {
+        for (struct pool_iter iter = {0};
+             !group_inherited(group) && group_next_pool(group, &iter);) {
+            size_t unfinished =
+                pool_config(iter.pool)->group == group ? pool_progress(iter.pool).unfinished : 0;
+            if (unfinished > 0) {
+                char message[320];
+                snprintf(message, sizeof message,
+                         "the process exits with %zu unfinished task(s) in pool '%s'; close "
+                         "the pool or the Lua state first",
+                         unfinished, pool_label(iter.pool));
+                pool_warn(iter.pool, message);
+            }
+        }
+    }
+    unread_report(NULL);
+    trace_finish_for(NULL, FOREVER);
+}
+
+static void register_exit_report(void)
+{
+    atexit(report_at_exit);
+}
+
+struct pool_group *group_create(void)
+{
+    static pthread_once_t registered = PTHREAD_ONCE_INIT;
+    struct pool_group *group = malloc(sizeof *group);
+    if (!group) {
+        return NULL;
+    }
+    *group = (struct pool_group){.references = 1, .generation = process_generation()};
+    list_init(&group->members);
+    pthread_once(&registered, register_exit_report);
+    process_lock(LOCK_UNREAD);
+    list_append(&undissolved, &group->link);
+    process_unlock(LOCK_UNREAD);
+    return group;
+}
+
+struct pool_group *group_retain(struct pool_group *group)
+{
+    refcount_add(&group->references);
+    return group;
+}
+
+void group_release(struct pool_group *group)
+{
+    if (refcount_drop(&group->references) && !group_inherited(group)) {
+        free(group);
+    }
+}
+
+bool group_inherited(const struct pool_group *group)
+{
+    return process_inherited(group->generation);
+}
+
+struct pool_environment *group_environment(struct pool_group *group)
+{
+    return &group->environment;
+}
+
+void group_warn(struct pool_group *group, const char *message)
+{
+    environment_warn(&group->environment, message);
+}
+
+bool group_was_aborted(const struct pool_group *group)
+{
+    return group->aborted;
+}
+
+void group_keep_history(struct pool_group *group)
+{
+    lock_acquire(&group->lock);
+    group->keeps_history = true;
+    lock_release(&group->lock);
+}
+
+void group_count_unread(struct pool_group *group)
+{
+    group->unread++;
+}
+
+size_t group_unread_count(const struct pool_group *group)
+{
+    return group->unread;
+}
+
+static bool is_own(const struct pool_group *group, const struct pool *pool)
+{
+    return pool_config(pool)->group == group;
+}
+
+/* Releases the lock. The member of one of the group's own pools is freed with that pool. */
+static void unlock_and_drop_if_unused(struct pool_group *group, struct group_member *member)
+{
+    bool is_unused = member->has_left && member->visitors == 0 && !list_empty(&member->link);
+    if (is_unused) {
+        list_remove(&member->link);
+    }
+    lock_release(&group->lock);
+    if (is_unused) {
+        struct pool *pool = member->pool;
+        if (!is_own(group, pool)) {
+            free(member);
+        }
+        pool_release(pool);
+    }
+}
+
+static void on_pool_ended(struct pool *pool)
+{
+    const struct pool_config *config = pool_config(pool);
+    lock_acquire(&config->group->lock);
+    config->member->has_left |= !config->group->keeps_history;
+    unlock_and_drop_if_unused(config->group, config->member);
+}
+
+static void on_pool_freed(struct pool *pool)
+{
+    free(pool_config(pool)->member);
+    group_release(pool_config(pool)->group);
+}
+
+static void add_member(struct pool_group *group, struct group_member *member, struct pool *pool,
+                       bool guest)
+{
+    *member = (struct group_member){.pool = pool_retain(pool), .guest = guest};
+    list_append(&group->members, &member->link);
+}
+
+struct pool *group_create_pool(struct pool_group *group, const char *name,
+                               const struct pool_settings *settings, struct worker_hooks *hooks)
+{
+    static const struct pool_observer observer = {unread_add,    unread_drop,  on_pool_ended,
+                                                  on_pool_freed, &trace_epoch, trace_counts,
+                                                  trace_attempt};
+    struct pool_config config = {
+        name, group->environment, hooks, &observer, group, malloc(sizeof(struct group_member))};
+    struct pool *pool = config.member ? pool_create(&config, settings) : NULL;
+    if (!pool) {
+        free(config.member);
+        return NULL;
+    }
+    lock_acquire(&group_retain(group)->lock);
+    add_member(group, config.member, pool, false);
+    lock_release(&group->lock);
+    if (group->aborted) {
+        pool_shutdown_now(pool);
+    }
+    return pool;
+}
+
+static struct group_member *find_member(struct pool_group *group, const struct pool *pool)
+{
+    if (is_own(group, pool)) {
+        return pool_config(pool)->member;
+    }
+    LIST_EACH(link, &group->members) {
+        if (CONTAINER_OF(link, struct group_member, link)->pool == pool) {
+            return CONTAINER_OF(link, struct group_member, link);
+        }
+    }
+    return NULL;
+}
+
+bool group_add_guest(struct pool_group *group, struct pool *pool)
+{
+    lock_acquire(&group->lock);
+    struct group_member *member = find_member(group, pool);
+    if (member) {
+        member->guest = true;
+    } else if ((member = malloc(sizeof *member))) {
+        add_member(group, member, pool, true);
+    }
+    lock_release(&group->lock);
+    return member != NULL;
+}
+
+bool group_next_pool(struct pool_group *group, struct pool_iter *iter)
+{
+    struct group_member *previous = iter->member;
+    *iter = (struct pool_iter){0};
+    lock_acquire(&group->lock);
+    for (struct list *link = (previous ? &previous->link : &group->members)->next;
+         link != &group->members && !iter->member; link = link->next) {
+        struct group_member *member = CONTAINER_OF(link, struct group_member, link);
+        if (!member->has_left) {
+            member->visitors++;
+            *iter = (struct pool_iter){member->pool, member->guest, member};
+        }
+    }
+    if (previous) {
+        previous->visitors--;
+        unlock_and_drop_if_unused(group, previous);
+    } else {
+        lock_release(&group->lock);
+    }
+    return iter->member != NULL;
+}
+
+size_t group_abort(struct pool_group *group)
+{
+    size_t unfinished = 0;
+    group->aborted = true;
+    for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
+        if (!iter.guest) {
+            unfinished += pool_progress(iter.pool).unfinished;
+            pool_shutdown_now(iter.pool);
+        }
+    }
+    return unfinished;
+}
+
+void group_dissolve(struct pool_group *group)
+{
+    process_lock(LOCK_UNREAD);
+    list_remove(&group->link);
+    process_unlock(LOCK_UNREAD);
+    if (group_inherited(group)) {
+        return;
+    }
+    lock_acquire(&group->lock);
+    group->keeps_history = false;
+    lock_release(&group->lock);
+    /* Its own pools that still have threads leave by themselves, when they end. */
+    for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
+        if (!is_own(group, iter.pool) || pool_has_ended(iter.pool)) {
+            lock_acquire(&group->lock);
+            iter.member->has_left = true;
+            lock_release(&group->lock);
+        }
+    }
+    group_release(group);
+}

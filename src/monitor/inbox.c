@@ -1,0 +1,212 @@
+#include "monitor/inbox.h"
+
+#include "base/process.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+struct inbox_entry {
+    struct watcher watcher;
+    struct list link; /* in one of the owner's lists */
+    struct list news; /* under the lock, as is `finished` */
+    bool finished;
+    struct inbox *inbox;
+    struct task *task;
+    int64_t tag;
+};
+
+void inbox_init(struct inbox *inbox, enum decider decider)
+{
+    *inbox = (struct inbox){.generation = process_generation(), .decider = decider, .flag = -1};
+    list_init(&inbox->candidates);
+    list_init(&inbox->pending);
+    list_init(&inbox->ready);
+    list_init(&inbox->news);
+}
+
+static bool decides(const struct inbox *inbox, const struct task *task)
+{
+    return inbox->decider ==
+           (task_status(task) == TASK_DONE ? DECIDED_BY_SUCCESS : DECIDED_BY_FAILURE);
+}
+
+static void set_flag(struct inbox *inbox, bool raised)
+{
+    if (inbox->flag >= 0 && inbox->raised != raised) {
+        inbox->raised = raised;
+        (raised ? platform_flag_raise : platform_flag_lower)(inbox->flag);
+    }
+}
+
+static void notify(struct watcher *watcher, struct task *task)
+{
+    struct inbox_entry *entry = CONTAINER_OF(watcher, struct inbox_entry, watcher);
+    struct inbox *inbox = entry->inbox;
+    lock_acquire(&inbox->lock);
+    list_remove(&entry->news);
+    list_append(&inbox->news, &entry->news);
+    entry->finished = task_finished(task);
+    if (entry->finished) {
+        set_flag(inbox, true);
+    }
+    if (inbox->helped && inbox->helped != entry && entry->finished && decides(inbox, task)) {
+        watcher_cancel_subtask(task, inbox->helped->task);
+        inbox->helped = NULL;
+    }
+    if (inbox->sleeper && (task_status(task) != TASK_DONE || --inbox->awaited == 0)) {
+        thread_wake(inbox->sleeper);
+        inbox->sleeper = NULL;
+    }
+    lock_release_inner(&inbox->lock);
+}
+
+bool inbox_may_add(const struct inbox *inbox, const struct task *task)
+{
+    return !process_inherited(inbox->generation) &&
+           (task_finished(task) || !pool_inherited(task->pool));
+}
+
+bool inbox_add(struct inbox *inbox, struct pool *pool, struct task *task, int64_t tag)
+{
+    struct inbox_entry *entry = malloc(sizeof *entry);
+    if (!entry) {
+        return false;
+    }
+    *entry =
+        (struct inbox_entry){.watcher.notify = notify, .inbox = inbox, .task = task, .tag = tag};
+    task_retain(task);
+    inbox->has_foreign |= pool_is_foreign(pool);
+    list_init(&entry->news);
+    list_append(&inbox->candidates, &entry->link);
+    task_watch(task, &entry->watcher);
+    return true;
+}
+
+/* With the lock. The flag stays up while there is anything to take. */
+static void read_news(struct inbox *inbox)
+{
+    for (struct list *link; (link = list_pop(&inbox->news));) {
+        struct inbox_entry *entry = CONTAINER_OF(link, struct inbox_entry, news);
+        list_remove(&entry->link);
+        list_append(entry->finished ? &inbox->ready : &inbox->candidates, &entry->link);
+    }
+    set_flag(inbox, !list_empty(&inbox->ready));
+}
+
+/* Lets go of the lock meanwhile. */
+static void help_a_candidate(struct inbox *inbox)
+{
+    struct inbox_entry *entry =
+        CONTAINER_OF(list_pop(&inbox->candidates), struct inbox_entry, link);
+    list_append(&inbox->pending, &entry->link);
+    inbox->helped = entry;
+    lock_release(&inbox->lock);
+    task_help(entry->task);
+    lock_acquire(&inbox->lock);
+    inbox->helped = NULL;
+}
+
+static enum wait_result await_news(struct inbox *inbox, int64_t deadline, size_t batch)
+{
+    enum wait_result result = WAIT_DONE;
+    bool helps = deadline == FOREVER && current_task();
+    deadline = deadline_if_external(deadline, inbox->has_foreign);
+    lock_acquire(&inbox->lock);
+    for (read_news(inbox); list_empty(&inbox->ready) && result == WAIT_DONE; read_news(inbox)) {
+        if (helps && !list_empty(&inbox->candidates)) {
+            help_a_candidate(inbox);
+            continue;
+        }
+        inbox->sleeper = thread_self();
+        inbox->awaited = batch;
+        lock_release(&inbox->lock);
+        result = batch > 1 ? wait_asleep(deadline) : wait_for_wake(deadline);
+        lock_acquire(&inbox->lock);
+        inbox->sleeper = NULL;
+    }
+    lock_release(&inbox->lock);
+    return result;
+}
+
+static void refresh(struct inbox *inbox)
+{
+    lock_acquire(&inbox->lock);
+    read_news(inbox);
+    lock_release(&inbox->lock);
+}
+
+static struct task *remove_entry(struct inbox_entry *entry)
+{
+    struct task *task = entry->task;
+    list_remove(&entry->link);
+    free(entry);
+    return task;
+}
+
+enum wait_result inbox_take(struct inbox *inbox, int64_t deadline, size_t batch, struct task **task,
+                            int64_t *tag)
+{
+    if (process_inherited(inbox->generation)) {
+        return WAIT_INHERITED;
+    }
+    enum wait_result result = WAIT_TIMED_OUT;
+    if (list_empty(&inbox->ready) && deadline == 0) {
+        refresh(inbox);
+    } else if (list_empty(&inbox->ready)) {
+        result = await_news(inbox, deadline, batch);
+    }
+    if (list_empty(&inbox->ready) || result == WAIT_SIGNALLED) {
+        return result;
+    }
+    struct inbox_entry *entry = CONTAINER_OF(inbox->ready.next, struct inbox_entry, link);
+    *tag = entry->tag;
+    *task = remove_entry(entry);
+    if (inbox->flag >= 0 && list_empty(&inbox->ready)) {
+        refresh(inbox);
+    }
+    return WAIT_DONE;
+}
+
+static struct task *withdraw(struct inbox *inbox, struct inbox_entry *entry)
+{
+    task_unwatch(entry->task, &entry->watcher);
+    lock_acquire(&inbox->lock);
+    list_remove(&entry->news);
+    lock_release(&inbox->lock);
+    return remove_entry(entry);
+}
+
+void inbox_retract(struct inbox *inbox, struct task *task)
+{
+    task_release(
+        withdraw(inbox, CONTAINER_OF(task->watchers.next, struct inbox_entry, watcher.link)));
+}
+
+void inbox_destroy(struct inbox *inbox, bool cancel)
+{
+    list_splice(&inbox->pending, &inbox->candidates);
+    list_splice(&inbox->ready, &inbox->pending);
+    /* The newest first, or the pool would start each as we cancel the one before. */
+    while (!list_empty(&inbox->ready) && !process_inherited(inbox->generation)) {
+        struct task *task =
+            withdraw(inbox, CONTAINER_OF(inbox->ready.previous, struct inbox_entry, link));
+        if (cancel && task->pool) {
+            task_cancel(task);
+        }
+        task_release(task);
+    }
+    if (inbox->flag >= 0) {
+        close(inbox->flag);
+    }
+}
+
+int inbox_descriptor(struct inbox *inbox)
+{
+    if (inbox->flag < 0 && !process_inherited(inbox->generation)) {
+        lock_acquire(&inbox->lock);
+        inbox->flag = platform_flag_open();
+        read_news(inbox);
+        lock_release(&inbox->lock);
+    }
+    return inbox->flag;
+}

@@ -1,0 +1,200 @@
+/* The trace's file. Events gather in memory under the lock; one thread at a time takes the file and
+ * writes them, with no lock held and without blocking. No FILE is used, since the child of a fork
+ * would flush it a second time. */
+#include "base/console.h"
+#include "base/process.h"
+#include "monitor/trace.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <unistd.h>
+
+enum { WRITE_FROM = 32 << 10, MOST_UNWRITTEN = 64 << 20 };
+#define READER_PATIENCE (5 * SECOND) /* once that much is unwritten */
+
+atomic_uint trace_epoch;
+
+static struct {
+    /* Under LOCK_TRACE. */
+    struct buffer events;
+    int64_t began;
+    const struct pool_group *owner;
+    unsigned generation;
+    bool file_is_taken;
+    atomic_int error;
+
+    /* For whoever has taken the file. */
+    int file;
+    struct buffer outgoing;
+    size_t written;
+} trace;
+
+static bool is_open(void)
+{
+    return trace_epoch & 1;
+}
+
+static bool take_file(int64_t deadline)
+{
+    for (;;) {
+        process_lock(LOCK_TRACE);
+        bool taken = !trace.file_is_taken || process_inherited(trace.generation);
+        if (process_inherited(trace.generation)) {
+            trace_epoch += is_open(); /* the parent's */
+            trace.events = trace.outgoing = (struct buffer){0};
+            trace.generation = process_generation();
+        }
+        trace.file_is_taken = true;
+        process_unlock(LOCK_TRACE);
+        if (taken || clock_now() >= deadline) {
+            return taken;
+        }
+        poll(NULL, 0, 1);
+    }
+}
+
+static void give_back_file(void)
+{
+    process_lock(LOCK_TRACE);
+    trace.file_is_taken = false;
+    process_unlock(LOCK_TRACE);
+}
+
+/* False if the deadline came first. */
+static bool write_outgoing(int64_t deadline)
+{
+    while (trace.written < trace.outgoing.size && !trace.error) {
+        ssize_t count = write(trace.file, trace.outgoing.data + trace.written,
+                              trace.outgoing.size - trace.written);
+        if (count >= 0) {
+            trace.written += (size_t)count;
+        } else if (errno != EAGAIN && errno != EINTR) {
+            trace.error = errno;
+        } else if (clock_now() >= deadline) {
+            return false;
+        } else {
+            poll(&(struct pollfd){trace.file, POLLOUT}, 1, 10);
+        }
+    }
+    return true;
+}
+
+static bool write_events(int64_t deadline)
+{
+    if (!write_outgoing(deadline)) {
+        return false;
+    }
+    struct buffer spare = trace.outgoing;
+    spare.size = trace.written = 0;
+    process_lock(LOCK_TRACE);
+    trace.outgoing = trace.events;
+    trace.events = spare;
+    process_unlock(LOCK_TRACE);
+    if (trace.outgoing.failed) {
+        trace.error = ENOMEM;
+    }
+    return write_outgoing(deadline);
+}
+
+struct buffer *trace_lock(int64_t *began)
+{
+    process_lock(LOCK_TRACE);
+    if (!is_open() || trace.error || process_inherited(trace.generation)) {
+        process_unlock(LOCK_TRACE);
+        return NULL;
+    }
+    *began = trace.began;
+    return &trace.events;
+}
+
+void trace_unlock(void)
+{
+    size_t size = trace.events.size;
+    process_unlock(LOCK_TRACE);
+    if (size < WRITE_FROM) {
+        return;
+    }
+    int64_t deadline = size < MOST_UNWRITTEN ? 0 : deadline_after(READER_PATIENCE);
+    if (take_file(deadline)) {
+        if (is_open() && !write_events(deadline) && deadline != 0) {
+            trace.error = ETIMEDOUT;
+        }
+        give_back_file();
+    }
+}
+
+static int finish(int64_t deadline)
+{
+    if (!is_open()) {
+        return 0;
+    }
+    process_lock(LOCK_TRACE);
+    trace_epoch++;
+    buffer_format(&trace.events, "\n]}\n");
+    process_unlock(LOCK_TRACE);
+    int error = write_events(deadline) ? trace.error : ETIMEDOUT;
+    if (close(trace.file) != 0 && !error) {
+        error = errno;
+    }
+    buffer_free(&trace.outgoing);
+    buffer_free(&trace.events);
+    return error;
+}
+
+static int open_file(const char *path, const struct pool_group *owner)
+{
+    static char storage[2][256];
+    trace.file = platform_open(path, O_WRONLY | O_CREAT | O_TRUNC);
+    if (trace.file < 0) {
+        return errno;
+    }
+    fcntl(trace.file, F_SETFL, O_NONBLOCK);
+    trace.outgoing = BUFFER_OVER(storage[0]);
+    process_lock(LOCK_TRACE);
+    trace.events = BUFFER_OVER(storage[1]);
+    trace.error = 0;
+    trace.began = clock_now();
+    trace.owner = owner;
+    buffer_format(&trace.events, "{\"traceEvents\":[\n{\"ph\":\"M\",\"pid\":0,\"tid\":0,"
+                                 "\"name\":\"process_name\",\"args\":{\"name\":\"tidepool\"}}");
+    trace_epoch++;
+    process_unlock(LOCK_TRACE);
+    return 0;
+}
+
+int trace_start(const char *path, const struct pool_group *owner)
+{
+    take_file(FOREVER);
+    int error = finish(FOREVER);
+    error = error ? error : open_file(path, owner);
+    give_back_file();
+    return error;
+}
+
+int trace_finish(void)
+{
+    take_file(FOREVER);
+    int error = finish(FOREVER);
+    give_back_file();
+    return error;
+}
+
+void trace_finish_for(const struct pool_group *owner, int64_t deadline)
+{
+    int error = ETIMEDOUT;
+    if (take_file(deadline)) {
+        error = !owner || owner == trace.owner ? finish(deadline) : 0;
+        give_back_file();
+    }
+    if (error) {
+        char message[256];
+        snprintf(message, sizeof message, "the trace is incomplete: %s", trace_strerror(error));
+        console_warn(message);
+    }
+}
+
+const char *trace_strerror(int error)
+{
+    return error == ETIMEDOUT ? "nobody reads it" : strerror(error);
+}

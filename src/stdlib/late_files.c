@@ -1,0 +1,65 @@
+#include "stdlib/late_files.h"
+
+#include "guard/guard.h"
+#include "stdlib/output.h"
+
+#include <lualib.h>
+
+static const char files_key;
+
+static void remember(lua_State *L, int file)
+{
+    if (lua_rawgetp(L, LUA_REGISTRYINDEX, &files_key) == LUA_TNIL) {
+        lua_pop(L, 1);
+        lua_newtable(L);
+        lua_pushvalue(L, -1);
+        lua_rawsetp(L, LUA_REGISTRYINDEX, &files_key);
+    }
+    lua_pushvalue(L, file);
+    lua_rawseti(L, -2, (lua_Integer)lua_rawlen(L, -2) + 1);
+    lua_pop(L, 1);
+}
+
+/* Each of these returns the file that it opened last. */
+static int note_result(lua_State *L, int results)
+{
+    if (guard_current->closing && luaL_testudata(L, -1, LUA_FILEHANDLE)) {
+        luaL_checkstack(L, 3, NULL);
+        remember(L, lua_gettop(L));
+    }
+    return results;
+}
+
+static int open_file(lua_State *L)
+{
+    return note_result(L, library_call_replaced(L));
+}
+
+static int io_open(lua_State *L)
+{
+    return note_result(L, output_open(L));
+}
+
+void late_files_install(lua_State *L)
+{
+    static const luaL_Reg io[] = {
+        {"open", io_open},    {"popen", open_file},   {"input", open_file}, {"output", open_file},
+        {"lines", open_file}, {"tmpfile", open_file}, {NULL, NULL}};
+    library_replace(L, LUA_IOLIBNAME, io, true);
+}
+
+void late_files_close(lua_State *L)
+{
+    int files = lua_gettop(L) + 1;
+    if (lua_rawgetp(L, LUA_REGISTRYINDEX, &files_key) == LUA_TTABLE) {
+        for (lua_Integer i = (lua_Integer)lua_rawlen(L, files); i > 0; i--) {
+            lua_rawgeti(L, files, i);
+            if (luaL_getmetafield(L, -1, "__gc") != LUA_TNIL) {
+                lua_insert(L, -2);
+                lua_pcall(L, 1, 0, 0);
+            }
+            lua_settop(L, files);
+        }
+    }
+    lua_pop(L, 1);
+}

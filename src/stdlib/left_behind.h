@@ -1,0 +1,34 @@
+/* Warns of what a script has and its tasks lack: its globals, and its changes to modules.
+ *
+ * A hand-over cannot afford to look for these. So tasks note each missing global that they read,
+ * and each module as they first load it, and the script compares the notes with what it has
+ * whenever it next uses tidepool. */
+#pragma once
+
+#include <lua.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+struct left_behind;
+
+/* NULL when out of memory. Releasing NULL is harmless. */
+struct left_behind *left_behind_create(void);
+struct left_behind *left_behind_retain(struct left_behind *notes);
+void left_behind_release(struct left_behind *notes);
+
+/* In a task. These never raise, and do nothing when out of memory. */
+
+void left_behind_note_global(struct left_behind *notes, const char *name);
+
+enum load_moment { LOADED_BY_TASK, LOADED_BY_INIT, INIT_IS_OVER };
+void left_behind_note_modules(struct left_behind *notes, lua_State *L, uint64_t pool,
+                              enum load_moment moment);
+
+/* In the script. */
+
+bool left_behind_has_news(const struct left_behind *notes);
+
+/* Pushes a list of the warnings that this state has not had yet. It compares the new notes, and
+ * again those of `pool` unless that is 0. */
+void left_behind_compare(struct left_behind *notes, lua_State *L, uint64_t pool);

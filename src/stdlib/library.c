@@ -1,0 +1,115 @@
+#include "stdlib/library.h"
+
+#include "base/hash.h"
+#include "guard/guard.h"
+#include "stdlib/late_files.h"
+#include "stdlib/modules.h"
+#include "stdlib/output.h"
+#include "stdlib/shell.h"
+#include "value/module_index.h"
+#include "value/paths.h"
+
+#include <locale.h>
+#include <lualib.h>
+
+static uint64_t random_word(void)
+{
+    static THREAD_LOCAL uint64_t counter;
+    counter = (counter ? counter : platform_entropy()) + GOLDEN_RATIO;
+    return hash_mix(hash_mix(counter) ^ counter);
+}
+
+static struct generator find_generator(lua_State *L)
+{
+    lua_getglobal(L, LUA_MATHLIBNAME);
+    lua_getfield(L, -1, "random");
+    lua_getupvalue(L, -1, 1);
+    struct generator generator = {lua_touserdata(L, -1), lua_rawlen(L, -1)};
+    lua_rawsetp(L, LUA_REGISTRYINDEX, generator.bytes); /* even if `math` goes */
+    lua_pop(L, 2);
+    return generator;
+}
+
+/* Any bits are a state of xoshiro256**, and writing them costs a tenth of math.randomseed. */
+void library_begin_task(struct library *library)
+{
+    struct generator generator = library->generator;
+    library->missing_globals.count = library->missing_globals.reads = 0;
+    library->saw_broken_pipe = false;
+    for (size_t done = 0; done + sizeof(uint64_t) <= generator.size; done += sizeof(uint64_t)) {
+        memcpy((char *)generator.bytes + done, &(uint64_t){random_word()}, sizeof(uint64_t));
+    }
+}
+
+/* Lua's own choice of seed, the time and the state's address, is the same for many tasks. */
+static int math_randomseed(lua_State *L)
+{
+    if (lua_isnone(L, 1)) {
+        lua_pushinteger(L, (lua_Integer)random_word());
+        lua_pushinteger(L, (lua_Integer)random_word());
+    }
+    return lua_tocfunction(L, lua_upvalueindex(2))(L);
+}
+
+/* Lua's runs in our frame, and looks for the generator in its first upvalue. */
+static void replace_randomseed(lua_State *L)
+{
+    lua_getglobal(L, LUA_MATHLIBNAME);
+    lua_getfield(L, -1, "randomseed");
+    lua_getupvalue(L, -1, 1);
+    lua_insert(L, -2);
+    lua_pushcclosure(L, math_randomseed, 2);
+    lua_setfield(L, -2, "randomseed");
+    lua_pop(L, 1);
+}
+
+static int os_exit(lua_State *L)
+{
+    luaL_where(L, 1);
+    lua_pushliteral(L, "os.exit cannot end the process from a task; return or raise instead");
+    lua_concat(L, 2);
+    guard_fail(L);
+}
+
+static int os_setlocale(lua_State *L)
+{
+    const char *wanted = luaL_optstring(L, 1, NULL);
+    lua_settop(L, 2);
+    lua_pushvalue(L, 1);
+    lua_pushnil(L);
+    lua_replace(L, 1);
+    library_call_replaced(L);
+    if (wanted && !lua_rawequal(L, -1, 3)) {
+        return luaL_error(L, "os.setlocale cannot change the locale from a task: the whole process "
+                             "shares it");
+    }
+    return 1;
+}
+
+static int debug_sethook(lua_State *L)
+{
+    library_call_replaced(L);
+    guard_interrupt();
+    return 0;
+}
+
+void library_open(lua_State *L)
+{
+    static const luaL_Reg os[] = {{"exit", os_exit}, {"setlocale", os_setlocale}, {NULL, NULL}};
+    static const luaL_Reg debug[] = {{"sethook", debug_sethook}, {NULL, NULL}};
+    luaL_openlibs(L);
+    replace_randomseed(L);
+    library_replace(L, LUA_OSLIBNAME, os, true);
+    library_replace(L, LUA_DBLIBNAME, debug, true);
+    control_install(L);
+    output_install(L, library_replace);
+    modules_install(L);
+    shell_install(L, library_replace);
+    late_files_install(L);
+    globals_install(L);
+    library_current()->generator = find_generator(L);
+    lua_getglobal(L, "require");
+    paths_set_require(L);
+    module_index_push(L);
+    lua_pop(L, 1);
+}

@@ -1,0 +1,47 @@
+/* A task's standard library: Lua's own, with the parts replaced that could escape a stop, mix
+ * output, or reach the whole process. */
+#pragma once
+
+#include "base/list.h"
+#include "guard/guard.h"
+#include "stdlib/globals.h"
+#include "stdlib/replace.h"
+
+/* The generator behind math.random. */
+struct generator {
+    void *bytes;
+    size_t size;
+};
+
+/* What the library keeps for one state, outside it. */
+struct library {
+    struct guard guard;
+    struct generator generator;
+    struct left_behind *left_behind;
+    uint64_t pool_serial; /* tells its pool's notes there from others' */
+    bool is_in_init;
+
+    /* Of the present task. */
+    struct missing_globals missing_globals;
+    bool saw_broken_pipe;
+};
+
+/* Only while guard_current is set. */
+static inline struct library *library_current(void)
+{
+    return CONTAINER_OF(guard_current, struct library, guard);
+}
+
+void library_open(lua_State *L);
+
+/* Seeds the generator anew, and forgets the task before. */
+void library_begin_task(struct library *library);
+
+/* control.c */
+void control_install(lua_State *L);
+
+/* sandbox.c */
+void sandbox_prepare(lua_State *L);
+void sandbox_seal(lua_State *L);
+void sandbox_restrict_load(lua_State *L); /* changes the arguments of `load` */
+bool sandbox_removes(const char *global);

@@ -1,0 +1,49 @@
+/* A FIFO of opaque messages between any number of threads.
+ *
+ * A receiver always takes its message itself, awake and not stopped. Nothing is ever pushed to a
+ * sleeper, so a cancel or a timeout cannot strand a message with someone who will not read it. */
+#pragma once
+
+#include "base/list.h"
+#include "sync/wait.h"
+
+struct channel;
+
+/* Embedded in what is sent. */
+struct message {
+    struct list link;
+    void (*destroy)(struct message *message);
+};
+
+/* One channel that a receiver listens to. */
+struct listener {
+    struct channel *channel;
+
+    struct list link; /* the rest is under that channel's lock */
+    struct thread *thread;
+    bool listening;
+};
+
+/* NULL when out of memory. */
+struct channel *channel_create(size_t capacity);
+void channel_retain(struct channel *channel);
+void channel_release(struct channel *channel);
+bool channel_inherited(const struct channel *channel);
+
+/* With WAIT_DONE, `sent` is false if the channel is closed. An unsent message stays the caller's.
+ */
+enum wait_result channel_send(struct channel *channel, struct message *message, int64_t deadline,
+                              bool *sent);
+
+/* Takes from one of `count` channels, and sets `index` to it. With WAIT_DONE, `message` is NULL if
+ * all are closed and drained, or if that one is and has an error. */
+enum wait_result channel_receive(struct listener *listeners, size_t count, int64_t deadline,
+                                 struct message **message, size_t *index);
+
+/* Takes over `error`, which may be NULL. Only the first close counts. */
+void channel_close(struct channel *channel, struct message *error);
+
+/* Valid as long as the channel. */
+const struct message *channel_error(struct channel *channel);
+
+size_t channel_length(struct channel *channel);

@@ -1,0 +1,78 @@
+#include "sync/interrupt.h"
+
+#include "base/process.h"
+#include "sync/stop.h"
+
+#include <errno.h>
+#include <signal.h>
+
+#ifdef TIDEPOOL_THREAD_SANITIZER
+#define DEFAULT_SIGNAL SIGSYS /* others are held back until a call that a Lua loop never makes */
+#else
+#define DEFAULT_SIGNAL SIGURG /* ignored by default, and hardly used */
+#endif
+
+enum { SIGNAL_COUNT = 65 };
+
+static struct sigaction displaced[SIGNAL_COUNT]; /* written under LOCK_SIGNALS, before use */
+
+static void pass_on(int signal_number, siginfo_t *info, void *context)
+{
+    const struct sigaction *action = &displaced[signal_number];
+    if (action->sa_handler == SIG_DFL || action->sa_handler == SIG_IGN) {
+        return;
+    }
+    if (action->sa_flags & SA_SIGINFO) {
+        action->sa_sigaction(signal_number, info, context);
+    } else {
+        action->sa_handler(signal_number);
+    }
+}
+
+static void handle(int signal_number, siginfo_t *info, void *context)
+{
+    struct thread *self = thread_current;
+    if (!self || !atomic_exchange(&self->signal_expected, false)) {
+        pass_on(signal_number, info, context);
+        return;
+    }
+    int saved_errno = errno;
+    stop_deliver(stop_current());
+    errno = saved_errno;
+}
+
+int interrupt_install(int signal_number)
+{
+    static bool installed[SIGNAL_COUNT];
+    signal_number = signal_number ? signal_number : DEFAULT_SIGNAL;
+    struct sigaction current;
+    process_lock(LOCK_SIGNALS);
+    sigaction(signal_number, NULL, &current);
+    /* A handler set since ours may pass signals on to ours, and must not be called back. */
+    if (!installed[signal_number] || current.sa_handler == SIG_DFL ||
+        current.sa_handler == SIG_IGN) {
+        /* Go, for one, runs on small stacks, and insists on SA_ONSTACK. */
+        struct sigaction ours = {.sa_sigaction = handle,
+                                 .sa_flags = SA_SIGINFO | SA_RESTART | SA_ONSTACK};
+        sigemptyset(&ours.sa_mask);
+        displaced[signal_number] = current;
+        installed[signal_number] = sigaction(signal_number, &ours, NULL) == 0;
+    }
+    process_unlock(LOCK_SIGNALS);
+    return signal_number;
+}
+
+void interrupt_send(struct thread *thread, int signal_number)
+{
+    if (!atomic_exchange(&thread->signal_expected, true)) {
+        pthread_kill(thread->id, signal_number);
+    }
+}
+
+void interrupt_flush(struct thread *self)
+{
+    if (atomic_load(&self->signal_expected)) {
+        sigset_t mask;
+        pthread_sigmask(SIG_BLOCK, NULL, &mask);
+    }
+}

@@ -1,0 +1,18 @@
+/* A short busy wait, which spares two system calls when the answer is microseconds away:
+ * `while (!ready && spinner_step(&spinner))`. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+struct spinner {
+    int64_t deadline;
+    unsigned rounds;
+};
+bool spinner_step(struct spinner *spinner);
+
+/* After a slow yield this thread stops spinning early, unless it says the time was well spent. */
+void spinner_resume_yielding(void);
+
+/* With one core, whoever we wait for cannot run while we spin. */
+bool spinning_can_pay(void);

@@ -1,0 +1,67 @@
+/* How the code that runs a task learns that it must stop. Only its own thread uses a token.
+ *
+ * A stop is delivered once. The task then has CLEANUP_TIME of ordinary running, after which it must
+ * stop again, for good. */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/outcome.h"
+#include "sync/thread.h"
+
+#define CLEANUP_TIME (100 * MILLISECOND)
+
+enum { EXPLANATION_SIZE = 512 }; /* enough for any, so that its buffer owns no memory */
+
+/* What the code can ask of whoever runs it. */
+struct stop_source {
+    void (*request)(struct stop_token *token, enum outcome reason);
+    void (*explain)(const struct stop_token *token, struct buffer *text);
+};
+
+struct stop_token {
+    const struct stop_source *source;
+    const _Atomic uint8_t *reason; /* the outcome that the task must end with, or OUTCOME_OK */
+    void (*interrupt)(void);       /* may be NULL; often called in a signal handler */
+
+    int64_t cleanup_deadline; /* FOREVER until the stop is delivered; then these are noted: */
+    int64_t processor_time;
+    long sleeps;
+};
+
+/* NULL outside any task. */
+static inline struct stop_token *stop_current(void)
+{
+    return thread_current ? atomic_load_explicit(&thread_current->stop, memory_order_relaxed)
+                          : NULL;
+}
+
+static inline enum outcome stop_reason(const struct stop_token *token)
+{
+    return atomic_load(token->reason);
+}
+
+static inline bool stop_is_cleaning_up(const struct stop_token *token)
+{
+    return token->cleanup_deadline != FOREVER;
+}
+
+bool stop_cleanup_is_over(const struct stop_token *token);
+
+static inline bool stop_is_due(const struct stop_token *token)
+{
+    return stop_reason(token) != OUTCOME_OK &&
+           (!stop_is_cleaning_up(token) || stop_cleanup_is_over(token));
+}
+
+void stop_begin_cleanup(struct stop_token *token);
+
+/* Makes `token`, which may be NULL, the innermost one again, and returns the one that was. */
+struct stop_token *stop_switch(struct stop_token *token);
+
+/* Calls the token's `interrupt` if the task is to stop. */
+static inline void stop_deliver(const struct stop_token *token)
+{
+    if (token && token->interrupt && stop_reason(token) != OUTCOME_OK) {
+        token->interrupt();
+    }
+}

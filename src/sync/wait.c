@@ -1,0 +1,48 @@
+#include "sync/wait.h"
+
+#include "sync/stop.h"
+
+/* Short waits, which are nearly all, are nobody else's business. */
+static enum park_result park(struct thread *self, int64_t limit)
+{
+    if (limit != FOREVER || !self->wait_long) {
+        return thread_park(self, limit);
+    }
+    enum park_result result = thread_park(self, deadline_after(LONG_WAIT));
+    return result == PARK_TIMED_OUT ? self->wait_long(self) : result;
+}
+
+enum wait_result wait_asleep(int64_t deadline)
+{
+    struct thread *self = thread_self();
+    const struct stop_token *stop = stop_current();
+    if (stop && stop_is_due(stop)) {
+        return WAIT_STOPPED;
+    }
+    int64_t limit = stop ? time_min(deadline, stop->cleanup_deadline) : deadline;
+    atomic_store_explicit(&self->waits_untimed, limit == FOREVER, memory_order_relaxed);
+    enum park_result result = park(self, limit);
+    if (stop && (stop_is_due(stop) || (result == PARK_TIMED_OUT && limit < deadline))) {
+        return WAIT_STOPPED;
+    }
+    if (!stop && (atomic_exchange(&self->signalled, false) || result == PARK_SIGNALLED)) {
+        return WAIT_SIGNALLED;
+    }
+    return result == PARK_TIMED_OUT ? WAIT_TIMED_OUT : WAIT_DONE;
+}
+
+enum wait_result wait_for_wake(int64_t deadline)
+{
+    thread_spin(thread_self(), deadline);
+    return wait_asleep(deadline);
+}
+
+enum wait_result wait_until(int64_t deadline)
+{
+    enum wait_result result;
+    do {
+        /* A script may well sleep until a signal comes. */
+        result = wait_asleep(deadline_if_external(deadline, !stop_current()));
+    } while (result == WAIT_DONE);
+    return result == WAIT_TIMED_OUT ? WAIT_DONE : result;
+}

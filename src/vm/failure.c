@@ -1,0 +1,117 @@
+#include "vm/failure.h"
+
+#include "guard/guard.h"
+#include "stdlib/globals.h"
+#include "value/error.h"
+
+#include <stdlib.h>
+
+static const char traceback_key, suspects_key;
+
+static bool is_stopping(void)
+{
+    return guard_is_stopping(guard_current);
+}
+
+int failure_note_traceback(lua_State *L)
+{
+    if (!is_stopping()) {
+        error_push_traceback(L, 1);
+        lua_rawsetp(L, LUA_REGISTRYINDEX, &traceback_key);
+        globals_push_suspects(L, 1);
+        lua_rawsetp(L, LUA_REGISTRYINDEX, &suspects_key);
+    }
+    return 1;
+}
+
+static const char *take_note(lua_State *L, const void *key)
+{
+    lua_rawgetp(L, LUA_REGISTRYINDEX, key);
+    lua_pushnil(L);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, key);
+    return lua_isstring(L, -1) ? lua_tostring(L, -1) : "";
+}
+
+/* A subtask's frames come first, and then those of the task that let its error through. */
+static const char *join_tracebacks(lua_State *L, const char *own)
+{
+    lua_getfield(L, 1, "traceback");
+    const char *inner = lua_tostring(L, -1);
+    const char *frames = strchr(own, '\n');
+    if (!inner || !frames || strcmp(inner, own) == 0) {
+        return inner ? inner : own;
+    }
+    return lua_pushfstring(L, "%s\n\t(raised again at)%s", inner, frames);
+}
+
+static struct failure *create(lua_State *L, enum outcome kind, int message, const char *traceback,
+                              const char *suspects)
+{
+    size_t size;
+    const char *text = lua_tolstring(L, message, &size);
+    struct failure *failure =
+        malloc(sizeof *failure + size + strlen(traceback) + strlen(suspects) + 3);
+    if (!failure) {
+        return NULL;
+    }
+    *failure = (struct failure){.kind = kind, .message_size = size};
+    char *end = (char *)memcpy(failure->message, text, size + 1) + size + 1;
+    failure->traceback = end;
+    end = stpcpy(end, traceback) + 1;
+    failure->suspects = end;
+    stpcpy(end, suspects);
+    failure->names_a_global = *suspects && strstr(text, "(global '");
+    return failure;
+}
+
+/* Fills in the failure before it tries to pack the value, which may well raise. */
+static int capture(lua_State *L)
+{
+    struct failure **failure = lua_touserdata(L, 2);
+    enum outcome kind = error_kind(L, 1);
+    const char *traceback = take_note(L, &traceback_key);
+    const char *suspects = take_note(L, &suspects_key);
+    if (kind != OUTCOME_OK) {
+        traceback = join_tracebacks(L, traceback);
+        lua_getfield(L, 1, "value");
+        lua_getfield(L, 1, "message");
+    } else {
+        lua_pushvalue(L, 1);
+        lua_pushvalue(L, 1);
+    }
+    int value = lua_gettop(L) - 1;
+    error_push_text(L, -1);
+    bool is_own = kind == OUTCOME_OK || kind == OUTCOME_PENDING;
+    *failure = create(L, is_own ? OUTCOME_ERROR : kind, -1, traceback, suspects);
+    if (*failure) {
+        lua_pushvalue(L, value);
+        parcel_pack(L, 1, &(struct sending){"value", "raised", .from_sandbox = in_sandbox()},
+                    &(*failure)->value);
+    }
+    return 0;
+}
+
+enum outcome failure_capture(lua_State *L, int status, struct failure **failure)
+{
+    if (is_stopping()) {
+        /* Whatever a <close> handler raised on top of it, the stop is what happened. */
+        if (error_push_stop(L) == LUA_TNIL) {
+            return stop_reason(guard_current->stop);
+        }
+    } else if (status == LUA_ERRMEM) {
+        return OUTCOME_MEMORY;
+    }
+    lua_pushcfunction(L, capture);
+    lua_insert(L, -2);
+    lua_pushlightuserdata(L, failure);
+    lua_pcall(L, 2, 0, 0);
+    return *failure ? (*failure)->kind : OUTCOME_MEMORY;
+}
+
+void failure_free(struct failure *failure)
+{
+    if (failure) {
+        parcel_clear(&failure->value);
+        free(failure);
+    }
+}

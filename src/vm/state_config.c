@@ -1,0 +1,29 @@
+#include "vm/state_config.h"
+
+#include "guard/arena.h"
+
+bool state_config_init(struct state_config *config, const struct host_config *host)
+{
+    static atomic_uint_fast64_t created;
+    *config = (struct state_config){*host, ++created};
+    config->host.left_behind =
+        host->left_behind ? left_behind_retain(host->left_behind) : left_behind_create();
+    return config->host.left_behind != NULL;
+}
+
+void state_config_clear(struct state_config *config)
+{
+    parcel_clear(&config->init);
+    left_behind_release(config->host.left_behind);
+}
+
+const char *state_config_source(const struct state_config *config)
+{
+    if (config->reuse_state) {
+        return "reused";
+    }
+    if (!arena_frees_in_bulk) {
+        return "new";
+    }
+    return config->init_per_task ? "init_per_task" : "image";
+}

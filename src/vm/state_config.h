@@ -1,0 +1,36 @@
+/* How a pool prepares the state that its Lua tasks start from. Fixed once the pool exists. */
+#pragma once
+
+#include "stdlib/left_behind.h"
+#include "value/parcel.h"
+
+/* An application's own preparation, run before init. */
+struct setup {
+    void (*function)(lua_State *L, void *data);
+    void *data;
+};
+
+/* What a pool takes over from the state or the task that makes it. */
+struct host_config {
+    lua_CFunction open_tidepool; /* what `require "tidepool"` runs in a task */
+    struct setup setup;
+    struct left_behind *left_behind; /* a reference; NULL for a pool that is to have its own */
+    bool shows_warnings;             /* as after warn "@on" */
+};
+
+struct state_config {
+    struct host_config host;
+    uint64_t serial;
+    struct parcel init; /* empty, or one function */
+    bool reuse_state;
+    bool sandbox;
+
+    atomic_bool init_per_task; /* set once init has left something that no image may hold */
+};
+
+/* False when out of memory. */
+bool state_config_init(struct state_config *config, const struct host_config *host);
+void state_config_clear(struct state_config *config);
+
+/* "image", "init_per_task", "reused", or in the reference build "new". */
+const char *state_config_source(const struct state_config *config);
