@@ -161,7 +161,7 @@ for name, interpreter in pairs { ["the host"] = helpers.host, ["stock Lua"] = he
 end
 
 describe("a signal to the host", function()
-  for signal, number in pairs { SIGINT = 2, SIGTERM = 15 } do
+  for signal, number in pairs { SIGHUP = 1, SIGINT = 2, SIGTERM = 15 } do
     it(signal .. " ends tasks, their children and the script", function()
       local folder <close> = helpers.folder()
       os.execute("mkfifo " .. folder "fifo")
@@ -200,6 +200,23 @@ describe("a signal to the host", function()
     end
   end)
 
+  it("writes the unread failures of a script that is blocked in C #plain", function()
+    local run = script [[
+      local server, pool = assert(require("socket").bind("127.0.0.1", 0)), tidepool.new()
+      local failed = pool:submit(error, "never read")
+      failed:wait()
+      require("probe").signal_within(15, server.accept, server)
+    ]]
+    assert.equal(143, run.status)
+    assert.matches("unread failure.*never read", run.err)
+  end)
+
+  it("is left ignored under nohup", function()
+    local run =
+      script([[require("probe").signal(1) print "alive"]], "trap '' HUP; " .. helpers.host)
+    assert.same({ status = 0, out = "alive\n", err = "" }, run)
+  end)
+
   it("ends it at once the second time", function()
     local run = script [[
       local probe = require "probe"
@@ -214,11 +231,46 @@ describe("a signal to the host", function()
     local run = script(
       [[
       local pool <close> = tidepool.new()
-      pool:submit(function() tidepool.sleep(0.1) require("probe").signal(2) tidepool.sleep(1000) end):get()
+      pool:submit(function()
+        local probe = require "probe"
+        repeat local stat <close> = io.open "/proc/self/stat" until stat:read("a"):find "%) S"
+        probe.signal(2)
+        tidepool.sleep(1000)
+      end):get(1000)
     ]],
       helpers.stock_lua
     )
     assert.equal(1, run.status)
     contains(run.err, "interrupted!")
+  end)
+end)
+
+describe("a forgotten task that holds up the end", function()
+  -- It ends once it has been named.
+  local source = [[
+    local log = os.getenv "LOG"
+    tidepool.new({ name = "busy" }):with({ name = "loop" }):submit(function()
+      repeat
+        tidepool.sleep(0.05)
+        local file <close> = io.open(log)
+      until file:read("a"):find "waits for"
+    end)
+  ]]
+  local LINE = "waits for 1 task(s) of pool 'busy', the first being 'loop'"
+
+  it("is named when the script has raised in stock Lua #plain", function()
+    local folder <close> = helpers.folder()
+    local log = folder "log"
+    script(source .. "error 'oops'", ("LOG=%s %s"):format(log, helpers.stock_lua), "2>" .. log)
+    assert.equal(1, helpers.count(helpers.read(log), LINE))
+  end)
+
+  it("is named on a terminal by the command", function()
+    local folder <close> = helpers.folder()
+    helpers.write(folder "job.lua", 'local tidepool = require "tidepool" ' .. source)
+    local command = helpers.quote(helpers.host .. " " .. folder "job.lua")
+    local run =
+      helpers.shell(("LOG=%s script -qfec %s %s"):format(folder "log", command, folder "log"))
+    assert.same({ 0, 1 }, { run.status, helpers.count(run.out, LINE) })
   end)
 end)

@@ -55,6 +55,21 @@ describe("the example", function()
     end
   end)
 
+  it("json_lines names the cause, and fails, when no line is good", function()
+    local folder <close> = helpers.folder()
+    for text, cause in pairs {
+      [""] = "no good order",
+      ["7\n"] = "line 1: no price",
+      ['{"price": nan, "quantity": 1}'] = "line 1: the total is not a finite number",
+      [helpers.read("examples/orders.jsonl"):gsub("\n", "\r")] = "end in CR alone",
+    } do
+      local path = helpers.write(folder "orders", text)
+      local run = helpers.shell(helpers.host .. " examples/json_lines.lua " .. path)
+      assert.same({ 1, "" }, { run.status, run.out })
+      helpers.contains(run.err, cause)
+    end
+  end)
+
   it(
     "pipeline sums squares",
     function() assert.equal("sum of squares: 333833500\n", output "pipeline.lua") end

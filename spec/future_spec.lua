@@ -68,7 +68,11 @@ describe("a future", function()
   it("says when a task misses a global of the script", function()
     _G.only_here = { 1 }
     finally(function() _G.only_here = nil end)
-    for _, source in ipairs { "return only_here[1]", "return table.concat(only_here)" } do
+    for _, source in ipairs {
+      "return only_here[1]",
+      "return table.concat(only_here)",
+      "for _ in ipairs(only_here) do end",
+    } do
       contains(
         failure(pool:submit(load(source))),
         "'only_here' is a global of the submitting script"

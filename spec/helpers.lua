@@ -41,6 +41,7 @@ end
 function helpers.failure(future)
   local ok, err = future:result(PATIENCE)
   assert.is_false(ok)
+  assert.not_equal("pending", err.kind)
   return err
 end
 
@@ -147,5 +148,17 @@ function helpers.script(source, interpreter, arguments)
     command:format(interpreter or helpers.host, folder "job.lua", arguments or "")
   )
 end
+
+helpers.interpreters = { ["the command"] = helpers.host, ["stock Lua"] = helpers.stock_lua }
+
+-- The same, on a terminal. Both output streams are in `out`.
+function helpers.script_on_terminal(source, interpreter)
+  local folder <close> = helpers.folder()
+  helpers.write(folder "job.lua", 'local tidepool = require "tidepool" ' .. source)
+  local command = (interpreter or helpers.host) .. " " .. folder "job.lua"
+  return helpers.shell(("script -qec %s /dev/null"):format(helpers.quote(command)))
+end
+
+function helpers.count(text, part) return select(2, text:gsub(part:gsub("%p", "%%%0"), "")) end
 
 return helpers

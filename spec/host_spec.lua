@@ -29,6 +29,41 @@ describe("the tidepool command", function()
     )
   end)
 
+  it("runs LUA_INIT first, as text or as a file, unless -E is given", function()
+    local folder <close> = helpers.folder()
+    local file = "@" .. helpers.write(folder "init.lua", "print 'file'")
+    for environment, out in pairs {
+      ["LUA_INIT='print(arg[1])'"] = "-e\n1\n",
+      ["LUA_INIT='print(0)' LUA_INIT_5_4=" .. file] = "file\n1\n",
+    } do
+      assert.equal(
+        out,
+        helpers.shell(("%s %s -e 'print(1)'"):format(environment, helpers.host)).out
+      )
+    end
+    local source =
+      "print(tidepool.new():submit(function() return package.path:find 'mine' end):get())"
+    assert.equal(
+      "nil\n",
+      helpers.script(source, "LUA_INIT='error()' LUA_PATH=mine " .. helpers.host .. " -E").out
+    )
+    contains(helpers.shell("LUA_INIT='x =' " .. helpers.host .. " -e ''").err, "LUA_INIT:1:")
+  end)
+
+  it("turns warnings on with -W, in tasks too", function()
+    local run = helpers.script(
+      "warn 'a' tidepool.new():submit(warn, 'b')",
+      helpers.host .. " -e \"warn 'no'\" -W"
+    )
+    assert.equal("Lua warning: a\nLua warning: b\n", run.err)
+  end)
+
+  it("says so when its signal thread cannot start #plain", function()
+    local run = helpers.script("print 'ran'", "ulimit -v 20000; " .. helpers.host)
+    assert.same({ 1, "" }, { run.status, run.out })
+    contains(run.err, "cannot start the thread that handles signals")
+  end)
+
   it("shows its version and its help", function()
     assert.matches("^tidepool %d+%.%d+%.%d+ %(Lua 5%.4", host("-v").out)
     local help = host "--help"

@@ -200,18 +200,58 @@ describe("maps", function()
     ]]
 
     it("draw a bar with count, rate and time left on a terminal", function()
-      local folder <close> = helpers.folder()
-      helpers.write(folder "job.lua", 'local tidepool = require "tidepool"' .. source)
-      local screen = helpers.shell(
-        ("script -qec %s /dev/null"):format(helpers.quote(helpers.host .. " " .. folder "job.lua"))
-      ).out
+      local screen = helpers.script_on_terminal(source).out
       assert.matches("\rné  %[#+%-+%] 1/3  [%d.]+/s  0:%d%d left", screen)
       assert.matches("%[#+%] 3/3  [%d.]+/s  in 0:%d%d.*\n.*\rné  2  [%d.]+/s", screen)
     end)
+
+    for name, interpreter in pairs(helpers.interpreters) do
+      it("keep the bar below what tasks and the script print in " .. name, function()
+        local screen = helpers.script_on_terminal(
+          [[
+          local function shout(n) io.write("task ", n) io.stderr:write "\n" print("again") end
+          for n in tidepool.single():with({ progress = true, window = 1 }):imap(shout, { 1, 2 }) do
+            print("script " .. n)
+          end
+        ]],
+          interpreter
+        ).out
+        local shown = screen:gsub("[^\n]*\r\27%[K", ""):gsub("\r\n", "\n")
+        assert.matches(
+          "^task 1\nagain\nscript 1\ntask 2\nagain\nscript 2\n\r%[.*2/2[^\n]*\n$",
+          shown
+        )
+      end)
+    end
 
     it(
       "stay silent when piped",
       function() assert.same({ status = 0, out = "", err = "" }, helpers.script(source)) end
     )
+  end)
+end)
+
+describe("a map that is misused", function()
+  it("warns, once for the line, that it ignores what follows a list", function()
+    local run = helpers.script [[local pool = tidepool.new()
+      for _ = 1, 2 do print(pool:map(math.abs, { -1 }, 10)[1]) end
+      for _, _, value in pool:imap(math.abs, { -2 }, "x") do print(value) end
+      print(pool:map(math.abs, pairs { 7 })[1])]]
+    assert.same({ 0, "1\n1\n2\n1\n" }, { run.status, run.out })
+    assert.matches(
+      "^[^\n]*job.lua:2: a map ignores[^\n]*\n[^\n]*job.lua:3: a map ignores[^\n]*\n$",
+      run.err
+    )
+  end)
+
+  it("closes its iterator's closing value when it cannot start", function()
+    local pool <close>, file = tidepool.new(), io.tmpfile()
+    for _, method in ipairs { "map", "imap" } do
+      for _, task in ipairs { "no function", function() return file end } do
+        local lines, state, control, closing = io.lines "LICENSE"
+        helpers.raised(pool[method], pool, task, lines, state, control, closing)
+        assert.equal("closed file", io.type(closing))
+      end
+    end
   end)
 end)

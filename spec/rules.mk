@@ -47,6 +47,11 @@ else
 	TIDEPOOL_BUILD=$(BUILD) $(HOST) $(BUSTED) --exclude-tags=plain $(BUSTED_FLAGS)
 endif
 
+released: specs
+	for list in spec/released/*.txt; do \
+	  CC='$(CC)' FLAGS='-std=c11 -D_XOPEN_SOURCE=700 -pthread $(LUA_CFLAGS)' LIBS='$(TEST_LIBS)' \
+	  BUSTED='$(LUA) $(BUSTED) $(BUSTED_FLAGS)' sh spec/released.sh $$(basename $$list .txt) || exit; done
+
 sanitize:
 	for variant in asan reference tsan; do $(MAKE) VARIANT=$$variant test || exit; done
 

@@ -169,13 +169,57 @@ describe("init", function()
     end)
   end
 
-  it("fails each task with its error, and can be timed out", function()
-    local broken <close> = tidepool.single { init = function() error "no database" end }
-    local endless <close> = tidepool.single { timeout = 0.02, init = load "while true do end" }
+  it("is not counted in a task's timeout, and nor is loading the task's modules", function()
+    local folder <close>, path = helpers.folder(), package.path
+    finally(function()
+      package.path, package.loaded.slow = path, nil
+    end)
+    package.path = folder "?.lua;" .. path
+    helpers.write(folder "slow.lua", "if pass then pass() end return {}")
+    local slow, gate = require "slow", helpers.gate()
+    local pass = gate.pass
+    local pool <close> =
+      tidepool.single { timeout = 0.01, init = function() _G.pass = pass(pass) end }
+    local _ <close> = gate
+    local future = pool:submit(function() return tidepool.sleep(math.huge), slow end)
+    for _ = 1, 2 do
+      gate.await_arrivals(1)
+      assert.is_false(future:wait(0.05))
+      gate.let_one_through()
+    end
+    contains(failure(future), "ran past its timeout of 0.01 s")
+  end)
+
+  it("has a limit of its own #plain", function()
+    local pool <close> = tidepool.single { timeout = 0.02, init = load "while true do end" }
+    contains(
+      failure(pool:submit(print)),
+      "never began: init and loading its modules took more than 10.02 s"
+    )
+  end)
+
+  it("is run by prestart, which counts no task", function()
+    local runs = tidepool.channel()
+    local pool <close> =
+      tidepool.fixed(2, { init = function() runs:send(true) end, reuse_state = true })
+    assert.same({ 2, 2 }, { pool:prestart(), #runs })
+    helpers.has_counts(pool, { idle = 2, submitted = 0, completed = 0 })
+    pool:map(type, helpers.range(20))
+    assert.equal(2, #runs)
+
+    local imaged <close> = tidepool.fixed(1, { init = function() _G.born = tidepool.now() end })
+    imaged:prestart()
+    local ready = tidepool.now()
+    assert.equal(not helpers.is_reference, imaged:submit(load "return born"):get() < ready)
+  end)
+
+  it("fails each task with its error, and prestart too", function()
+    local broken <close> = tidepool.fixed(2, { init = function() error "no database" end })
+    helpers.refuses("no database", broken.prestart, broken)
     for _ = 1, 2 do
       contains(failure(broken:submit(print)), "no database")
-      assert.equal("timeout", failure(endless:submit(print)).kind)
     end
+    helpers.has_counts(broken, { submitted = 2, failed = 2 })
     local file = io.tmpfile()
     helpers.refuses("init, upvalue 'file'", tidepool.new, { init = function() return file end })
   end)

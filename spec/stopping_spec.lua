@@ -250,8 +250,12 @@ end)
 describe("a timeout", function()
   it("counts from the start of the run, not from the submit", function()
     local pool <close> = tidepool.single()
-    pool:submit(tidepool.sleep, 0.6)
-    assert.equal(1, pool:with({ timeout = 0.5 }):submit(math.abs, 1):get())
+    local gate <close> = helpers.gate()
+    pool:submit(gate.pass)
+    local queued = pool:with({ timeout = 0.01 }):submit(tidepool.sleep, math.huge)
+    assert.is_false(queued:wait(0.05))
+    gate.open()
+    assert.equal("timeout", failure(queued).kind)
     local before = tidepool.now()
     local future = pool:with({ timeout = 0.05 }):submit(load "while true do end")
     contains(failure(future), "timeout: task")
@@ -276,6 +280,22 @@ describe("a timeout", function()
       has_counts(pool, { stuck = 0, cancelled = 1, completed = 1 })
     end)
   end
+
+  it("finds no thread stuck that has only waited for a processor #plain", function()
+    local run = helpers.script(
+      [[
+      local pool, futures, runs = tidepool.new { max_workers = 300, timeout = 1, retries = 1 }, {}, tidepool.channel()
+      for i = 1, 300 do futures[i] = pool:submit(function() runs:send(i) while true do end end) end
+      for _, future in ipairs(futures) do
+        local _, err = future:result()
+        assert(err.kind == "timeout" and not err.message:find "stuck", err)
+      end
+      print(#runs)
+    ]],
+      "taskset -c $(taskset -cp $$ | sed 's/.*[ ,-]//') " .. helpers.host
+    )
+    assert.same({ status = 0, out = "600\n", err = "" }, run)
+  end)
 
   it("fails a slow pattern match, and the host exits without it", function()
     local run = helpers.script [[

@@ -69,7 +69,8 @@ describe("a trace", function()
     local run = helpers.script(
       [[
       local pool = tidepool.single { queue_limit = 0, on_full = "caller" }
-      pool:submit(tidepool.sleep, 0.2)
+      local gate <close> = tidepool.channel()
+      pool:submit(function() gate:receive() end)
       for i = 1, 1000 do pool:submit(type, i) end
       print(io.open(...):seek "end" > 0)
     ]],
@@ -77,6 +78,35 @@ describe("a trace", function()
       folder "trace"
     )
     assert.same({ "true\n", 1001 }, { run.out, #events(folder "trace", "X") })
+  end)
+
+  it("holds up no task, and no exit by a signal, when nobody reads it", function()
+    local folder <close> = helpers.folder()
+    os.execute("mkfifo " .. folder "fifo")
+    local run = helpers.script(
+      [[
+      local pool = tidepool.new()
+      for i = 1, 5000 do pool:submit(type, i) end
+      pool:wait_idle()
+      print(pool:stats().completed)
+      require("probe").signal(15)
+    ]],
+      ("exec 3<>%s; %s --trace %s"):format(folder "fifo", helpers.host, folder "fifo")
+    )
+    assert.same({ 143, "5000\n" }, { run.status, run.out })
+  end)
+
+  it("reaches a slow reader whole", function()
+    local folder <close> = helpers.folder()
+    local run = helpers.script(
+      [[
+      tidepool.new():map(type, { string.byte(("x"):rep(5000), 1, -1) })
+      io.open(..., "w"):close()
+    ]],
+      ("mkfifo %s; %s --trace /dev/stdout"):format(folder "done", helpers.host),
+      ("%s | (cat %s; cat >%s)"):format(folder "done", folder "done", folder "trace")
+    )
+    assert.same({ "", 5000 }, { run.err, #events(folder "trace", "X") })
   end)
 
   it("says when it cannot be written", function()

@@ -12,6 +12,8 @@ local function once(command)
   return tonumber(output) or error(command .. " printed " .. output)
 end
 
+measure.once = once
+
 ---@param samples number[]
 ---@return number
 local function median(samples)
@@ -21,9 +23,7 @@ end
 
 ---@param command string
 ---@return number
-function measure.alone(command)
-  return median { once(command), once(command), once(command) }
-end
+function measure.alone(command) return median { once(command), once(command), once(command) } end
 
 ---A machine's speed drifts, so a ratio is taken within each round and never between the medians.
 ---@param command string

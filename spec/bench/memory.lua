@@ -102,4 +102,13 @@ function cases.idle_cpu()
   return pool:stats().idle == 16 and (os.clock() - before) * 1000
 end
 
+function cases.level()
+  local most = 0
+  for name in pairs(dofile "spec/fixtures/leaks.lua") do
+    local command = "%s -e 'print(dofile(\"spec/fixtures/leaks.lua\").%s())'"
+    most = math.max(most, measure.once(command:format(arg[-1], name)))
+  end
+  return most
+end
+
 measure.main(cases, ...)

@@ -149,6 +149,19 @@ costs("cancelling a loop; a bare signal", 3, ours "cancel 3000", native "signal_
 costs("shared lookup by word; plain", 4, ours "lookup words shared", ours "lookup words plain")
 costs("shared lookup by index; plain", 4, ours "lookup list shared", ours "lookup list plain")
 
+costs(
+  "growth: a map of objects, 1,001 unused modules; none",
+  1.5,
+  ours "objects 50000 loaded",
+  ours "objects 50000"
+)
+costs(
+  "growth: `{ i }` by a channel, the same modules; none",
+  1.5,
+  ours "table_messages 500000 loaded",
+  ours "table_messages 500000"
+)
+costs("growth: closing a pool beside 20,000; alone", 1.5, ours "close 20000", ours "close 0")
 costs("growth: `imap` of 10 million; 1 million", 1.2, ours "imap 10000000", ours "imap 1000000")
 costs(
   "growth: its peak memory; 1 million",
@@ -183,4 +196,5 @@ keeps("memory: an idle worker", 160, "KiB", memory "idle_worker 200")
 keeps("memory: left after a 500 MB task", 10, "MB", memory "after_large_task")
 keeps("memory: left after 1,000 workers", 10, "MB", memory "after_burst 1000")
 keeps("memory: 1,000 readers of a 20 MB shared table", 10, "MB", memory "shared_readers")
+keeps("memory: the worst of nine loops that drop 300 MB or more", 20, "MB", memory "level")
 keeps("processor time of an idle pool in a second", 1, "ms", memory "idle_cpu")

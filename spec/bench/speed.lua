@@ -239,4 +239,51 @@ function cases.combinator(count)
   return timed(count, function() assert(tidepool.all(futures)[count] == count + 1) end)
 end
 
+-- With `loaded`, a module of 100,000 fields and 1,000 small ones are there, unused.
+local function load_unused(loaded)
+  for number = 1, loaded and 1001 or 0 do
+    package.preload["unused" .. number] = function()
+      local module = {}
+      for field = 1, number == 1 and 100000 or 3 do
+        module["field" .. field] = field % 2 == 0 and {} or function() return field end
+      end
+      return module
+    end
+    require("unused" .. number)
+  end
+  collectgarbage()
+end
+
+function cases.objects(count, loaded)
+  local pool, Point, points = tidepool.new { max_workers = 2 }, {}, {}
+  Point.__index = Point
+  function Point:twice() return 2 * self.x end
+  for i = 1, count do
+    points[i] = setmetatable({ x = i }, Point)
+  end
+  load_unused(loaded)
+  return timed(count, function() assert(pool:map(Point.twice, points)[count] == 2 * count) end)
+end
+
+function cases.table_messages(count, loaded)
+  local channel = tidepool.channel()
+  load_unused(loaded)
+  return timed(count, function()
+    for i = 1, count do
+      channel:send { i }
+      assert(channel:receive()[1] == i)
+    end
+  end)
+end
+
+function cases.close(others)
+  local kept = {}
+  for i = 1, others do
+    kept[i] = tidepool.new()
+  end
+  kept.closed = tidepool.new()
+  kept.closed:submit(tidepool.sleep, 0.1)
+  return timed(1, function() kept.closed:close() end)
+end
+
 measure.main(cases, ...)

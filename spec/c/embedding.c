@@ -316,6 +316,44 @@ static void chooses_the_signal_and_the_stack_size(void)
     OK(tidepool_destroy(pool));
 }
 
+static int return_seven(void *unused)
+{
+    (void)unused;
+    return 7;
+}
+
+static void says_what_a_c_function_returned(void)
+{
+    tidepool_pool *pool = create_single();
+    tidepool_task *task;
+    OK(tidepool_submit(pool, return_seven, NULL, NULL, &task));
+    expect_failure(task, TIDEPOOL_ERROR, "failed: it returned 7");
+    OK(tidepool_destroy(pool));
+}
+
+static void raises_the_default_cap_to_the_minimum(void)
+{
+    tidepool_options options = defaults();
+    size_t wanted = options.min_workers = options.max_workers + 2;
+    tidepool_pool *pool = create(options);
+    INVALID(tidepool_configure(pool, &options));
+    OK(tidepool_get_options(pool, &options, sizeof options));
+    CHECK(options.max_workers == wanted);
+    OK(tidepool_destroy(pool));
+    options.max_workers--;
+    INVALID(tidepool_create(&pool, &options));
+}
+
+/* Go's runtime ends a process that has a handler without the flag. */
+static void handles_its_signal_on_the_alternate_stack(void)
+{
+    tidepool_options options = defaults();
+    struct sigaction action;
+    options.interrupt_signal = SIGURG;
+    OK(tidepool_destroy(create(options)));
+    CHECK(sigaction(SIGURG, NULL, &action) == 0 && action.sa_flags & SA_ONSTACK);
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -329,6 +367,9 @@ int main(int argc, char **argv)
         TEST(takes_a_pool_that_a_script_configured),
         TEST(keeps_two_host_states_independent),
         TEST(receives_warnings_from_its_pools_and_a_scripts),
+        TEST(says_what_a_c_function_returned),
+        TEST(raises_the_default_cap_to_the_minimum),
+        TEST(handles_its_signal_on_the_alternate_stack),
         TEST(chooses_the_signal_and_the_stack_size)};
     return run_tests(tests, COUNT_OF(tests), argv[argc > 0]);
 }

@@ -8,7 +8,7 @@ bool buffer_grow(struct buffer *buffer, size_t extra)
 {
     size_t capacity = buffer->capacity * 2;
     if (capacity < buffer->size + extra) {
-        capacity = buffer->size + extra + 64;
+        capacity = buffer->size + extra + 256; /* for what usually follows a large piece */
     }
     char *data = buffer->on_heap ? realloc(buffer->data, capacity) : malloc(capacity);
     if (!data) {

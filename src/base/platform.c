@@ -176,25 +176,44 @@ static void *with_huge_pages(void *pages, size_t size)
     return pages;
 }
 
+/* malloc cannot give back address space that lies beneath a live block, so under a limit on that,
+ * all the free memory may be malloc's. A block from there is told by not starting on a page. */
+static void *map_from_heap(size_t size)
+{
+    char *block = size < SIZE_MAX / 2 ? calloc(1, size + 3 * CACHE_LINE) : NULL;
+    if (!block) {
+        return NULL;
+    }
+    char *start = block + 3 * CACHE_LINE - (uintptr_t)block % (2 * CACHE_LINE);
+    memcpy(start - sizeof block, &block, sizeof block);
+    return start;
+}
+
+static bool is_from_heap(const void *pages)
+{
+    return (uintptr_t)pages % (2 * CACHE_LINE) != 0;
+}
+
 void *platform_map(size_t size)
 {
-    return with_huge_pages(
+    void *pages = with_huge_pages(
         mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), size);
+    return pages ? pages : map_from_heap(size);
 }
 
 void *platform_remap(void *pages, size_t old_size, size_t new_size)
 {
-#ifdef TIDEPOOL_THREAD_SANITIZER
-    /* The sanitizer does not see mremap, and would blame a moved mapping's next owner. */
-    void *moved = platform_map(new_size);
-    if (moved) {
+    void *moved = NULL;
+#ifndef TIDEPOOL_THREAD_SANITIZER /* it does not see mremap, and would blame the next owner */
+    if (!is_from_heap(pages)) {
+        moved = with_huge_pages(mremap(pages, old_size, new_size, MREMAP_MAYMOVE), new_size);
+    }
+#endif
+    if (!moved && (moved = platform_map(new_size))) {
         memcpy(moved, pages, old_size < new_size ? old_size : new_size);
         platform_unmap(pages, old_size);
     }
     return moved;
-#else
-    return with_huge_pages(mremap(pages, old_size, new_size, MREMAP_MAYMOVE), new_size);
-#endif
 }
 
 void platform_prefault(void *pages, size_t size)
@@ -204,7 +223,11 @@ void platform_prefault(void *pages, size_t size)
 
 void platform_unmap(void *pages, size_t size)
 {
-    munmap(pages, size);
+    if (is_from_heap(pages)) {
+        free(((void **)pages)[-1]);
+    } else {
+        munmap(pages, size);
+    }
 }
 
 bool platform_make_room(size_t size)
@@ -221,6 +244,26 @@ bool platform_make_room(size_t size)
     long pages = 0;
     read_numbers("/proc/self", "statm", &pages, 1);
     return (size_t)(pages * sysconf(_SC_PAGESIZE)) + size <= limit.rlim_cur;
+}
+
+void *platform_stack_from_heap(size_t size, size_t spare)
+{
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    char *block =
+        mallinfo2().fordblks >= size + spare ? aligned_alloc(page, (size / page + 2) * page) : NULL;
+    if (block && mprotect(block, page, PROT_NONE) != 0) {
+        free(block);
+        return NULL;
+    }
+    return block ? block + page : NULL;
+}
+
+void platform_free_stack(void *stack)
+{
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    if (stack && mprotect((char *)stack - page, page, PROT_READ | PROT_WRITE) == 0) {
+        free((char *)stack - page);
+    }
 }
 
 void platform_trim_heap(void)

@@ -56,7 +56,7 @@ long platform_thread_sleeps(void);
 void platform_name_thread(const char *name);
 uint64_t platform_entropy(void);
 
-/* Zeroed pages, or NULL. */
+/* Zeroed memory that starts on a cache line and goes back to the system when freed, or NULL. */
 void *platform_map(size_t size);
 void *platform_remap(void *pages, size_t old_size, size_t new_size);
 void platform_prefault(void *pages, size_t size); /* cheaper than touching them one by one */
@@ -64,6 +64,11 @@ void platform_unmap(void *pages, size_t size);
 
 /* For a new thread. False when an address-space limit leaves less than `size` bytes. */
 bool platform_make_room(size_t size);
+
+/* For when that is so, and malloc has `spare` free bytes more: a stack with a guard page, or NULL.
+ */
+void *platform_stack_from_heap(size_t size, size_t spare);
+void platform_free_stack(void *stack); /* NULL is harmless */
 
 /* Asks malloc to give free memory back to the system. */
 void platform_trim_heap(void);

@@ -63,6 +63,8 @@ void task_explain(const struct task *task, enum outcome outcome, struct buffer *
                       span_to_seconds(time_add(settings.timeout, PREPARATION_LIMIT)));
     } else if (outcome == OUTCOME_TIMEOUT) {
         buffer_format(text, "ran past its timeout of %g s", span_to_seconds(settings.timeout));
+    } else if (outcome == OUTCOME_CANCELLED && task_status(task) == TASK_FAILED) {
+        buffer_format(text, "failed, since a task that it waited for was cancelled");
     } else if (outcome == OUTCOME_CANCELLED) {
         buffer_format(text, "was cancelled");
     } else if (outcome == OUTCOME_MEMORY && settings.memory_limit != UNLIMITED) {

@@ -79,7 +79,8 @@ void globals_push_suspects(lua_State *L, int index)
             lua_pop(L, 1);
         }
     } else if (strstr(message, "got nil") || strstr(message, "with nil") ||
-               strstr(message, "nil with") || strstr(message, "(field '?')")) {
+               strstr(message, "nil with") || strstr(message, "(field '?')") ||
+               strstr(message, "index a nil value")) {
         for (unsigned age = 1; age <= missing->count && age <= KEPT_GLOBALS; age++) {
             lua_pushfstring(L, "%s ", missing->names[(missing->count - age) % KEPT_GLOBALS]);
             lua_concat(L, 2);

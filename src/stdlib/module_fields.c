@@ -4,6 +4,7 @@
 #include "base/text.h"
 
 #include <inttypes.h>
+#include <lauxlib.h>
 
 enum { MOST_FIELDS = 500, MOST_INNER_FIELDS = 50, LONGEST_TEXT = 60 };
 
@@ -36,6 +37,20 @@ static void put_value(lua_State *L, struct buffer *out)
     buffer_append(out, "", 1);
 }
 
+/* Of the table on top of the stack. Another module has its own description. */
+static bool is_a_module(lua_State *L)
+{
+    int table = lua_gettop(L);
+    bool found = false;
+    if (lua_getfield(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE) == LUA_TTABLE) {
+        for (lua_pushnil(L); !found && lua_next(L, table + 1); lua_pop(L, 1)) {
+            found = lua_rawequal(L, -1, table);
+        }
+    }
+    lua_settop(L, table);
+    return found;
+}
+
 static bool describe(lua_State *L, struct buffer *out, const char *outer)
 {
     size_t start = out->size;
@@ -53,7 +68,7 @@ static bool describe(lua_State *L, struct buffer *out, const char *outer)
         buffer_format(out, "%s%s%s", outer ? outer : "", outer ? "." : "", key.text);
         buffer_append(out, "", 1);
         put_value(L, out);
-        if (!outer && lua_istable(L, -1) && !lua_rawequal(L, -1, -3)) {
+        if (!outer && lua_istable(L, -1) && !is_a_module(L)) {
             describe(L, out, key.text);
         }
     }
@@ -62,7 +77,7 @@ static bool describe(lua_State *L, struct buffer *out, const char *outer)
 
 bool module_fields_describe(lua_State *L, struct buffer *fields)
 {
-    return lua_checkstack(L, 8) && describe(L, fields, NULL) && !fields->failed;
+    return lua_checkstack(L, 12) && describe(L, fields, NULL) && !fields->failed;
 }
 
 const char *module_fields_find(const char *fields, size_t size, const char *key)

@@ -13,6 +13,7 @@ struct exited_thread {
     pthread_t id;
     unsigned generation;
     bool present;
+    void *stack;
 };
 struct exited_thread thread_announce_exit(void);
 void thread_join(struct exited_thread exited);

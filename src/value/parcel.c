@@ -41,9 +41,12 @@ bool parcel_is_costly(const struct parcel *parcel)
     return only.type || code_is_large(only.object);
 }
 
+/* A large block is not trimmed by a little. The sliver would soon hold something small and lasting,
+ * and leave a hole that is just too short for the next parcel of this size. */
 static char *take_bytes(struct buffer *bytes)
 {
-    char *kept = realloc(bytes->on_heap ? bytes->data : NULL, bytes->size);
+    bool fits = bytes->on_heap && bytes->capacity - bytes->size < bytes->size / 8;
+    char *kept = fits ? bytes->data : realloc(bytes->on_heap ? bytes->data : NULL, bytes->size);
     if (kept && !bytes->on_heap) {
         memcpy(kept, bytes->data, bytes->size);
     }

@@ -1,0 +1,35 @@
+#!/bin/sh
+# `make released`: runs a released commit's own specs, C tests, examples and manual against today's
+# build. The C programs are compiled with that commit's header.
+set -eu
+commit=$1 checkout=$PWD place=build/released/$1
+rm -rf "$place" && mkdir -p "$place/old" "$place/build/spec/c" "$place/build/examples"
+git archive "$commit" | tar -x -C "$place/old"
+cd "$place"
+
+mv old/spec old/examples old/.busted old/README.md old/LICENSE .
+# Some specs compare the manual, the header and the types with the build, so those are today's.
+cp -r "$checkout/docs" .
+for page in old/docs/*.md; do cp "$page" "docs/released-${page##*/}"; done
+cp -rn "$checkout"/examples/* examples
+ln -s "$checkout/src" "$checkout/lua" .
+ln -s "$checkout/build/bin" "$checkout/build/lib" "$checkout/build/lua" build
+
+compile() { $CC $FLAGS -Iold/src -Ispec "$@" $LIBS; }
+compile -fPIC -shared spec/fixtures/probe.c -o build/spec/probe.so
+for program in spec/c/functions spec/c/embedding examples/minimal examples/server; do
+  compile $program.c -Lbuild/lib -ltidepool -Wl,-rpath,"$checkout/build/lib" -o build/$program
+done
+# These three look inside the library, so only today's can be built.
+ln -s "$checkout/build/spec/c/faults" "$checkout/build/spec/c/schedules" \
+  "$checkout/build/spec/c/parts" build/spec/c
+
+set -- --filter-out='^C: faults' --filter-out='^C: schedules' --filter-out='^C: parts' \
+  --filter-out='^the schedule test'
+while IFS= read -r line; do
+  case $line in
+    '' | '#'*) ;;
+    *) set -- "$@" "--filter-out=$(printf %s "$line" | sed 's/[^[:alnum:] ]/%&/g')\$" ;;
+  esac
+done < "$checkout/spec/released/$commit.txt"
+exec $BUSTED "$@"
