@@ -71,7 +71,7 @@ describe("everything that is exported", function()
       ["inbox:"] = tidepool.inbox(),
     } do
       for name in pairs(object == tidepool and object or debug.getmetatable(object).__index) do
-        helpers.contains(reference, owner .. name)
+        helpers.contains(reference, "\n### `" .. owner .. name)
         helpers.contains(types, owner .. name)
       end
     end
