@@ -95,8 +95,13 @@ $(BUILD)/spec/bench/timed_lock: spec/bench/timed_lock.c $(HOST_OBJECTS) $(OBJECT
 
 benchmarks: $(HOST) $(addprefix $(BUILD)/spec/bench/,native tbb timed_lock)
 
-bench: benchmarks
-	@UV_THREADPOOL_SIZE=2 LUA_PATH='spec/bench/?.lua;;' $(LUA) spec/bench/run.lua '$(ONLY)' $(BUILD) $(LUA)
+build/against/%:
+	mkdir -p $@ && git archive $* | tar -x -C $@
+	$(MAKE) -C $@ benchmarks
+
+bench: benchmarks $(AGAINST:%=build/against/%)
+	@UV_THREADPOOL_SIZE=2 LUA_PATH='spec/bench/?.lua;;' $(LUA) spec/bench/run.lua '$(ONLY)' $(BUILD) $(LUA) \
+	  $(AGAINST:%=build/against/%)
 
 C_FILES := $(wildcard src/*.h src/*/*.[ch] spec/*/*.[ch] spec/*/*.cpp examples/*.c)
 LUA_LANGUAGE_SERVER ?= lua-language-server

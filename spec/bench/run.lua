@@ -1,7 +1,8 @@
 -- `make bench`: every figure of docs/performance.md. An argument picks the rows that contain it.
 local measure = require "measure"
 
-local filter, build, stock_lua = ...
+-- With a fourth, the checkout of another commit, each row compares tidepool with that commit.
+local filter, build, stock_lua, other_commit = ...
 
 local function ours(case) return build .. "/bin/tidepool spec/bench/speed.lua " .. case end
 local function memory(case) return build .. "/bin/tidepool spec/bench/memory.lua " .. case end
@@ -33,9 +34,29 @@ local function row(name, ...)
   io.stdout:flush()
 end
 
+-- True if the row needs nothing more.
+local function is_done(name, command)
+  if not name:find(filter, 1, true) then return true end
+  if not other_commit then return false end
+  local there, script, case =
+    "cd " .. other_commit .. "; ", command:match "(spec/bench/%a+%.lua) (%S+)"
+  if not script or os.execute(("%sgrep -q 'cases.%s(' %s"):format(there, case, script)) then
+    local figures = measure.beside(command, there .. command)
+    local ratio = ("%.3g× the cost"):format(figures.ratio)
+    row(
+      name,
+      ("%.3g"):format(figures.ours),
+      ("%.3g"):format(figures.other),
+      ratio,
+      verdict("≤", 1.1, figures.ratio <= 1.1)
+    )
+  end
+  return true
+end
+
 -- How many times as fast as the best of the others.
 local function faster(name, target, command, ...)
-  if not name:find(filter, 1, true) then return end
+  if is_done(name, command) then return end
   local closest
   for _, other in ipairs { ... } do
     local times = measure.beside(command, other)
@@ -53,7 +74,7 @@ end
 
 -- How many times as long as the other; `scale` divides our figure first.
 local function costs(name, target, command, other, options)
-  if not name:find(filter, 1, true) then return end
+  if is_done(name, command) then return end
   options = options or {}
   local figures = measure.beside(command, other)
   local show, ratio = options.show or time, figures.ratio / (options.scale or 1)
@@ -67,16 +88,16 @@ local function costs(name, target, command, other, options)
 end
 
 local function keeps(name, target, unit, command)
-  if not name:find(filter, 1, true) then return end
+  if is_done(name, command) then return end
   local figure = measure.alone(command)
   row(name, ("%.3g %s"):format(figure, unit), "", "", verdict("≤", target, figure <= target))
 end
 
 -- The lock is never free once there are as many cores as this ratio.
 local function saturates(name, count)
-  if not name:find(filter, 1, true) then return end
   local command = ("%s/spec/bench/timed_lock spec/bench/speed.lua queued %d"):format(build, count)
   local function column(index) return ("%s | awk 'NR == 2 { print $%d }'"):format(command, index) end
+  if is_done(name, column(1)) then return end
   local times = measure.beside(column(1), column(2))
   local share = ("1 in %.0f"):format(1 / times.ratio)
   row(name, time(times.ours / count), time(times.other / count), share, "none")
