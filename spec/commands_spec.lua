@@ -55,6 +55,12 @@ for name, interpreter in pairs(helpers.interpreters) do
       end)
     end
 
+    it("starts although an inherited descriptor is beyond the limit on open files", function()
+      local run =
+        script([[print(os.execute "true")]], "exec 9</dev/null; ulimit -n 8; " .. interpreter)
+      assert.equal("true\texit\t0\n", run.out)
+    end)
+
     it("may set the terminal from a task", function()
       local source = [[print(tidepool.new():submit(os.execute, "stty sane"):get())]]
       assert.matches("^true\texit\t0", helpers.script_on_terminal(source, interpreter).out)

@@ -4,6 +4,7 @@
 #include "cli/command.h"
 #include "cli/report.h"
 #include "cli/signals.h"
+#include "guard/commands.h"
 #include "monitor/drain.h"
 #include "monitor/trace.h"
 #include "stdlib/output.h"
@@ -72,6 +73,7 @@ static int conclude(lua_State *L, int status)
     }
     lua_close(L);
     if (signals_exit_status()) {
+        commands_signal(NULL, SIGKILL); /* those that a kept state still had open */
         return signals_exit_status();
     }
     return status == EXIT_SUCCESS && has_unread_failures ? EXIT_FAILURE : status;

@@ -49,9 +49,10 @@ static void handle(int signal_number)
     errno = saved_errno;
 }
 
-static void give_up(int signal_number)
+static _Noreturn void give_up(int signal_number)
 {
     (void)signal_number;
+    commands_signal(NULL, SIGKILL);
     _exit(signals_exit_status());
 }
 
@@ -82,7 +83,7 @@ static void *watch(void *group)
     if (ftrylockfile(stdout) == 0) {
         fflush(stdout);
     }
-    _exit(signals_exit_status());
+    give_up(0);
 }
 
 bool signals_watch(lua_State *L, struct pool_group *group,

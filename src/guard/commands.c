@@ -73,8 +73,9 @@ void commands_signal(const void *owner, int signal_number)
     }
     EACH_COMMAND(command) {
         const void *its = command->owner;
-        if (its && (!owner || its == owner) && !process_inherited(command->generation)) {
-            kill(-command->id, signal_number);
+        pid_t id = command->id;
+        if (its && id > 0 && (!owner || its == owner) && !process_inherited(command->generation)) {
+            kill(-id, signal_number);
         }
     }
 }
@@ -102,7 +103,7 @@ static void forward(int signal_number, siginfo_t *info, void *context)
             before->sa_handler(signal_number);
         }
     } else if (current.sa_sigaction == forward) { /* and not called by a later handler */
-        host_is_ending = true;
+        host_is_ending = getpid() != 1;           /* which the signal would not end */
         commands_signal(NULL, signal_number);
         sigaction(signal_number, before, NULL);
         raise(signal_number);
@@ -162,6 +163,9 @@ bool commands_ignore_interrupts(bool ignore)
     }
     bool restores = interrupt.sa_handler != SIG_IGN;
     process_unlock(LOCK_COMMANDS);
+    if (!ignore) {
+        commands_renew_forwarding(); /* a task may have started its first command meanwhile */
+    }
     return restores;
 }
 

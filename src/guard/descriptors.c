@@ -60,9 +60,11 @@ static bool is_original(int descriptor)
 
 int descriptors_keep_only_original(posix_spawn_file_actions_t *actions)
 {
+    long limit = sysconf(_SC_OPEN_MAX); /* an action cannot name a descriptor beyond it */
     int last = STDERR_FILENO;
     for (size_t i = 0; i < count; i++) {
-        last = originals[i].descriptor > last ? originals[i].descriptor : last;
+        int descriptor = originals[i].descriptor;
+        last = descriptor > last && descriptor + 1 < limit ? descriptor : last;
     }
     int error = 0;
     for (int descriptor = STDERR_FILENO + 1; descriptor <= last && !error; descriptor++) {

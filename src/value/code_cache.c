@@ -42,7 +42,7 @@ static struct entry *lock_entry(struct key key)
     struct entry *set = sets[hash_bytes(key.bytes, key.size) % SETS];
     process_lock(LOCK_BYTECODE);
     size_t way = 0;
-    while (way < WAYS - 1 && set[way].code && !has_key(&set[way], key)) {
+    while (way < WAYS - 1 && !has_key(&set[way], key)) {
         way++;
     }
     struct entry chosen = set[way];

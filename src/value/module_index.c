@@ -6,12 +6,13 @@
 
 #include <lauxlib.h>
 
-/* The index is a table of these, and also the metatable by which it watches package.loaded. */
+/* The index is a table of these. */
 enum {
     NAMES = 1, /* value -> names */
     ORIGINALS, /* module -> name -> value */
     INDEXED,   /* module's name -> module */
     LOADED,
+    WATCHER, /* the metatable of package.loaded */
     IS_STALE
 };
 
@@ -243,20 +244,22 @@ static void index_late_modules(lua_State *L, int index)
 
 static void create_index(lua_State *L)
 {
-    lua_createtable(L, IS_STALE, 1);
+    lua_createtable(L, IS_STALE, 0);
     int index = lua_gettop(L);
     for (int slot = NAMES; slot <= INDEXED; slot++) {
         push_weak_table(L, slot == INDEXED ? "v" : "k");
         lua_rawseti(L, index, slot);
     }
+    lua_createtable(L, 0, 1);
     lua_pushcfunction(L, note_module);
-    lua_setfield(L, index, "__newindex");
+    lua_setfield(L, -2, "__newindex");
+    lua_rawseti(L, index, WATCHER);
     set_stale(L, index, true);
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
     lua_pushvalue(L, index);
     lua_rawsetp(L, LUA_REGISTRYINDEX, &index_key);
     if (!lua_getmetatable(L, index + 1)) {
-        lua_pushvalue(L, index);
+        lua_rawgeti(L, index, WATCHER);
         lua_setmetatable(L, index + 1);
     }
     lua_settop(L, index + 1);
@@ -272,9 +275,9 @@ static void push_current_index(lua_State *L)
         create_index(L);
     }
     lua_rawgeti(L, index, IS_STALE);
+    lua_rawgeti(L, index, WATCHER);
     lua_rawgeti(L, index, LOADED);
-    bool is_current =
-        !lua_toboolean(L, -2) && lua_getmetatable(L, -1) && lua_rawequal(L, -1, index);
+    bool is_current = !lua_toboolean(L, -3) && lua_getmetatable(L, -1) && lua_rawequal(L, -1, -3);
     lua_settop(L, index);
     if (!is_current) {
         index_late_modules(L, index);
