@@ -71,8 +71,8 @@ describe("everything that is exported", function()
       ["inbox:"] = tidepool.inbox(),
     } do
       for name in pairs(object == tidepool and object or debug.getmetatable(object).__index) do
-        helpers.contains(reference, "\n### `" .. owner .. name)
-        helpers.contains(types, owner .. name)
+        assert(reference:find("\n### `" .. owner .. name, 1, true), owner .. name)
+        assert(types:find(owner .. name, 1, true), owner .. name)
       end
     end
   end)

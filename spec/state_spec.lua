@@ -150,7 +150,7 @@ describe("init", function()
 
   local channel = tidepool.channel()
   for what, init in pairs {
-    cjson = function() _G.json = require "cjson" end,
+    ["an unknown C object"] = function() _G.uv = require "luv" end,
     ["a file"] = function() _G.file = io.tmpfile() end,
     ["a finalizer"] = function() getmetatable("").kept = setmetatable({}, { __gc = type }) end,
     ["a coroutine"] = function() _G.step = coroutine.wrap(print) end,

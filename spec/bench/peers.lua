@@ -51,4 +51,25 @@ function cases.serial(kind, processes)
   return now() - began
 end
 
+-- These two do every `step`th part of the work, from `first`.
+function cases.matrix(size, first, step)
+  local multiply, rows = work.multiplier(work.matrix(size), work.matrix(size)), {}
+  local began = now()
+  for index = first, size, step do
+    rows[index] = multiply(index)
+  end
+  assert(#rows[first] == size)
+  return now() - began
+end
+
+function cases.luacheck(first, step)
+  local files, check, warnings = work.lua_files(), work.checker(), 0
+  local began = now()
+  for index = first, #files, step do
+    warnings = warnings + check(files[index])
+  end
+  assert(warnings > 0)
+  return now() - began
+end
+
 measure.main(cases, ...)

@@ -10,8 +10,8 @@ local function peer(case) return stock_lua .. " spec/bench/peers.lua " .. case e
 local function native(case) return build .. "/spec/bench/native " .. case end
 local function pinned(command) return "taskset -c 0 " .. command end
 
-local function twice(command)
-  return ("(%s & %s; wait) | sort -g | tail -1"):format(command, command)
+local function twice(command, other)
+  return ("(%s & %s; wait) | sort -g | tail -1"):format(command, other or command)
 end
 
 local function crowded(command)
@@ -124,12 +124,56 @@ local round_trip, luv_round_trip = ours "round_trip 20000", peer "luv_round_trip
 local new_states, c_tasks = native "new_states 400", native "tidepool_tasks 1000000"
 local channel, glib_queue = ours "channel_round_trip 30000", native "glib_round_trip 30000"
 
-faster("tiny tasks, a future each; luv", 2, tiny, luv_tiny)
+faster("tiny tasks, a future each; luv", 2.5, tiny, luv_tiny)
 faster("tiny tasks by `map`; luv", 4, ours "map 200000", luv_tiny)
 faster("submit and wait; luv", 10, round_trip, luv_round_trip)
 costs("fresh states; `reuse_state`", 1.3, tiny, ours "tiny 200000 2 reuse")
 faster("three modules by `init`; new states", 200, ours "modules_by_init 50000", new_states)
 faster("three modules as upvalues; new states", 3, ours "modules_by_upvalue 2000", new_states)
+costs(
+  "cjson, `re`, `pl.stringx` and `lfs` as upvalues; `reuse_state`",
+  2,
+  ours "four_modules 50000 pattern",
+  ours "four_modules 50000 pattern reuse"
+)
+costs(
+  "the same, and `re` compiles a text; `reuse_state`, which remembers it",
+  2,
+  ours "four_modules 20000 text",
+  ours "four_modules 20000 text reuse"
+)
+faster(
+  "a 300x300 matrix product by `map`; serial `lua5.4`",
+  1.5,
+  ours "matrix 300",
+  peer "matrix 300 1 1"
+)
+costs(
+  "the matrix product; two `lua5.4` processes",
+  1.15,
+  ours "matrix 300",
+  twice(peer "matrix 300 1 2", peer "matrix 300 2 2")
+)
+costs(
+  "luacheck over real files; two `lua5.4` processes",
+  1.15,
+  ours "luacheck",
+  twice(peer "luacheck 1 2", peer "luacheck 2 2")
+)
+costs(
+  "20,000 objects of a script's class returned; plain tables",
+  2,
+  ours "returned 20000 objects",
+  ours "returned 20000 tables"
+)
+costs(
+  "the memory of those objects; plain tables",
+  2,
+  ours "returned 20000 objects weigh",
+  ours "returned 20000 tables weigh",
+  { show = function(bytes) return ("%.0f bytes"):format(bytes) end }
+)
+faster("`store:add` from two workers; a channel round trip", 2, ours "store_add 2000000", channel)
 faster(
   "100,000 records there and back; cjson",
   3,

@@ -239,6 +239,73 @@ function cases.combinator(count)
   return timed(count, function() assert(tidepool.all(futures)[count] == count + 1) end)
 end
 
+-- With `compiles`, each task gives `re` a pattern as text, which a kept state has compiled already.
+function cases.four_modules(count, compiles, reuse)
+  local json, re, stringx, lfs = require "cjson", require "re", require "pl.stringx", require "lfs"
+  local pool = tidepool.new { max_workers = 2, reuse_state = reuse == "reuse" }
+  return timed(count, submit_all, pool, count, function(x)
+    local text = stringx.strip(" " .. json.encode { x } .. " ")
+    local is_list = compiles == "text" and re.match(text, "'[' [0-9]+ ']'")
+      or re.match(text, require("lpeg").P "[")
+    return is_list and lfs.attributes(".", "mode") and x + 1
+  end)
+end
+
+function cases.matrix(size)
+  local pool, indices = tidepool.new { max_workers = 2 }, {}
+  local multiply = work.multiplier(work.matrix(size), work.matrix(size))
+  for i = 1, size do
+    indices[i] = i
+  end
+  local began = now()
+  local rows = pool:map(multiply, indices)
+  local time = now() - began
+  assert(rows[size][size] == multiply(size)[size])
+  return time
+end
+
+function cases.luacheck()
+  local pool, files, check = tidepool.new { max_workers = 2 }, work.lua_files(), work.checker()
+  local began = now()
+  local warnings = pool:map(check, files)
+  local time = now() - began
+  assert(#warnings == #files and warnings[1] == check(files[1]))
+  return time
+end
+
+-- Gives seconds, or with `weighs` bytes, for each.
+function cases.returned(count, kind, weighs)
+  local Dog, pool, ids = require "pl.class"(), tidepool.new { max_workers = 2 }, {}
+  function Dog:_init(id)
+    self.id, self.name = id, "dog " .. id
+  end
+  function Dog:speak() return self.name .. " says woof" end
+  for i = 1, count do
+    ids[i] = i
+  end
+  local make = kind == "objects" and function(id) return Dog(id) end
+    or function(id) return { id = id, name = "dog " .. id } end
+  collectgarbage()
+  local before, began = collectgarbage "count", now()
+  local dogs = pool:map(make, ids)
+  local time = now() - began
+  collectgarbage()
+  assert(dogs[count].id == count and (kind ~= "objects" or dogs[count]:is_a(Dog)))
+  return (weighs and (collectgarbage "count" - before) * 1024 or time) / count
+end
+
+function cases.store_add(count)
+  local pool, store = tidepool.new { max_workers = 2 }, tidepool.store()
+  return timed(count, function()
+    pool:map(function()
+      for _ = 1, count // 2 do
+        store:add "hits"
+      end
+    end, { 1, 2 })
+    assert(store:get "hits" == count)
+  end)
+end
+
 -- With `loaded`, a module of 100,000 fields and 1,000 small ones are there, unused.
 local function load_unused(loaded)
   for number = 1, loaded and 1001 or 0 do

@@ -31,6 +31,52 @@ work.heavy = {
   },
 }
 
+function work.matrix(size)
+  local rows = {}
+  for row = 1, size do
+    rows[row] = {}
+    for column = 1, size do
+      rows[row][column] = (row * 7 + column * 3) % 11 + 0.5
+    end
+  end
+  return rows
+end
+
+-- Returns a function that gives one row of the product.
+function work.multiplier(left, right)
+  return function(index)
+    local row, result, size = left[index], {}, #left
+    for column = 1, size do
+      local sum = 0
+      for k = 1, size do
+        sum = sum + row[k] * right[k][column]
+      end
+      result[column] = sum
+    end
+    return result
+  end
+end
+
+-- Real files for luacheck: the installed Lua modules.
+function work.lua_files()
+  local files = {}
+  for path in io.popen("find -L /usr/share/lua/5.1 -name '*.lua' | sort"):lines() do
+    files[#files + 1] = path
+  end
+  assert(#files >= 200, "too few Lua files")
+  return files
+end
+
+-- Debian installs luacheck for Lua 5.1 alone, though it runs on any.
+function work.checker()
+  package.path = package.path .. ";/usr/share/lua/5.1/?.lua;/usr/share/lua/5.1/?/init.lua"
+  local luacheck = require "luacheck"
+  return function(path)
+    local file <close> = assert(io.open(path))
+    return luacheck.check_strings({ file:read "a" }).warnings
+  end
+end
+
 work.HEAVY_TASKS = 16
 
 work.MODULES = [[return require "dkjson", require "pl.List", require "pl.stringx"]]

@@ -5,7 +5,7 @@
 #include "c/check.h"
 #include "guard/arena.h"
 
-enum { MODEL_SLOTS = 256, MODEL_FLOOD = 1500 };
+enum { MODEL_SLOTS = 256, MODEL_FLOOD = 1500, MODEL_IMAGES = 3 };
 
 struct model_block {
     unsigned char *bytes;
@@ -64,28 +64,32 @@ static inline void model_flood(struct arena *arena, size_t size)
 static inline void model_run(const uint8_t *steps, size_t count)
 {
     static struct model now;
-    static struct model image;
+    static struct model models[MODEL_IMAGES];
+    struct arena_image *images[MODEL_IMAGES] = {0};
     struct arena *arena = arena_create();
-    bool has_image = false;
-    now = image = (struct model){0};
+    now = (struct model){0};
     for (size_t i = 0; i + 3 <= count; i += 3) {
         size_t action = steps[i];
         size_t amount = steps[i + 2];
+        size_t which = amount % MODEL_IMAGES;
         if (action < 244) {
             size_t scale = action < 60 ? 0 : action < 200 ? 5 : action < 242 ? 40 : 12000;
             model_resize(arena, &now.blocks[steps[i + 1]], amount * scale);
         } else if (action < 248) {
             model_flood(arena, amount * 4 + 1);
-        } else if (action < 250 && arena_save(arena)) {
-            image = now;
-            has_image = true;
-        } else if (action < 252 && arena_frees_in_bulk) {
+        } else if (action < 251 && arena_frees_in_bulk) {
+            struct arena_image *saved = arena_save(arena, &(size_t){SIZE_MAX});
+            CHECK(saved);
+            if (images[which]) {
+                arena_forget(arena, images[which]);
+            }
+            images[which] = saved;
+            models[which] = now;
+        } else if (action < 254 && images[which]) {
             arena_reset(arena);
             arena_trim(arena);
-            if (has_image) {
-                arena_restore(arena);
-            }
-            now = image;
+            arena_restore(arena, images[which]);
+            now = models[which];
         }
         if (action >= 244) {
             model_verify_all(arena, &now);

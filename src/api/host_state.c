@@ -56,7 +56,7 @@ static int make_guest(lua_State *L)
 static int push_pool(lua_State *L)
 {
     make_guest(L);
-    handle_push(L, &pool_type, lua_touserdata(L, 1));
+    handle_push(L, &pool_type, lua_touserdata(L, 1), false);
     return 1;
 }
 
@@ -95,7 +95,7 @@ tidepool_status tidepool_take_pool(lua_State *L, int index, tidepool_pool **pool
 static int push_future(lua_State *L)
 {
     host_context_get(L);
-    handle_push(L, &future_type, lua_touserdata(L, 1));
+    handle_push(L, &future_type, lua_touserdata(L, 1), false);
     return 1;
 }
 

@@ -5,6 +5,7 @@
 #include "guard/guard.h"
 #include "value/error.h"
 #include "value/format.h"
+#include "value/module_index.h"
 #include "value/paths.h"
 
 #include <stdlib.h>
@@ -184,9 +185,15 @@ static tidepool_status fill_in(struct lua_task *own, const char *first, const ch
             return api_invalid("an argument has a type that cannot be passed, or a NULL string");
         }
     }
+    bool has_module = function && !module_is_standard(first);
+    if (has_module) {
+        buffer_append(&out, first, strlen(first) + 1);
+        buffer_append(&out, &(uint32_t){(uint32_t)strlen(first) + 1}, sizeof(uint32_t));
+    }
     own->is_source = !function;
     own->job.origin = blob_create(function ? function : "source", "", 0);
     bool sealed = parcel_seal(&own->job.input, &out, (int)count + (function ? 2 : 1), 0);
+    own->job.input.has_modules = sealed && has_module;
     return sealed && own->job.origin ? TIDEPOOL_OK : api_refused(REFUSED_NO_MEMORY);
 }
 

@@ -2,7 +2,8 @@
 
 #include "backend/threads.h"
 #include "base/external.h"
-#include "vm/state.h"
+#include "guard/guard.h"
+#include "value/classes.h"
 
 #include <stdlib.h>
 
@@ -11,12 +12,27 @@ static const struct job *job_in(const struct task *task)
     return CONTAINER_OF(task, struct job, task);
 }
 
+struct map_function *map_function_create(void)
+{
+    struct map_function *map_function = calloc(1, sizeof *map_function);
+    struct map_ticket *ticket = map_function ? calloc(1, sizeof *ticket) : NULL;
+    if (!ticket) {
+        free(map_function);
+        return NULL;
+    }
+    atomic_init(&ticket->references, 1);
+    atomic_init(&map_function->references, 1);
+    map_function->ticket = ticket;
+    return map_function;
+}
+
 void map_function_release(struct map_function *map_function)
 {
     if (map_function && refcount_drop(&map_function->references)) {
         parcel_clear(&map_function->function);
         blob_release(map_function->origin);
         blob_release(map_function->paths);
+        map_ticket_release(map_function->ticket);
         free(map_function);
     }
 }
@@ -28,7 +44,8 @@ int job_keep_results(lua_State *L, struct job *job)
     if (guard_is_stopping(guard_current)) {
         return 0;
     }
-    struct sending sending = {"result", "returned from a task", true, .from_sandbox = in_sandbox()};
+    struct sending sending = {"result", "returned from a task", true, .from_sandbox = in_sandbox(),
+                              .route = job->map_function ? AS_MAP_RESULT : TO_ANYONE};
     parcel_pack(L, lua_gettop(L), &sending, &job->results);
     return 0;
 }
@@ -60,13 +77,38 @@ static int call_function(lua_State *L)
 static int call_map_function(lua_State *L)
 {
     struct job *job = job_of(lua_touserdata(L, 1));
-    unpack_function(L, &job->map_function->function);
+    lua_remove(L, 1);
+    if (lua_gettop(L) == 0) {
+        classes_forget_map(L);
+        parcel_unpack(L, &job->map_function->function, in_sandbox());
+    }
     job_call(L, parcel_unpack(L, &job->input, in_sandbox()), 2);
     if (lua_isnil(L, 1) && !lua_isnil(L, 2)) {
         return lua_error(L);
     }
     lua_pop(L, 1);
     return job_keep_results(L, job);
+}
+
+/* A map's function needs its modules first, and then the item those of its own. */
+static void list_needs(const struct job *job, struct image_key *needs, struct buffer *both)
+{
+    needs->modules = parcel_modules(&job->input, &needs->modules_size);
+    needs->paths = job->paths;
+    if (!job->map_function) {
+        needs->code = job->origin->size ? job->origin : NULL;
+        return;
+    }
+    size_t size;
+    const char *modules = parcel_modules(&job->map_function->function, &size);
+    if (needs->modules_size > 0) {
+        buffer_append(both, modules, size);
+        buffer_append(both, needs->modules, needs->modules_size);
+    }
+    bool has_both = needs->modules_size > 0 && !both->failed;
+    needs->modules = has_both ? both->data : modules;
+    needs->modules_size = has_both ? both->size : size;
+    needs->map = job->map_function->ticket;
 }
 
 enum outcome job_run_body(struct job *job, void **local, lua_CFunction body)
@@ -76,15 +118,23 @@ enum outcome job_run_body(struct job *job, void **local, lua_CFunction body)
         failure_free(job->failure);
         job->failure = NULL;
     }
-    struct run_request request = {state_config_of(job->task.pool),
-                                  stop_current(),
-                                  task_settings(&job->task).memory_limit,
-                                  job->paths,
-                                  job->origin->size ? job->origin : NULL,
-                                  body,
-                                  &job->task,
-                                  job->task.is_warm_up};
-    return state_run(&request, local, &job->failure);
+    struct run_request request = {.config = state_config_of(job->task.pool),
+                                  .stop = stop_current(),
+                                  .memory_limit = task_settings(&job->task).memory_limit,
+                                  .submitted_at = job->task.waiting_since,
+                                  .map_function =
+                                      job->map_function ? &job->map_function->function : NULL,
+                                  .body = body,
+                                  .argument = &job->task,
+                                  .only_prepares = job->task.is_warm_up};
+    char storage[256];
+    struct buffer modules = BUFFER_OVER(storage);
+    list_needs(job, &request.needs, &modules);
+    enum outcome outcome = state_run(&request, local, &job->failure);
+    if (modules.on_heap) {
+        buffer_free(&modules);
+    }
+    return outcome;
 }
 
 static enum outcome run(struct task *task, void **local)

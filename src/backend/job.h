@@ -3,7 +3,7 @@
 
 #include "base/blob.h"
 #include "exec/task.h"
-#include "vm/failure.h"
+#include "vm/run.h"
 
 /* The function of a map, copied once for all its items. */
 struct map_function {
@@ -11,6 +11,7 @@ struct map_function {
     char apart[60]; /* as in a blob */
     struct parcel function;
     struct blob *origin, *paths;
+    struct map_ticket *ticket;
 };
 
 struct job {
@@ -29,6 +30,7 @@ struct job {
 /* NULL when out of memory. Fill in `input`, the function and its arguments, before submitting. */
 struct job *job_create(void);
 
+struct map_function *map_function_create(void); /* likewise */
 void map_function_release(struct map_function *map_function);
 
 static inline struct job *job_of(struct task *task)

@@ -1,6 +1,6 @@
 #include "backend/threads.h"
 
-#include "vm/state.h"
+#include "vm/run.h"
 
 #include <stdlib.h>
 

@@ -15,7 +15,7 @@ bool buffer_grow(struct buffer *buffer, size_t extra)
         buffer->failed = true;
         return false;
     }
-    if (!buffer->on_heap) {
+    if (!buffer->on_heap && buffer->size > 0) {
         memcpy(data, buffer->data, buffer->size);
     }
     buffer->data = data;

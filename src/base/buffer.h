@@ -32,7 +32,7 @@ static inline bool buffer_reserve(struct buffer *buffer, size_t extra)
 
 static inline void buffer_append(struct buffer *buffer, const void *bytes, size_t size)
 {
-    if (buffer_reserve(buffer, size)) {
+    if (size > 0 && buffer_reserve(buffer, size)) {
         memcpy(buffer->data + buffer->size, bytes, size);
         buffer->size += size;
     }

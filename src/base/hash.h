@@ -12,9 +12,9 @@ static inline uint64_t hash_mix(uint64_t word)
     return (uint64_t)(product >> 64) ^ (uint64_t)product;
 }
 
-static inline uint64_t hash_bytes(const char *bytes, size_t size)
+static inline uint64_t hash_seeded(uint64_t seed, const char *bytes, size_t size)
 {
-    uint64_t hash = size;
+    uint64_t hash = seed + size;
     uint64_t word;
     for (; size >= sizeof word; bytes += sizeof word, size -= sizeof word) {
         memcpy(&word, bytes, sizeof word);
@@ -23,4 +23,9 @@ static inline uint64_t hash_bytes(const char *bytes, size_t size)
     word = 0;
     memcpy(&word, bytes, size);
     return hash_mix(hash ^ word);
+}
+
+static inline uint64_t hash_bytes(const char *bytes, size_t size)
+{
+    return hash_seeded(0, bytes, size);
 }

@@ -60,6 +60,9 @@ int core_mark_read(lua_State *L);
 int channel_new(lua_State *L);
 int channel_select(lua_State *L);
 
+/* store.c */
+int store_new(lua_State *L);
+
 /* submit.c */
 int core_submit(lua_State *L);
 int core_after(lua_State *L);
@@ -68,8 +71,8 @@ int pool_method_submit(lua_State *L);
 int pool_method_prestart(lua_State *L);
 
 /* Packs the top `count` values for a task of `pool`. With `origin`, the first is the function, and
- * its label is put there. */
-void pack_for_task(lua_State *L, struct pool *pool, int count, const char *role,
+ * its label is put there. Of `sending`, only the role and the route need be filled in. */
+void pack_for_task(lua_State *L, struct pool *pool, int count, struct sending sending,
                    struct parcel *parcel, struct blob **origin);
 enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
                           const struct task_request *request);

@@ -89,6 +89,7 @@ static int method_send(lua_State *L)
         lua_pushboolean(L, true);
         return 1;
     }
+    parcel_recall(&packed->parcel);
     destroy_message(&packed->message);
     if (result == WAIT_DONE) {
         raise_closed(L, channel);

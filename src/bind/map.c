@@ -41,6 +41,9 @@ static void destroy(void *object)
     struct batch *batch = object;
     inbox_destroy(&batch->inbox, true);
     let_go(batch);
+    if (batch->function) {
+        batch->function->ticket->is_spent = true;
+    }
     map_function_release(batch->function);
     pool_disown(batch->pool);
     free(batch);
@@ -74,21 +77,26 @@ int core_batch(lua_State *L)
     batch->workers = limits.max_workers;
     batch->length = luaL_optinteger(L, 3, LUA_MAXINTEGER);
     batch->window = luaL_optinteger(L, 4, default_window(&limits));
-    struct map_function *function = batch->function = calloc(1, sizeof *function);
+    struct map_function *function = batch->function = map_function_create();
     if (!function) {
         error_raise_memory(L);
     }
-    atomic_init(&function->references, 1);
     function->paths = blob_retain(paths_current(L));
+    lua_newtable(L);
+    struct sending sending = {"argument", .route = AS_MAP_FUNCTION, .map_classes = lua_gettop(L)};
     lua_pushvalue(L, 2);
-    pack_for_task(L, pool, 1, "argument", &function->function, &function->origin);
+    pack_for_task(L, pool, 1, sending, &function->function, &function->origin);
+    lua_setiuservalue(L, -2, 1);
     return 1;
 }
 
 static int pack_item(lua_State *L)
 {
-    const struct batch *batch = lua_touserdata(L, 1);
-    pack_for_task(L, batch->pool, 1, "item", &batch->held->input, NULL);
+    const struct batch *batch = handle_check(L, BATCH, batch_type.name);
+    lua_getiuservalue(L, BATCH, 1);
+    lua_insert(L, 2);
+    struct sending sending = {"item", .route = AS_MAP_ITEM, .map_classes = 2};
+    pack_for_task(L, batch->pool, 1, sending, &batch->held->input, NULL);
     return 0;
 }
 
@@ -108,7 +116,7 @@ static bool try_submit(lua_State *L, struct batch *batch)
 
     if (!parcel_pack_simple(L, 1, &job->input, false)) {
         lua_pushcfunction(L, pack_item);
-        lua_pushlightuserdata(L, batch);
+        lua_pushvalue(L, BATCH);
         lua_rotate(L, -3, -1);
         if (lua_pcall(L, 2, 0, 0) != LUA_OK) {
             return error_kind(L, -1) == OUTCOME_TRANSFER ? false : lua_error(L);
@@ -123,6 +131,7 @@ static bool try_submit(lua_State *L, struct batch *batch)
         return true;
     }
     inbox_retract(&batch->inbox, &job->task);
+    parcel_recall(&job->input);
     push_refusal(L, batch->pool, admission);
     return admission == REFUSED_FULL ? false : lua_error(L);
 }
@@ -131,6 +140,9 @@ static bool try_submit(lua_State *L, struct batch *batch)
  * error, and returns 3. */
 static int submit_item(lua_State *L, struct batch *batch)
 {
+    if (batch->pulled + 1 == batch->length) {
+        batch->function->ticket->is_spent = true;
+    }
     bool accepted = try_submit(L, batch);
     batch->pulled++;
     if (accepted) {
@@ -234,4 +246,5 @@ static const struct handle_type batch_type = {
                                   {"close", handle_close},
                                   {NULL, NULL}},
     .metamethods = (const luaL_Reg[]){{"__close", handle_close}, {NULL, NULL}},
-    .release = destroy};
+    .release = destroy,
+    .user_values = 1 /* the classes of its function */};

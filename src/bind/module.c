@@ -3,6 +3,7 @@
 
 #include "monitor/trace.h"
 #include "tidepool.h"
+#include "value/moved.h"
 #include "value/shared.h"
 
 BUILT_IN(pools, new)
@@ -63,6 +64,8 @@ int luaopen_tidepool(lua_State *L)
                                          {"select", channel_select},
                                          {"share", shared_share},
                                          {"copy", shared_copy},
+                                         {"store", store_new},
+                                         {"move", moved_move},
                                          {"trace", module_trace},
                                          {"sleep", module_sleep},
                                          {"now", module_now},

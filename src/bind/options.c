@@ -18,6 +18,7 @@ enum rule {
     RULE_POSITIVE_COUNT,
     RULE_NAME,
     RULE_FLAG,
+    RULE_REUSE,
     RULE_FUNCTION,
     RULE_FLAG_OR_FUNCTION
 };
@@ -44,7 +45,7 @@ struct option {
 static const struct option options[] = {
     {"name", RULE_NAME, NEW | WITH},
     {"init", RULE_FUNCTION, NEW},
-    {"reuse_state", RULE_FLAG, NEW},
+    {"reuse_state", RULE_REUSE, NEW},
     {"sandbox", RULE_FLAG, NEW},
     {"ordered", RULE_FLAG, WITH},
     {"window", RULE_POSITIVE_COUNT, WITH},
@@ -115,6 +116,11 @@ static const char *check_value(lua_State *L, int index, enum rule rule)
                    : "a string with no zero byte";
     case RULE_FLAG:
         return type == LUA_TBOOLEAN ? NULL : "true or false";
+    case RULE_REUSE:
+        return type == LUA_TBOOLEAN ||
+                       !check_choice(L, index, (const char *[]){"until_error", NULL})
+                   ? NULL
+                   : "true or false, or \"until_error\"";
     case RULE_FUNCTION:
         return type == LUA_TFUNCTION ? NULL : "a function";
     case RULE_FLAG_OR_FUNCTION:
@@ -281,7 +287,11 @@ int pool_options(lua_State *L)
     }
     lua_pushstring(L, pool_config(pool)->name);
     lua_setfield(L, -2, "name");
-    lua_pushboolean(L, config->reuse_state);
+    if (config->discards_on_error) {
+        lua_pushliteral(L, "until_error");
+    } else {
+        lua_pushboolean(L, config->reuse_state);
+    }
     lua_setfield(L, -2, "reuse_state");
     lua_pushboolean(L, config->sandbox);
     lua_setfield(L, -2, "sandbox");

@@ -29,9 +29,11 @@ int core_create(lua_State *L)
     struct thread_backend *backend = handle_hold(L, unfinished, thread_backend_create(&host));
     struct state_config *config = &backend->config;
     config->reuse_state = read_flag(L, 1, "reuse_state");
+    config->discards_on_error = lua_getfield(L, 1, "reuse_state") == LUA_TSTRING;
     config->sandbox = read_flag(L, 1, "sandbox");
     if (lua_getfield(L, 1, "init") != LUA_TNIL) {
-        struct sending sending = {"init", "sent to a task", .to_sandbox = config->sandbox};
+        struct sending sending = {"init", "sent to a task", .to_sandbox = config->sandbox,
+                                  .route = TO_TASK};
         parcel_pack(L, 1, &sending, &config->init);
     }
     struct handle *handle = handle_new(L, &pool_type);
@@ -88,6 +90,13 @@ static int method_stats(lua_State *L)
     set_latency(L, "run", stats.run);
     lua_pushstring(L, state_config_source(state_config_of(pool)));
     lua_setfield(L, -2, "state_source");
+    lua_newtable(L);
+    struct verdict verdict;
+    for (size_t i = 0; state_config_verdict(state_config_of(pool), i, &verdict); i++) {
+        lua_pushstring(L, verdict.reason);
+        lua_setfield(L, -2, verdict.module);
+    }
+    lua_setfield(L, -2, "reloaded_modules");
     return 1;
 }
 

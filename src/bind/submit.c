@@ -6,13 +6,13 @@
 #include "value/error.h"
 #include "value/paths.h"
 
-void pack_for_task(lua_State *L, struct pool *pool, int count, const char *role,
+void pack_for_task(lua_State *L, struct pool *pool, int count, struct sending sending,
                    struct parcel *parcel, struct blob **origin)
 {
     int first = lua_gettop(L) - count + 1;
-    struct sending sending = {role, "sent to a task", .numbered = origin != NULL,
-                              .leads_with_function = origin != NULL,
-                              .to_sandbox = state_config_of(pool)->sandbox};
+    sending.destination = "sent to a task";
+    sending.numbered = sending.leads_with_function = origin != NULL;
+    sending.to_sandbox = state_config_of(pool)->sandbox;
     if (origin) {
         lua_pushvalue(L, first); /* a function that travels by name brings no label */
         lua_insert(L, first);
@@ -54,10 +54,12 @@ static int submit(lua_State *L, const struct task_request *request, int function
     if (parcel_pack_simple(L, count, &job->input, true)) {
         job->origin = blob_retain(parcel_leading_code(&job->input));
     } else {
-        pack_for_task(L, pool, count, "argument", &job->input, &job->origin);
+        pack_for_task(L, pool, count, (struct sending){"argument", .route = TO_TASK}, &job->input,
+                      &job->origin);
     }
     enum admission admission = submit_job(L, pool, job, request);
     if (admission != ADMITTED) {
+        parcel_recall(&job->input);
         handle_drop(future);
         push_refusal(L, pool, admission);
         return lua_error(L);

@@ -13,6 +13,7 @@
 #include "value/error.h"
 
 #include <lualib.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 

@@ -32,5 +32,10 @@ void report_pools(struct pool_group *group)
         print_latency("run", stats.run);
         fprintf(stderr, "  %-13s %s\n", "state_source",
                 state_config_source(state_config_of(iter.pool)));
+        struct verdict verdict;
+        for (size_t i = 0; state_config_verdict(state_config_of(iter.pool), i, &verdict); i++) {
+            fprintf(stderr, "  %-13s %s: %s\n", "reloaded", label_of(verdict.module).text,
+                    verdict.reason);
+        }
     }
 }

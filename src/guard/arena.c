@@ -20,8 +20,8 @@ enum {
 struct large {
     struct list link;
     size_t size;
-    bool pinned;
-    bool vacated; /* pinned, and freed by Lua since the last restore */
+    unsigned pins;     /* images that have it */
+    uint64_t alive_in; /* the arena's epoch, if it is part of the present contents */
     _Alignas(GRAIN) char bytes[];
 };
 
@@ -31,13 +31,16 @@ struct piece {
     size_t size;
 };
 
-struct image {
+struct arena_image {
+    struct list link;
     struct vacancies free;
     size_t used;
     size_t large_bytes;
     bool backwards;
     size_t count;
-    struct piece pieces[]; /* followed by their contents */
+    size_t block_count;
+    struct large **blocks;
+    struct piece pieces[]; /* followed by `blocks`, and by the contents */
 };
 
 struct arena {
@@ -47,7 +50,9 @@ struct arena {
     struct list pinned;
     size_t large_bytes;
     size_t large_peak; /* since malloc was last trimmed */
-    struct image *image;
+    uint64_t epoch;    /* counts restores, from 1 */
+    struct list images;
+    size_t kept_slabs, kept_large_bytes; /* the most that any image has */
 };
 
 const bool arena_frees_in_bulk = true;
@@ -59,6 +64,8 @@ struct arena *arena_create(void)
         arena->meter = (struct meter){.threshold = SIZE_MAX, .ceiling = SIZE_MAX};
         list_init(&arena->large);
         list_init(&arena->pinned);
+        list_init(&arena->images);
+        arena->epoch = 1;
     }
     return arena;
 }
@@ -76,7 +83,8 @@ static struct large *large_of(void *block)
 static void *keep_large(struct arena *arena, struct large *large, size_t size)
 {
     large->size = size;
-    large->pinned = large->vacated = false;
+    large->pins = 0;
+    large->alive_in = arena->epoch;
     list_append(&arena->large, &large->link);
     arena->large_bytes += size;
     if (arena->large_bytes > arena->large_peak) {
@@ -124,8 +132,8 @@ static void give_back(struct arena *arena, void *block, size_t size)
         return;
     }
     arena->large_bytes -= size;
-    large_of(block)->vacated = true;
-    if (!large_of(block)->pinned) {
+    large_of(block)->alive_in = 0;
+    if (large_of(block)->pins == 0) {
         list_remove(&large_of(block)->link);
         discard_large(large_of(block));
     }
@@ -153,7 +161,7 @@ static void *resize(struct arena *arena, void *block, size_t old_size, size_t ne
         return block;
     }
     if (old_size > SMALL_LIMIT && new_size > SMALL_LIMIT && new_size < SIZE_MAX / 2 &&
-        (old_size >= HUGE_FROM) == (new_size >= HUGE_FROM) && !large_of(block)->pinned) {
+        (old_size >= HUGE_FROM) == (new_size >= HUGE_FROM) && large_of(block)->pins == 0) {
         return resize_large(arena, large_of(block), new_size);
     }
     void *moved = obtain(arena, new_size);
@@ -204,9 +212,9 @@ void *arena_allocate(void *opaque, void *block, size_t old_size, size_t new_size
 
 /* Where the next piece goes. Without an image, the pieces are only measured. */
 struct layout {
-    struct image *image;
+    struct arena_image *image;
     char *contents;
-    size_t count, size;
+    size_t count, block_count, size;
 };
 
 static void save_stretch(struct layout *layout, char *live, size_t size)
@@ -223,72 +231,108 @@ static void save_stretch(struct layout *layout, char *live, size_t size)
     }
 }
 
-static void save_large(struct layout *layout, struct list *blocks)
+static void save_slab_part(void *layout, char *start, size_t size)
+{
+    save_stretch(layout, start, size);
+}
+
+static void save_large(const struct arena *arena, struct layout *layout, struct list *blocks)
 {
     LIST_EACH(link, blocks) {
         struct large *block = CONTAINER_OF(link, struct large, link);
-        if (!block->vacated) {
-            save_stretch(layout, block->bytes, block->size);
+        if (block->alive_in != arena->epoch) {
+            continue;
         }
+        save_stretch(layout, block->bytes, block->size);
+        if (layout->image) {
+            layout->image->blocks[layout->block_count] = block;
+            block->pins++;
+        }
+        layout->block_count++;
     }
 }
 
 static struct layout lay_out(struct arena *arena, struct layout layout)
 {
-    for (size_t i = 0; i < arena->slabs.free.slab_count; i++) {
-        save_stretch(&layout, arena->slabs.all[i].base, slabs_extent(&arena->slabs, i));
-    }
-    save_large(&layout, &arena->pinned);
-    save_large(&layout, &arena->large);
+    slabs_each_used(&arena->slabs, save_slab_part, &layout);
+    save_large(arena, &layout, &arena->pinned);
+    save_large(arena, &layout, &arena->large);
     return layout;
 }
 
-static void pin_live_blocks(struct arena *arena)
+static void count_kept(struct arena *arena)
 {
-    list_splice(&arena->large, &arena->pinned);
-    for (struct list *link; (link = list_pop(&arena->large));) {
-        struct large *block = CONTAINER_OF(link, struct large, link);
-        block->pinned = true;
-        if (block->vacated) {
-            discard_large(block);
-        } else {
-            list_append(&arena->pinned, link);
+    arena->kept_slabs = arena->kept_large_bytes = 0;
+    LIST_EACH(link, &arena->images) {
+        const struct arena_image *image = CONTAINER_OF(link, struct arena_image, link);
+        if (image->free.slab_count > arena->kept_slabs) {
+            arena->kept_slabs = image->free.slab_count;
+        }
+        if (image->large_bytes > arena->kept_large_bytes) {
+            arena->kept_large_bytes = image->large_bytes;
         }
     }
 }
 
-bool arena_save(struct arena *arena)
+struct arena_image *arena_save(struct arena *arena, size_t *size)
 {
+    slabs_tidy(&arena->slabs);
     struct layout needs = lay_out(arena, (struct layout){0});
-    size_t header = sizeof(struct image) + needs.count * sizeof(struct piece);
-    struct image *image = malloc(header + CACHE_LINE + needs.size);
+    size_t header = sizeof(struct arena_image) + needs.count * sizeof(struct piece) +
+                    needs.block_count * sizeof(struct large *);
+    size_t kept = header + 2 * needs.size; /* the copy, and the place that it goes back to */
+    struct arena_image *image = kept <= *size ? malloc(header + CACHE_LINE + needs.size) : NULL;
     if (!image) {
-        return false;
+        return NULL;
     }
-    *image = (struct image){arena->slabs.free, arena->meter.used, arena->large_bytes,
-                            .count = needs.count};
+    *size = kept;
+    *image = (struct arena_image){.free = arena->slabs.free,
+                                  .used = arena->meter.used,
+                                  .large_bytes = arena->large_bytes,
+                                  .count = needs.count,
+                                  .block_count = needs.block_count,
+                                  .blocks = (struct large **)(image->pieces + needs.count)};
     char *contents = (char *)image + header;
     lay_out(arena, (struct layout){image, contents + -(uintptr_t)contents % CACHE_LINE});
     slabs_poison(&arena->slabs);
-    pin_live_blocks(arena);
-    free(arena->image);
-    arena->image = image;
-    return true;
+    list_splice(&arena->pinned, &arena->large);
+    list_append(&arena->images, &image->link);
+    count_kept(arena);
+    return image;
+}
+
+void arena_forget(struct arena *arena, struct arena_image *image)
+{
+    for (size_t i = 0; i < image->block_count; i++) {
+        struct large *block = image->blocks[i];
+        if (--block->pins == 0) {
+            list_remove(&block->link);
+            if (block->alive_in == arena->epoch) {
+                list_append(&arena->large, &block->link);
+            } else {
+                discard_large(block);
+            }
+        }
+    }
+    list_remove(&image->link);
+    free(image);
+    count_kept(arena);
 }
 
 /* An image and its copy just overflow the first-level cache. Going back and forth on alternate
  * restores starts with what is still there, which halves the time. */
-void arena_restore(struct arena *arena)
+void arena_restore(struct arena *arena, struct arena_image *image)
 {
-    struct image *image = arena->image;
+    discard_all(&arena->large);
     image->backwards = !image->backwards;
     for (size_t i = 0; i < image->count; i++) {
         const struct piece *piece = &image->pieces[image->backwards ? image->count - 1 - i : i];
         UNPOISON(piece->live, piece->size);
         memcpy(piece->live, piece->saved, piece->size);
     }
-    LIST_EACH(link, &arena->pinned) {
-        CONTAINER_OF(link, struct large, link)->vacated = false;
+    arena->epoch++;
+    for (size_t i = 0; i < image->block_count; i++) {
+        image->blocks[i]->alive_in = arena->epoch;
     }
     arena->slabs.free = image->free;
     arena->meter.used = image->used;
@@ -299,8 +343,8 @@ void arena_restore(struct arena *arena)
 void arena_reset(struct arena *arena)
 {
     discard_all(&arena->large);
-    if (arena->image) {
-        arena->slabs.free.slab_count = arena->image->free.slab_count;
+    if (!list_empty(&arena->images)) {
+        arena->slabs.free.slab_count = arena->kept_slabs;
     } else {
         arena->slabs.free = (struct vacancies){0};
         arena->meter.used = 0;
@@ -313,8 +357,9 @@ void arena_reset(struct arena *arena)
 
 void arena_trim(struct arena *arena)
 {
-    slabs_unmap(&arena->slabs, arena->slabs.free.slab_count, 0);
-    if (arena->large_peak > (arena->image ? arena->image->large_bytes : 0) + TRIM_AFTER) {
+    size_t in_use = arena->slabs.free.slab_count;
+    slabs_unmap(&arena->slabs, in_use > arena->kept_slabs ? in_use : arena->kept_slabs, 0);
+    if (arena->large_peak > arena->kept_large_bytes + TRIM_AFTER) {
         arena->large_peak = 0;
         platform_trim_heap();
     }
@@ -324,8 +369,11 @@ void arena_destroy(struct arena *arena)
 {
     discard_all(&arena->large);
     discard_all(&arena->pinned);
+    for (struct list *link; (link = list_pop(&arena->images));) {
+        free(CONTAINER_OF(link, struct arena_image, link));
+    }
+    count_kept(arena);
     arena->slabs.free.slab_count = 0;
     arena_trim(arena);
-    free(arena->image);
     free(arena);
 }

@@ -1,4 +1,4 @@
-/* The memory of one lua_State, which can be saved once and put back at the same addresses.
+/* The memory of one lua_State, of which copies can be saved and put back at the same addresses.
  * arena.c is the real one; arena_reference.c is malloc, and saves nothing. One thread uses it. */
 #pragma once
 
@@ -37,13 +37,20 @@ void *arena_allocate(void *opaque, void *block, size_t old_size, size_t new_size
 /* Whether arena_reset frees everything, so that lua_close need not. */
 extern const bool arena_frees_in_bulk;
 
-/* Makes the present contents the image. False if it cannot, and any earlier one stays. */
-bool arena_save(struct arena *arena);
+struct arena_image;
 
-/* Drops all that is not in the image. The contents are invalid until arena_restore, or, without
- * an image, until the next state is built. */
+/* Saves the present contents, and sets `size` to the memory that this keeps. NULL if it cannot, or
+ * if that would be more than `size`. */
+struct arena_image *arena_save(struct arena *arena, size_t *size);
+
+void arena_forget(struct arena *arena, struct arena_image *image);
+
+/* Drops all that is in no image. The contents are invalid until arena_restore, or, without any
+ * image, until the next state is built. */
 void arena_reset(struct arena *arena);
-void arena_restore(struct arena *arena);
+
+/* After arena_reset, arena_save or another restore, with nothing allocated since. */
+void arena_restore(struct arena *arena, struct arena_image *image);
 
 /* Gives back what arena_reset kept for the next task. */
 void arena_trim(struct arena *arena);

@@ -44,10 +44,17 @@ void *arena_allocate(void *opaque, void *block, size_t old_size, size_t new_size
     return moved;
 }
 
-bool arena_save(struct arena *arena)
+struct arena_image *arena_save(struct arena *arena, size_t *size)
 {
     (void)arena;
-    return false;
+    *size = 0;
+    return NULL;
+}
+
+void arena_forget(struct arena *arena, struct arena_image *image)
+{
+    (void)arena;
+    (void)image;
 }
 
 void arena_reset(struct arena *arena)
@@ -55,8 +62,9 @@ void arena_reset(struct arena *arena)
     (void)arena;
 }
 
-void arena_restore(struct arena *arena)
+void arena_restore(struct arena *arena, struct arena_image *image)
 {
+    (void)image;
     (void)arena;
 }
 

@@ -39,6 +39,9 @@ void guard_interrupt(void)
     }
     if (stop_is_due(guard->stop)) {
         kill_commands(guard);
+        if (guard->wake) {
+            guard->wake(guard->wake_data);
+        }
     }
 }
 
@@ -191,4 +194,15 @@ void guard_fail(lua_State *L)
         stop->source->request(stop, OUTCOME_ERROR);
     }
     guard_raise(L);
+}
+
+int guard_fail_later(lua_State *L)
+{
+    if (!guard_is_stopping(guard_current)) {
+        error_push_text(L, 1);
+        remember_raised(L, OUTCOME_ERROR);
+        lua_pushvalue(L, 1);
+        lua_setfield(L, -2, "value");
+    }
+    return 1;
 }

@@ -14,6 +14,8 @@ struct guard {
     /* Read by the signal handler. */
     lua_State *_Atomic running; /* NULL while no Lua code could be stopped */
     atomic_bool has_commands;
+    void (*_Atomic wake)(void *data); /* ends a wait inside a C module; may be NULL */
+    void *wake_data;
     struct stop_token *stop; /* NULL while a retiring worker closes its state */
 
     struct guard *outer; /* of the task that runs this one in place */
@@ -58,6 +60,13 @@ lua_State *guard_switch(struct guard *guard, lua_State *L);
 /* Sets the hook, and ends child processes, if the task is to stop. Safe in a signal handler. */
 void guard_interrupt(void);
 
+static inline void guard_on_interrupt(struct guard *guard, void (*wake)(void *), void *data)
+{
+    guard->wake = NULL;
+    guard->wake_data = data;
+    guard->wake = wake;
+}
+
 /* Lets the live data grow by `limit` bytes from `baseline`. */
 void guard_limit_memory(struct guard *guard, size_t baseline, size_t limit);
 
@@ -69,3 +78,7 @@ _Noreturn void guard_raise(lua_State *L);
 
 /* Fails the task with the message on top of the stack, past any pcall. */
 _Noreturn void guard_fail(lua_State *L);
+
+/* A message handler for code that C calls and must return to. Unless the task is being stopped
+ * already, it makes the error the one that a stop with OUTCOME_ERROR will raise. */
+int guard_fail_later(lua_State *L);

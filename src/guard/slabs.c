@@ -73,6 +73,13 @@ static size_t next_with(const uint64_t *bits, size_t from, size_t end, bool set)
     return end;
 }
 
+static void mark_vacant(uint64_t *vacant, size_t first, size_t grains)
+{
+    for (size_t grain = first; grain < first + grains; grain++) {
+        vacant[grain / WORD_BITS] |= UINT64_C(1) << grain % WORD_BITS;
+    }
+}
+
 /* Joins free neighbours, so that memory freed in one size can serve another. Returns the bytes
  * gained as runs. */
 static size_t merge(struct slabs *slabs, size_t total)
@@ -84,13 +91,14 @@ static size_t merge(struct slabs *slabs, size_t total)
     for (size_t grains = 1; grains < SIZE_CLASSES; grains++) {
         for (struct free_block *block = slabs->free.lists[grains]; block;
              block = peek(block).next) {
-            size_t first = grain_number(slabs, total, block);
-            for (size_t grain = first; grain < first + grains; grain++) {
-                vacant[grain / WORD_BITS] |= UINT64_C(1) << grain % WORD_BITS;
-            }
+            mark_vacant(vacant, grain_number(slabs, total, block), grains);
         }
         slabs->free.lists[grains] = NULL;
     }
+    for (struct free_block *run = slabs->free.runs; run; run = peek(run).next) {
+        mark_vacant(vacant, grain_number(slabs, total, run), peek(run).size / GRAIN);
+    }
+    slabs->free.runs = NULL;
     size_t gained = 0;
     const uint64_t *bits = vacant;
     for (size_t i = 0; i < slabs->free.slab_count; i++) {
@@ -150,11 +158,32 @@ bool slabs_refill(struct slabs *slabs, size_t used)
     return true;
 }
 
-size_t slabs_extent(const struct slabs *slabs, size_t index)
+void slabs_tidy(struct slabs *slabs)
 {
-    const struct slab *slab = &slabs->all[index];
-    bool is_being_carved = slabs->free.end == slab->base + slab->size;
-    return is_being_carved ? (size_t)(slabs->free.next - slab->base) : slab->size;
+    struct vacancies *free = &slabs->free;
+    vacate(slabs, free->next, (size_t)(free->end - free->next));
+    free->next = free->end = NULL;
+    if (free->slab_count > 0) {
+        merge(slabs, capacity(slabs));
+    }
+}
+
+/* A merge leaves the runs in the order of the slabs and of their addresses, last first. Others
+ * are visited whole. */
+void slabs_each_used(const struct slabs *slabs, void (*visit)(void *data, char *start, size_t size),
+                     void *data)
+{
+    struct free_block *run = slabs->free.runs;
+    for (size_t i = slabs->free.slab_count; i-- > 0;) {
+        char *base = slabs->all[i].base;
+        char *end = base + slabs->all[i].size;
+        for (; (uintptr_t)run - (uintptr_t)base < (size_t)(end - base); run = peek(run).next) {
+            char *after = (char *)run + peek(run).size;
+            visit(data, after, (size_t)(end - after));
+            end = (char *)(run + 1);
+        }
+        visit(data, base, (size_t)(end - base));
+    }
 }
 
 void slabs_unmap(struct slabs *slabs, size_t count, size_t spare_bytes)

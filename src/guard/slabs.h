@@ -75,8 +75,12 @@ static inline void slabs_free(struct slabs *slabs, void *block, size_t size)
 /* Makes room for any small block. `used` is about how many bytes of them are alive. */
 bool slabs_refill(struct slabs *slabs, size_t used);
 
-/* How much of a slab in use may hold anything. */
-size_t slabs_extent(const struct slabs *slabs, size_t index);
+/* Merges free neighbours, memory permitting, so that slabs_each_used has more to leave out. */
+void slabs_tidy(struct slabs *slabs);
+
+/* Visits all that may hold anything: not the insides of runs, nor what is still to be carved. */
+void slabs_each_used(const struct slabs *slabs, void (*visit)(void *data, char *start, size_t size),
+                     void *data);
 
 /* Unmaps the spares after the first `count` slabs, but for `spare_bytes` of them. */
 void slabs_unmap(struct slabs *slabs, size_t count, size_t spare_bytes);

@@ -5,6 +5,7 @@
 #include "stdlib/late_files.h"
 #include "stdlib/modules.h"
 #include "stdlib/output.h"
+#include "stdlib/pure_functions.h"
 #include "stdlib/shell.h"
 #include "value/module_index.h"
 #include "value/paths.h"
@@ -93,7 +94,19 @@ static int debug_sethook(lua_State *L)
     return 0;
 }
 
-void library_open(lua_State *L)
+static void learn_pure_functions(lua_State *L)
+{
+    static atomic_bool has_learned;
+    if (!has_learned) {
+        modules_load_built_in(L, "pure");
+        lua_call(L, 0, 1);
+        pure_functions_add_all(L);
+        lua_pop(L, 1);
+        has_learned = true;
+    }
+}
+
+void library_open(lua_State *L, lua_CFunction open_tidepool)
 {
     static const luaL_Reg os[] = {{"exit", os_exit}, {"setlocale", os_setlocale}, {NULL, NULL}};
     static const luaL_Reg debug[] = {{"sethook", debug_sethook}, {NULL, NULL}};
@@ -111,5 +124,9 @@ void library_open(lua_State *L)
     lua_getglobal(L, "require");
     paths_set_require(L);
     module_index_push(L);
-    lua_pop(L, 1);
+    luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
+    lua_pushcfunction(L, open_tidepool);
+    lua_setfield(L, -2, "tidepool");
+    lua_pop(L, 2);
+    learn_pure_functions(L);
 }

@@ -20,6 +20,8 @@ struct library {
     struct left_behind *left_behind;
     uint64_t pool_serial; /* tells its pool's notes there from others' */
     bool is_in_init;
+    lua_CFunction require;
+    struct load_watch *watch; /* NULL but while an image is being made */
 
     /* Of the present task. */
     struct missing_globals missing_globals;
@@ -32,7 +34,7 @@ static inline struct library *library_current(void)
     return CONTAINER_OF(guard_current, struct library, guard);
 }
 
-void library_open(lua_State *L);
+void library_open(lua_State *L, lua_CFunction open_tidepool);
 
 /* Seeds the generator anew, and forgets the task before. */
 void library_begin_task(struct library *library);

@@ -2,17 +2,13 @@
 
 #include "stdlib/left_behind.h"
 #include "stdlib/library.h"
+#include "stdlib/load_watch.h"
+#include "stdlib/luv.h"
 #include "value/code.h"
 #include "value/code_cache.h"
 #include "value/error.h"
 
 #include <lualib.h>
-#include <sys/stat.h>
-#include <time.h>
-
-/* A file changed twice within one tick of its clock would look unchanged, so a young one is not
- * cached. */
-enum { SETTLED_AFTER_SECONDS = 2 };
 
 /* Pushes the chunk or a memory error, and sets `status`. False if it is not cached. */
 static bool load_cached(lua_State *L, const char *name, const struct file_version *version,
@@ -38,12 +34,15 @@ static void store(lua_State *L, const char *name, const struct file_version *ver
 
 static int load_file(lua_State *L, const char *path)
 {
-    struct stat file;
-    if (stat(path, &file) != 0 || time(NULL) - file.st_ctime < SETTLED_AFTER_SECONDS) {
+    struct load_watch *watch = library_current()->watch;
+    struct file_version version;
+    bool is_settled = read_file_version(path, &version);
+    if (watch) {
+        load_watch_note_file(watch, path, is_settled ? &version : NULL);
+    }
+    if (!is_settled) {
         return luaL_loadfile(L, path);
     }
-    struct file_version version = {file.st_dev, file.st_ino, (uint64_t)file.st_size,
-                                   file.st_ctim.tv_sec, file.st_ctim.tv_nsec};
     int status;
     if (!load_cached(L, path, &version, &status) && (status = luaL_loadfile(L, path)) == LUA_OK) {
         store(L, path, &version);
@@ -120,9 +119,15 @@ static bool is_inside_require(lua_State *L)
  * second value if it loaded the module, which an outer module may still change. */
 static int base_require(lua_State *L)
 {
-    int results = lua_tocfunction(L, lua_upvalueindex(2))(L);
+    struct library *library = library_current();
+    lua_CFunction require = lua_tocfunction(L, lua_upvalueindex(2));
+    int results = library->watch
+                      ? load_watch_require(L, library->watch, require, !is_inside_require(L))
+                      : require(L);
+    if (results > 1 && strcmp(lua_tostring(L, 1), "luv") == 0) {
+        luv_adopt(L);
+    }
     if (results > 1 && !is_inside_require(L)) {
-        const struct library *library = library_current();
         left_behind_note_modules(library->left_behind, L, library->pool_serial,
                                  library->is_in_init ? LOADED_BY_INIT : LOADED_BY_TASK);
     }
@@ -137,6 +142,7 @@ void modules_install(lua_State *L)
     lua_getglobal(L, "require");
     lua_pushcclosure(L, base_require, 2);
     lua_setglobal(L, "require");
+    library_current()->require = base_require;
     lua_getfield(L, -1, "searchers");
     lua_pushvalue(L, -2);
     lua_getfield(L, -1, "searchpath");

@@ -3,6 +3,7 @@
 #include "base/words.h"
 #include "guard/guard.h"
 #include "stdlib/library.h"
+#include "stdlib/pure_functions.h"
 #include "value/paths.h"
 
 #include <lualib.h>
@@ -85,6 +86,7 @@ void sandbox_prepare(lua_State *L)
 {
     static const luaL_Reg base[] = {{"setmetatable", base_setmetatable}, {NULL, NULL}};
     library_replace(L, LUA_GNAME, base, true);
+    pure_functions_add(base_setmetatable);
 }
 
 void sandbox_seal(lua_State *L)

@@ -50,26 +50,29 @@ void channel_retain(struct channel *channel)
 
 /* A message may hold the last reference to another channel, and so on. Dead messages are
  * gathered in one list, so that a long chain takes no stack. */
-void channel_release(struct channel *channel)
+void messages_destroy(struct list *messages)
 {
     static THREAD_LOCAL struct list *gathering;
-    if (!refcount_drop(&channel->references) || channel_inherited(channel)) {
+    if (gathering) {
+        list_splice(gathering, messages);
         return;
     }
-    struct list dead;
-    list_init(&dead);
-    gathering = gathering ? gathering : &dead;
-    list_splice(gathering, &channel->messages);
-    if (channel->error) {
-        list_append(gathering, &channel->error->link);
+    gathering = messages;
+    for (struct list *link; (link = list_pop(messages));) {
+        struct message *message = CONTAINER_OF(link, struct message, link);
+        message->destroy(message);
     }
-    free(channel);
-    if (gathering == &dead) {
-        for (struct list *link; (link = list_pop(&dead));) {
-            struct message *message = CONTAINER_OF(link, struct message, link);
-            message->destroy(message);
+    gathering = NULL;
+}
+
+void channel_release(struct channel *channel)
+{
+    if (refcount_drop(&channel->references) && !channel_inherited(channel)) {
+        if (channel->error) {
+            list_append(&channel->messages, &channel->error->link);
         }
-        gathering = NULL;
+        messages_destroy(&channel->messages);
+        free(channel);
     }
 }
 

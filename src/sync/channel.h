@@ -15,6 +15,8 @@ struct message {
     void (*destroy)(struct message *message);
 };
 
+void messages_destroy(struct list *messages);
+
 /* One channel that a receiver listens to. */
 struct listener {
     struct channel *channel;

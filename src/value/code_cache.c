@@ -14,30 +14,30 @@ struct entry {
 static struct entry sets[SETS][WAYS]; /* under LOCK_BYTECODE; the latest used is first in its set */
 
 /* A file's path, or a function's bytes. */
-struct key {
+struct code_key {
     const char *bytes;
     size_t size;
     bool is_file;
 };
 
-static struct key key_of(const struct entry *entry)
+static struct code_key code_key_of(const struct entry *entry)
 {
     const struct blob *code = entry->code;
-    return entry->is_file ? (struct key){code->label, strlen(code->label), true}
-                          : (struct key){code->bytes, code->size, false};
+    return entry->is_file ? (struct code_key){code->label, strlen(code->label), true}
+                          : (struct code_key){code->bytes, code->size, false};
 }
 
-static bool has_key(const struct entry *entry, struct key key)
+static bool has_key(const struct entry *entry, struct code_key key)
 {
     if (!entry->code || entry->is_file != key.is_file) {
         return false;
     }
-    struct key own = key_of(entry);
+    struct code_key own = code_key_of(entry);
     return own.size == key.size && memcmp(own.bytes, key.bytes, key.size) == 0;
 }
 
 /* Takes the lock, and moves the key's entry, or else the oldest, to the front of its set. */
-static struct entry *lock_entry(struct key key)
+static struct entry *lock_entry(struct code_key key)
 {
     struct entry *set = sets[hash_bytes(key.bytes, key.size) % SETS];
     process_lock(LOCK_BYTECODE);
@@ -51,7 +51,7 @@ static struct entry *lock_entry(struct key key)
     return set;
 }
 
-static struct blob *find(struct key key, const struct file_version *version)
+static struct blob *find(struct code_key key, const struct file_version *version)
 {
     const struct entry *entry = lock_entry(key);
     bool found = has_key(entry, key) && memcmp(&entry->version, version, sizeof *version) == 0;
@@ -62,7 +62,7 @@ static struct blob *find(struct key key, const struct file_version *version)
 
 static void add(struct entry added)
 {
-    struct entry *entry = lock_entry(key_of(&added));
+    struct entry *entry = lock_entry(code_key_of(&added));
     struct blob *evicted = entry->code;
     *entry = added;
     process_unlock(LOCK_BYTECODE);
@@ -71,12 +71,13 @@ static void add(struct entry added)
 
 struct blob *code_cache_find_file(const char *path, const struct file_version *version)
 {
-    return find((struct key){path, strlen(path), true}, version);
+    return find((struct code_key){path, strlen(path), true}, version);
 }
 
 struct blob *code_cache_find_function(const char *bytes, size_t size)
 {
-    return size > LARGE_CODE ? NULL : find((struct key){bytes, size}, &(struct file_version){0});
+    return size > LARGE_CODE ? NULL
+                             : find((struct code_key){bytes, size}, &(struct file_version){0});
 }
 
 void code_cache_add_file(struct blob *code, const struct file_version *version)

@@ -1,15 +1,17 @@
 /* The bytes of a parcel, in native byte order. They are never stored.
  *
- *   parcel   = value* fill* attachment*
+ *   parcel   = value* fill* [modules u32:their-size] attachment*
  *   table    = TAG_TABLE|TAG_ENVIRONMENT  u32:items u32:pairs  table-body
+ *            | TAG_RETURNED  u32:items u32:pairs u64:class  table-body
  *   function = TAG_FUNCTION  u32:attachment  function-body
  *   fill     = TAG_FILL  u64:offset  body
  *   rebuilt  = fill*  TAG_REBUILD  u32:count  value*  fill*  TAG_END
  *
- * A table's body is its items, its pairs, and its metatable or nil. A function's is a value or a
- * join for each upvalue. An object is known by the offset of its tag, which gets FLAG_SHARED once
- * something refers to it. Past a small depth, a body is deferred to a fill, so that neither side
- * recurses far. Addresses appear only in attachments and light userdata. */
+ * A table's body is its items, its pairs, its mark if it is a class, and its metatable or nil. A
+ * function's is a value or a join for each upvalue. An object is known by the offset of its tag,
+ * which gets FLAG_SHARED once something refers to it. Past a small depth, a body is deferred to a
+ * fill, so that neither side recurses far. Addresses appear only in attachments and light userdata.
+ */
 #pragma once
 
 #include "value/parcel.h"
@@ -29,6 +31,9 @@ enum tag {
     TAG_REFERENCE,    /* u64:offset */
     TAG_TABLE,
     TAG_ENVIRONMENT, /* a table that inherits the globals */
+    TAG_RETURNED,    /* a copy of a class, for a reader that lacks the original */
+    TAG_KNOWN_CLASS, /* u64:class, which the reader is sure to have */
+    TAG_CLASS_MARK,  /* u64:class, u8:its CLASS_ flags */
     TAG_FUNCTION,
     TAG_JOIN, /* u64:offset of a function, u8:its upvalue */
     TAG_GLOBALS,
@@ -53,7 +58,7 @@ struct attachment {
     void *object;
 };
 
-void attachment_release(struct attachment attachment);
+void attachment_release(struct attachment attachment, bool was_sent);
 
 static inline struct attachment parcel_attachment(const struct parcel *parcel, uint32_t index)
 {

@@ -63,7 +63,7 @@ void claim_release(struct claim *claim)
 
 void handle_drop(struct handle *handle)
 {
-    if (handle_is_live(handle)) {
+    if (handle->cache && handle_is_live(handle)) {
         struct claim *claim = handle->claim;
         handle->claim = NULL;
         claim_release(claim);
@@ -131,7 +131,7 @@ struct handle *handle_new(lua_State *L, const struct handle_type *type)
 {
     struct transfer_cache *cache = transfer_cache_get(L);
     collect_if_outgrown(L, cache);
-    struct handle *handle = lua_newuserdatauv(L, sizeof *handle, 0);
+    struct handle *handle = lua_newuserdatauv(L, sizeof *handle, type->user_values);
     *handle = (struct handle){&handle_marker, type, .cache = cache};
     push_metatable(L, type);
     lua_setmetatable(L, -2);
@@ -152,10 +152,16 @@ void *handle_hold(lua_State *L, struct handle *handle, void *object)
     return handle->claim->object = object;
 }
 
-void handle_push(lua_State *L, const struct handle_type *type, void *object)
+void handle_push(lua_State *L, const struct handle_type *type, void *object, bool borrows)
 {
     if (type->push_proxy) {
-        type->push_proxy(L, object);
+        type->push_proxy(L, object, borrows);
+    } else if (borrows) {
+        struct handle *handle = lua_newuserdatauv(L, sizeof *handle, type->user_values);
+        *handle = (struct handle){&handle_marker, type, .claim = NULL};
+        handle->borrowed = object;
+        push_metatable(L, type);
+        lua_setmetatable(L, -2);
     } else {
         type->retain(handle_hold(L, handle_new(L, type), object));
     }

@@ -11,7 +11,14 @@ struct handle_type {
     const luaL_Reg *metamethods;
     void (*retain)(void *object);
     void (*release)(void *object);
-    void (*push_proxy)(lua_State *L, void *object); /* if its handles are proxies */
+    void (*push_proxy)(lua_State *L, void *object, bool borrows); /* if its handles are proxies */
+
+    /* These three are for an object that arrives as something else, and only once. */
+    void (*deliver)(lua_State *L, void *object);
+    void (*unload)(void *object, bool was_sent); /* for a parcel, in place of `release` */
+    const char *(*module)(const void *object);   /* that `deliver` needs, or NULL */
+
+    int user_values;
     bool enters_sandbox;
 };
 
@@ -30,10 +37,11 @@ struct handle {
     const struct handle_type *type;
     union {
         struct {
-            struct claim *claim; /* NULL once dropped */
-            const struct transfer_cache *cache;
+            struct claim *claim;                /* NULL once dropped */
+            const struct transfer_cache *cache; /* NULL if borrowed */
         };
-        struct { /* in a proxy */
+        void *borrowed; /* an object that someone else keeps alive, as for an image */
+        struct {        /* in a proxy */
             void *part;
             const struct handle *whole;
         };
@@ -42,7 +50,7 @@ struct handle {
 
 static inline bool handle_is_live(const struct handle *owner)
 {
-    return owner->claim && !owner->cache->closed;
+    return !owner->cache || (owner->claim && !owner->cache->closed);
 }
 
 /* NULL once it is dropped or finalized. */
@@ -50,6 +58,9 @@ static inline void *handle_object(const struct handle *handle)
 {
     if (handle->type->push_proxy) {
         return handle_is_live(handle->whole) ? handle->part : NULL;
+    }
+    if (!handle->cache) {
+        return handle->borrowed;
     }
     return handle_is_live(handle) ? handle->claim->object : NULL;
 }
@@ -60,8 +71,14 @@ struct handle *handle_new(lua_State *L, const struct handle_type *type);
 /* Gives a new handle its object, and returns that. Raises `memory` if it is NULL. */
 void *handle_hold(lua_State *L, struct handle *handle, void *object);
 
-/* Takes a new reference. */
-void handle_push(lua_State *L, const struct handle_type *type, void *object);
+/* Takes a new reference, unless it `borrows`. */
+void handle_push(lua_State *L, const struct handle_type *type, void *object, bool borrows);
+
+/* True if it holds no reference. */
+static inline bool handle_is_borrowed(const struct handle *handle)
+{
+    return !(handle->type->push_proxy ? handle->whole : handle)->cache;
+}
 
 /* Gives the metatable on top of the stack, which has a __name, what that of every handle has. */
 void handle_fill_metatable(lua_State *L);

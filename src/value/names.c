@@ -160,8 +160,8 @@ bool names_prepare(lua_State *L, int index)
     lua_getiuservalue(L, -1, CACHE_NAMES);
     int prepared = indexed + 2;
     lua_pushvalue(L, index);
-    bool found = lua_rawget(L, prepared) == LUA_TSTRING &&
-                 is_loaded(L, lua_tostring(L, -1) + FINGERPRINT_SIZE + 1);
+    bool found =
+        lua_rawget(L, prepared) == LUA_TSTRING && is_loaded(L, names_module(lua_tostring(L, -1)));
     if (!found && (found = push_new(L, index, indexed))) {
         lua_pushvalue(L, index);
         lua_pushvalue(L, -2);
@@ -170,6 +170,11 @@ bool names_prepare(lua_State *L, int index)
     lua_replace(L, indexed);
     lua_settop(L, found ? indexed : indexed - 1);
     return found;
+}
+
+const char *names_module(const char *sent)
+{
+    return sent + FINGERPRINT_SIZE + 1;
 }
 
 bool names_need_paths(const char *sent, size_t size)

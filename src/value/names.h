@@ -13,6 +13,9 @@ bool names_include_a_module(lua_State *L);
  * pops them, if it has no name. */
 bool names_prepare(lua_State *L, int index);
 
+/* The module of the likeliest name. */
+const char *names_module(const char *sent);
+
 /* False if their modules are in every state. */
 bool names_need_paths(const char *sent, size_t size);
 

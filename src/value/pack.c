@@ -1,5 +1,6 @@
 /* The walk that turns Lua values into bytes. */
 #include "value/code.h"
+#include "value/module_index.h"
 #include "value/names.h"
 #include "value/packer.h"
 #include "value/paths.h"
@@ -49,11 +50,26 @@ static uint32_t attach(struct packer *packer, const struct handle_type *type, vo
     return (uint32_t)(packer->attachments.size / sizeof attachment - 1);
 }
 
+static void need_module(struct packer *packer, const char *module)
+{
+    const struct buffer *modules = &packer->modules;
+    if (!module || module_is_standard(module)) {
+        return;
+    }
+    for (size_t at = 0; at < modules->size; at += strlen(modules->data + at) + 1) {
+        if (strcmp(modules->data + at, module) == 0) {
+            return;
+        }
+    }
+    buffer_append(&packer->modules, module, strlen(module) + 1);
+}
+
 /* Pops the name. */
 static void pack_name(struct packer *packer, const void *address)
 {
     size_t size;
     const char *name = lua_tolstring(packer->L, -1, &size);
+    need_module(packer, names_module(name));
     if (packer->paths == NO_ATTACHMENT && names_need_paths(name, size)) {
         struct blob *paths = paths_current(packer->L);
         packer->paths = paths ? attach(packer, NULL, paths) : NO_ATTACHMENT;
@@ -113,6 +129,7 @@ static void pack_table_body(struct packer *packer, int table, size_t offset)
 {
     lua_State *L = packer->L;
     uint32_t counts[2] = {0, 0}; /* items, pairs */
+    bool is_class = false;
     lua_pushnil(L);
     int key = lua_gettop(L);
     for (; lua_next(L, table); lua_settop(L, key)) {
@@ -121,13 +138,19 @@ static void pack_table_body(struct packer *packer, int table, size_t offset)
             counts[0]++;
         } else {
             counts[1]++;
+            is_class |= type == LUA_TSTRING && is_metamethod(L);
             pack_key(packer, key, type);
         }
         pack_value(packer, key + 1, AS_VALUE);
     }
     char *header = written(packer, offset);
+    enum position position = (unsigned char)header[1]; /* pack_copy left it there */
     memcpy(header + 1, counts, sizeof counts);
-    if ((*header & TAG_MASK) == TAG_TABLE && lua_getmetatable(L, table)) {
+    enum tag tag = *header & TAG_MASK;
+    if (tag == TAG_TABLE && (is_class || position != AS_VALUE || counts[0] + counts[1] == 0)) {
+        pack_class_mark(packer, table, position, is_class);
+    }
+    if (tag != TAG_ENVIRONMENT && lua_getmetatable(L, table)) {
         pack_object(packer, key, LUA_TTABLE, AS_METATABLE);
         lua_pop(L, 1);
     } else {
@@ -147,7 +170,7 @@ static void pack_function_body(struct packer *packer, int function, size_t offse
         if (cell->mark == MARK_NEW) {
             cell->mark = MARK_OPAQUE;
             cell->place = (offset << 8 | (size_t)i) & (UINT64_MAX >> 3);
-            pack_value(packer, lua_gettop(L), strcmp(name, "_ENV") ? AS_VALUE : AS_ENVIRONMENT);
+            pack_value(packer, lua_gettop(L), strcmp(name, "_ENV") ? AS_UPVALUE : AS_ENVIRONMENT);
         } else {
             uint64_t owner = cell->place;
             add_flags(packer, owner >> 8, FLAG_SHARED);
@@ -169,12 +192,19 @@ static void pack_body(struct packer *packer, int index, int type, size_t offset)
     packer->depth--;
 }
 
+/* `detail` is a function's attachment, a returned class's number, or a table's position. */
 static void pack_copy(struct packer *packer, int index, struct seen_entry *entry, enum tag tag,
-                      uint32_t code)
+                      uint64_t detail)
 {
     bool deferred = packer->depth >= MAX_RECURSION;
     size_t offset = place(packer, entry, deferred ? MARK_DEFERRED : MARK_COPIED);
-    put_tagged(&packer->out, tag, (uint32_t[]){code, 0}, tag == TAG_FUNCTION ? 4 : 8);
+    if (tag == TAG_FUNCTION) {
+        put_tagged(&packer->out, tag, &(uint32_t){(uint32_t)detail}, sizeof(uint32_t));
+    } else if (tag == TAG_RETURNED) {
+        put_tagged(&packer->out, tag, (uint64_t[]){0, detail}, 2 * sizeof(uint64_t));
+    } else {
+        put_tagged(&packer->out, tag, (uint8_t[8]){(uint8_t)detail}, 8);
+    }
     if (deferred) {
         add_flags(packer, offset, FLAG_DEFERRED | FLAG_SHARED);
         defer(packer, index);
@@ -258,12 +288,32 @@ static bool pack_named_table(struct packer *packer, int index, enum position pos
     return false;
 }
 
+/* True if the other side may have the table already, and it has been written so. */
+static bool pack_known_class(struct packer *packer, int index, enum position position)
+{
+    bool is_sure;
+    uint64_t number = packer->received || packer->map_classes
+                          ? class_known_as(packer, index, position, &is_sure)
+                          : 0;
+    if (number == 0) {
+        return false;
+    }
+    struct seen_entry *entry = entry_for(packer, lua_topointer(packer->L, index));
+    if (is_sure) {
+        place(packer, entry, MARK_OPAQUE);
+        put_tagged(&packer->out, TAG_KNOWN_CLASS, &number, sizeof number);
+    } else {
+        pack_copy(packer, index, entry, TAG_RETURNED, number);
+    }
+    return true;
+}
+
 /* True if the table has been written in some other way than as a copy. */
 static bool pack_special_table(struct packer *packer, int index, enum position position,
                                const void *metatable)
 {
     lua_State *L = packer->L;
-    if (pack_named_table(packer, index, position)) {
+    if (pack_named_table(packer, index, position) || pack_known_class(packer, index, position)) {
         return true;
     }
     if (!metatable) {
@@ -306,7 +356,7 @@ static void pack_table(struct packer *packer, int index, const void *address,
     } else if (pack_special_table(packer, index, position, metatable)) {
         return;
     }
-    pack_copy(packer, index, entry_for(packer, address), TAG_TABLE, 0);
+    pack_copy(packer, index, entry_for(packer, address), TAG_TABLE, position);
 }
 
 static void pack_function(struct packer *packer, int index, const void *address)
@@ -341,6 +391,10 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
     if (object && handle->type->retain) {
         if (sending->to_sandbox && !handle->type->enters_sandbox) {
             pack_refuse(packer, index, NULL, " in a sandbox");
+        }
+        if (handle->type->deliver) {
+            packer->met_moved = true;
+            need_module(packer, handle->type->module(object));
         }
         uint32_t attachment = attach(packer, handle->type, object);
         place(packer, entry_for(packer, address), MARK_OPAQUE);

@@ -1,4 +1,5 @@
 /* Starts and finishes a parcel, with a walk only if its values need one. */
+#include "value/classes.h"
 #include "value/code.h"
 #include "value/module_index.h"
 #include "value/packer.h"
@@ -8,7 +9,7 @@ static void release_attachments(const struct buffer *attachments)
     for (size_t offset = 0; offset < attachments->size; offset += sizeof(struct attachment)) {
         struct attachment attachment;
         memcpy(&attachment, attachments->data + offset, sizeof attachment);
-        attachment_release(attachment);
+        attachment_release(attachment, false);
     }
 }
 
@@ -25,7 +26,7 @@ static void walk(struct packer *packer)
 static void walk_again_with_pins(struct packer *packer)
 {
     release_attachments(&packer->attachments);
-    packer->attachments.size = packer->out.size = 0;
+    packer->attachments.size = packer->out.size = packer->modules.size = 0;
     packer->paths = NO_ATTACHMENT;
     packer->has_keys = false;
     seen_free(&packer->seen);
@@ -40,11 +41,14 @@ static int pack_all(lua_State *L)
     struct packer *packer = lua_touserdata(L, -1);
     int count = packer->walk.count;
     error_need_stack(L, 2 * STACK_PER_LEVEL);
-    lua_settop(L, count + 3);
-    packer->backlog = count + 2;
-    packer->walk.rebuilt = count + 3;
+    packer->map_classes = packer->walk.sending->map_classes ? count + 1 : 0;
+    lua_settop(L, count + 4);
+    packer->backlog = count + 3;
+    packer->walk.rebuilt = count + 4;
     module_index_push(L);
-    packer->names = count + 4;
+    packer->names = count + 5;
+    classes_push_received(L);
+    packer->received = lua_isnil(L, -1) ? 0 : count + 6;
     lua_pushglobaltable(L);
     packer->globals = lua_topointer(L, -1);
     walk(packer);
@@ -60,29 +64,45 @@ static void pack_objects(lua_State *L, int count, const struct sending *sending,
 {
     char storage[512];
     struct attachment attachments[8];
+    char modules[128];
     struct packer packer;
-    error_need_stack(L, 2);
+    error_need_stack(L, 3);
     memset(&packer, 0, offsetof(struct packer, seen));
     seen_init(&packer.seen);
     packer.L = L;
     packer.out = BUFFER_OVER(storage);
     packer.attachments = BUFFER_OVER(attachments);
+    packer.modules = BUFFER_OVER(modules);
     packer.walk =
         (struct walk){.sending = sending, .seen = &packer.seen, .first = 1, .count = count};
     packer.paths = NO_ATTACHMENT;
 
+    if (sending->map_classes) {
+        lua_pushvalue(L, sending->map_classes);
+    } else {
+        lua_pushnil(L);
+    }
     lua_pushcfunction(L, pack_all);
-    lua_insert(L, -count - 1);
+    lua_insert(L, -count - 2);
     lua_pushlightuserdata(L, &packer);
-    int status = lua_pcall(L, count + 1, 0, 0);
+    int status = lua_pcall(L, count + 2, 0, 0);
 
+    bool has_modules = packer.modules.size > 0 && !packer.modules.failed;
+    if (has_modules) {
+        buffer_append(&packer.out, packer.modules.data, packer.modules.size);
+        buffer_append(&packer.out, &(uint32_t){(uint32_t)packer.modules.size}, sizeof(uint32_t));
+    }
     buffer_append(&packer.out, packer.attachments.data, packer.attachments.size);
     packer.out.failed |= status != LUA_OK;
     bool sealed = parcel_seal(parcel, &packer.out, count,
                               packer.attachments.size / sizeof(struct attachment));
-    if (!sealed) {
+    if (sealed) {
+        parcel->has_modules = has_modules;
+        parcel->has_effects = packer.met_transfer || packer.met_moved;
+    } else {
         release_attachments(&packer.attachments);
     }
+    buffer_free(&packer.modules);
     buffer_free(&packer.attachments);
     seen_free(&packer.seen);
     if (status != LUA_OK) {

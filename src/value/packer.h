@@ -8,21 +8,23 @@
 enum { STACK_PER_LEVEL = 24 };
 
 /* What the place of a value says about it. */
-enum position { AS_VALUE, AS_METATABLE, AS_ENVIRONMENT };
+enum position { AS_VALUE, AS_UPVALUE, AS_METATABLE, AS_ENVIRONMENT };
 
 struct packer {
     lua_State *L;
     struct buffer out;
     struct buffer attachments;
+    struct buffer modules;
     struct walk walk;
     int depth;
     int rebuilding; /* __transfer calls whose results are being written */
     int backlog;    /* stack index of the list of deferred objects; nil until needed */
     lua_Integer backlog_length;
-    bool met_transfer;
+    bool met_transfer, met_moved;
     int pins; /* stack index of a list of every object met, in the walk that calls __transfer */
     lua_Integer pin_count;
-    int names; /* stack index of the modules' index */
+    int names;                 /* stack index of the modules' index */
+    int received, map_classes; /* stack indices of tables (see classes.h), or 0 */
     const void *globals;
     const void *plain_metatable; /* the last one seen to have no __gc or __transfer */
     uint32_t paths;
@@ -35,6 +37,18 @@ struct packer {
 void pack_object(struct packer *packer, int index, int type, enum position position);
 void pack_backlog(struct packer *packer, lua_Integer down_to);
 _Noreturn void pack_refuse(struct packer *packer, int index, const char *what, const char *hint);
+
+/* pack_class.c. The first writes the mark of a table that is to keep its identity, if it is one.
+ * The second gives the number by which the reader may know a table, or 0. */
+void pack_class_mark(struct packer *packer, int table, enum position position, bool has_metamethod);
+uint64_t class_known_as(struct packer *packer, int table, enum position position, bool *is_sure);
+
+/* Of the string key and the value on top of the stack. Data may have keys such as __type too. */
+static inline bool is_metamethod(lua_State *L)
+{
+    const char *key = lua_tostring(L, -2);
+    return key[0] == '_' && key[1] == '_' && (lua_isfunction(L, -1) || strcmp(key, "__index") == 0);
+}
 
 /* pack_rebuilt.c: pops the object's __transfer. */
 void pack_rebuilt(struct packer *packer, int index);

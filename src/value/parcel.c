@@ -5,19 +5,42 @@
 
 #include <stdlib.h>
 
-void attachment_release(struct attachment attachment)
+void attachment_release(struct attachment attachment, bool was_sent)
 {
-    if (attachment.type) {
-        attachment.type->release(attachment.object);
-    } else {
+    if (!attachment.type) {
         blob_release(attachment.object);
+    } else if (attachment.type->unload) {
+        attachment.type->unload(attachment.object, was_sent);
+    } else {
+        attachment.type->release(attachment.object);
     }
+}
+
+void parcel_recall(struct parcel *parcel)
+{
+    for (uint32_t i = 0; i < parcel->attachments; i++) {
+        attachment_release(parcel_attachment(parcel, i), false);
+    }
+    parcel->attachments = 0;
+}
+
+const char *parcel_modules(const struct parcel *parcel, size_t *size)
+{
+    const char *end = parcel_bytes(parcel) + parcel_size(parcel) -
+                      parcel->attachments * sizeof(struct attachment);
+    uint32_t stored = 0;
+    if (parcel->has_modules) {
+        end -= sizeof stored;
+        memcpy(&stored, end, sizeof stored);
+    }
+    *size = stored;
+    return end - stored;
 }
 
 void parcel_clear(struct parcel *parcel)
 {
     for (uint32_t i = 0; i < parcel->attachments; i++) {
-        attachment_release(parcel_attachment(parcel, i));
+        attachment_release(parcel_attachment(parcel, i), true);
     }
     if (parcel->inline_size == PARCEL_ON_HEAP) {
         external_add(-(ptrdiff_t)parcel->heap.size);
@@ -66,7 +89,7 @@ bool parcel_seal(struct parcel *parcel, struct buffer *bytes, int count, size_t 
         external_add((ptrdiff_t)bytes->size);
     }
     if (sealed) {
-        parcel->count = (unsigned)count & 0x7FFFFF;
+        parcel->count = (unsigned)count & 0x1FFFFF;
         parcel->attachments = (uint32_t)attachments;
     }
     buffer_free(bytes);

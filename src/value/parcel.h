@@ -10,8 +10,11 @@
 enum { PARCEL_INLINE = 32, PARCEL_ON_HEAP = 0xFF };
 
 struct parcel {
-    uint32_t count : 23; /* of values; Lua's stack holds a million at most */
+    uint32_t count : 21; /* of values; Lua's stack holds a million at most */
     uint32_t scalar : 1; /* only running out of memory can keep it from unpacking */
+    uint32_t has_modules : 1;
+    uint32_t
+        has_effects : 1; /* unpacking it calls a __transfer's function, or takes a moved file */
     uint32_t inline_size : 8;
     uint32_t attachments;
     union {
@@ -31,6 +34,10 @@ struct sending {
     bool leads_with_function;
     bool from_sandbox;
     bool to_sandbox;
+
+    /* See classes.h. */
+    enum { TO_ANYONE, TO_TASK, AS_MAP_FUNCTION, AS_MAP_ITEM, AS_MAP_RESULT } route;
+    int map_classes; /* for a map's function and items: the stack index of a table that it keeps */
 };
 
 /* Packs and pops the top `count` values, into an empty parcel. Raises `transfer` or `memory`, and
@@ -41,16 +48,27 @@ void parcel_pack(lua_State *L, int count, const struct sending *sending, struct 
  * sent before if `with_function`. Otherwise false, and nothing is popped or raised. */
 bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel, bool with_function);
 
+enum {
+    UNPACK_IN_SANDBOX = 1,
+    UNPACK_BORROWING = 2 /* the parcel outlives every use of its handles */
+};
+
 /* Pushes the values and returns how many. May raise. */
-int parcel_unpack(lua_State *L, const struct parcel *parcel, bool in_sandbox);
+int parcel_unpack(lua_State *L, const struct parcel *parcel, unsigned flags);
 
 /* The same, after popping nil or a newly loaded function of parcel_leading_code to use for it. */
-int parcel_unpack_onto(lua_State *L, const struct parcel *parcel, bool in_sandbox);
+int parcel_unpack_onto(lua_State *L, const struct parcel *parcel, unsigned flags);
 
 /* parcel_unpack in protected mode: returns a status, and pushes the values or an error. */
-int parcel_try_unpack(lua_State *L, const struct parcel *parcel, bool in_sandbox);
+int parcel_try_unpack(lua_State *L, const struct parcel *parcel, unsigned flags);
 
 void parcel_clear(struct parcel *parcel);
+
+/* For a parcel that was refused, before it is cleared: what was moved into it may be sent again. */
+void parcel_recall(struct parcel *parcel);
+
+/* The modules that unpacking it needs, in that order, each ended by a NUL. */
+const char *parcel_modules(const struct parcel *parcel, size_t *size);
 
 /* The code of the first value, if that is a Lua function that was copied. */
 struct blob *parcel_leading_code(const struct parcel *parcel);

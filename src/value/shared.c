@@ -6,7 +6,7 @@
 #include "value/frozen.h"
 #include "value/handle.h"
 
-static void push_first_proxy(lua_State *L, void *table);
+static void push_first_proxy(lua_State *L, void *table, bool borrows);
 
 static void retain(void *table)
 {
@@ -18,7 +18,8 @@ static void release(void *table)
     frozen_release(((struct frozen_table *)table)->owner);
 }
 
-static const struct handle_type owner_type = {.name = "tidepool.shared_owner", .release = release};
+static const struct handle_type owner_type = {
+    .name = "tidepool.shared_owner", .retain = retain, .release = release};
 static const struct handle_type shared_type = {.name = "tidepool.shared",
                                                .retain = retain,
                                                .release = release,
@@ -205,9 +206,9 @@ static void proxy_from_owner(lua_State *L, const struct frozen_table *table)
     lua_setiuservalue(L, -2, 1);
 }
 
-static void push_first_proxy(lua_State *L, void *table)
+static void push_first_proxy(lua_State *L, void *table, bool borrows)
 {
-    retain(handle_hold(L, handle_new(L, &owner_type), table));
+    handle_push(L, &owner_type, table, borrows);
     proxy_from_owner(L, table);
 }
 

@@ -1,9 +1,10 @@
 /* Bytes to Lua values. It holds nothing but the stack, so it may raise anywhere. */
+#include "value/classes.h"
 #include "value/error.h"
 #include "value/format.h"
 #include "value/names.h"
 
-enum { STACK_PER_LEVEL = 16 };
+enum { STACK_PER_LEVEL = 16, CLASS_ALLOWANCE = 1000000 };
 
 struct unpacker {
     lua_State *L;
@@ -11,12 +12,15 @@ struct unpacker {
     const char *start, *next;
     int shared; /* stack index of a table of keys and objects; nil until needed */
     int depth;
-    bool in_sandbox;
+    unsigned flags;
+    lua_Integer arrivals; /* classes, to be noted once they are complete */
 };
 
 /* Places in the table of what is referred to again. */
 #define KEY_SLOT(slot) ((slot) + 1)
 #define OBJECT_SLOT(offset) ((offset) + KEY_SLOTS + 1)
+#define DISCARD_SLOT(offset) (-2 * (offset)-1) /* the copy of a class whose original is here */
+#define ARRIVAL_SLOT(index) (-2 * (index)) /* where the mark of a class is, and then that class */
 
 static void unpack_object(struct unpacker *unpacker, const char *tag);
 
@@ -74,7 +78,7 @@ static void keep(struct unpacker *unpacker, lua_Integer number)
 {
     lua_State *L = unpacker->L;
     if (lua_isnil(L, unpacker->shared)) {
-        lua_createtable(L, number <= KEY_SLOTS ? KEY_SLOTS : 0, 0);
+        lua_createtable(L, number > 0 && number <= KEY_SLOTS ? KEY_SLOTS : 0, 0);
         lua_replace(L, unpacker->shared);
     }
     lua_pushvalue(L, -1);
@@ -96,6 +100,29 @@ static const char *recall(struct unpacker *unpacker)
     return unpacker->start + offset;
 }
 
+/* The table is on top of the stack, and `mark` points to its number. */
+static void keep_arrival(struct unpacker *unpacker, const char *mark, unsigned flags)
+{
+    lua_pushinteger(unpacker->L, (mark - unpacker->start) * 4 + flags);
+    keep(unpacker, ARRIVAL_SLOT(++unpacker->arrivals));
+    lua_pop(unpacker->L, 1);
+    keep(unpacker, ARRIVAL_SLOT(++unpacker->arrivals));
+}
+
+static void note_arrivals(const struct unpacker *unpacker)
+{
+    lua_State *L = unpacker->L;
+    size_t allowance = CLASS_ALLOWANCE;
+    for (lua_Integer i = 1; i < unpacker->arrivals; i += 2, lua_pop(L, 2)) {
+        uint64_t number;
+        lua_rawgeti(L, unpacker->shared, ARRIVAL_SLOT(i));
+        lua_Integer mark = lua_tointeger(L, -1);
+        memcpy(&number, unpacker->start + mark / 4, sizeof number);
+        lua_rawgeti(L, unpacker->shared, ARRIVAL_SLOT(i + 1));
+        class_note_arrival(L, lua_gettop(L), number, (unsigned)(mark % 4), &allowance);
+    }
+}
+
 static void unpack_table_body(struct unpacker *unpacker, const char *tag)
 {
     lua_State *L = unpacker->L;
@@ -109,6 +136,10 @@ static void unpack_table_body(struct unpacker *unpacker, const char *tag)
         unpack_value(unpacker);
         unpack_value(unpacker);
         lua_rawset(L, -3);
+    }
+    if (*unpacker->next == TAG_CLASS_MARK) {
+        keep_arrival(unpacker, unpacker->next + 1, (uint8_t)unpacker->next[1 + sizeof(uint64_t)]);
+        unpacker->next += 2 + sizeof(uint64_t);
     }
     if (*unpacker->next != TAG_NIL) {
         unpack_value(unpacker);
@@ -160,7 +191,13 @@ static void unpack_body(struct unpacker *unpacker, const char *tag)
 static void unpack_fill(struct unpacker *unpacker)
 {
     unpacker->next++;
-    unpack_body(unpacker, recall(unpacker));
+    const char *tag = recall(unpacker);
+    if ((*tag & TAG_MASK) == TAG_RETURNED) {
+        bool is_discarded = lua_rawgeti(unpacker->L, unpacker->shared,
+                                        DISCARD_SLOT(tag - unpacker->start)) != LUA_TNIL;
+        lua_remove(unpacker->L, is_discarded ? -2 : -1);
+    }
+    unpack_body(unpacker, tag);
     lua_pop(unpacker->L, 1);
 }
 
@@ -180,6 +217,28 @@ static void unpack_copy(struct unpacker *unpacker, const char *tag)
     if (!(*tag & FLAG_DEFERRED)) {
         unpack_body(unpacker, tag);
     }
+}
+
+/* If the original is here, the copy is still read, since other values may refer to its parts. */
+static void unpack_returned(struct unpacker *unpacker, const char *tag)
+{
+    lua_State *L = unpacker->L;
+    const char *mark = unpacker->next += 2 * sizeof(uint32_t);
+    bool is_here = class_find(L, READ(unpacker, uint64_t)) != LUA_TNIL;
+    if (!is_here) {
+        lua_pop(L, 1);
+        lua_newtable(L);
+        keep_arrival(unpacker, mark, 0);
+    }
+    remember(unpacker, tag);
+    if (is_here) {
+        lua_newtable(L);
+        keep(unpacker, DISCARD_SLOT(tag - unpacker->start));
+    }
+    if (!(*tag & FLAG_DEFERRED)) {
+        unpack_body(unpacker, tag);
+    }
+    lua_pop(L, is_here);
 }
 
 static void unpack_rebuilt(struct unpacker *unpacker)
@@ -213,11 +272,15 @@ static void unpack_name(struct unpacker *unpacker)
 static void unpack_handle(struct unpacker *unpacker)
 {
     struct attachment handle = parcel_attachment(unpacker->parcel, READ(unpacker, uint32_t));
-    if (unpacker->in_sandbox && !handle.type->enters_sandbox) {
+    if (unpacker->flags & UNPACK_IN_SANDBOX && !handle.type->enters_sandbox) {
         error_raise(unpacker->L, OUTCOME_TRANSFER, "a %s cannot enter a sandbox",
                     handle.type->name);
     }
-    handle_push(unpacker->L, handle.type, handle.object);
+    if (handle.type->deliver) {
+        handle.type->deliver(unpacker->L, handle.object);
+    } else {
+        handle_push(unpacker->L, handle.type, handle.object, unpacker->flags & UNPACK_BORROWING);
+    }
 }
 
 static void unpack_object(struct unpacker *unpacker, const char *tag)
@@ -247,6 +310,12 @@ static void unpack_object(struct unpacker *unpacker, const char *tag)
     case TAG_ERROR_METATABLE:
         error_push_metatable(unpacker->L);
         break;
+    case TAG_RETURNED:
+        unpack_returned(unpacker, tag);
+        return;
+    case TAG_KNOWN_CLASS:
+        class_find(unpacker->L, READ(unpacker, uint64_t));
+        break;
     case TAG_NAME:
         unpack_name(unpacker);
         break;
@@ -263,13 +332,13 @@ static void unpack_object(struct unpacker *unpacker, const char *tag)
     remember(unpacker, tag);
 }
 
-int parcel_unpack_onto(lua_State *L, const struct parcel *parcel, bool in_sandbox)
+int parcel_unpack_onto(lua_State *L, const struct parcel *parcel, unsigned flags)
 {
     int count = (int)parcel->count;
     const char *start = parcel_bytes(parcel);
-    const char *end = start + parcel_size(parcel) - parcel->attachments * sizeof(struct attachment);
+    const char *end = parcel_modules(parcel, &(size_t){0});
     error_need_stack(L, count + STACK_PER_LEVEL + 8);
-    struct unpacker unpacker = {L, parcel, start, start, lua_gettop(L), 0, in_sandbox};
+    struct unpacker unpacker = {L, parcel, start, start, lua_gettop(L), 0, flags};
     bool has_function = !lua_isnil(L, -1);
     if (has_function) {
         lua_pushnil(L);
@@ -284,25 +353,28 @@ int parcel_unpack_onto(lua_State *L, const struct parcel *parcel, bool in_sandbo
     while (unpacker.next < end) {
         unpack_fill(&unpacker);
     }
+    if (unpacker.arrivals > 0) {
+        note_arrivals(&unpacker);
+    }
     lua_remove(L, unpacker.shared);
     return count;
 }
 
-int parcel_unpack(lua_State *L, const struct parcel *parcel, bool in_sandbox)
+int parcel_unpack(lua_State *L, const struct parcel *parcel, unsigned flags)
 {
     lua_pushnil(L);
-    return parcel_unpack_onto(L, parcel, in_sandbox);
+    return parcel_unpack_onto(L, parcel, flags);
 }
 
 static int unpack_protected(lua_State *L)
 {
-    return parcel_unpack(L, lua_touserdata(L, 1), lua_toboolean(L, 2));
+    return parcel_unpack(L, lua_touserdata(L, 1), (unsigned)lua_tointeger(L, 2));
 }
 
-int parcel_try_unpack(lua_State *L, const struct parcel *parcel, bool in_sandbox)
+int parcel_try_unpack(lua_State *L, const struct parcel *parcel, unsigned flags)
 {
     lua_pushcfunction(L, unpack_protected);
     lua_pushlightuserdata(L, (void *)parcel);
-    lua_pushboolean(L, in_sandbox);
+    lua_pushinteger(L, flags);
     return lua_pcall(L, 2, LUA_MULTRET, 0);
 }

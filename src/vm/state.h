@@ -1,16 +1,13 @@
-/* The lua_State that a task runs in. A worker has a chain of them, one for each level of tasks
- * run in place. */
+/* One lua_State in its arena, and the steps by which it is prepared, saved and closed. */
 #pragma once
 
-#include "guard/guard.h"
 #include "stdlib/library.h"
-#include "vm/failure.h"
-#include "vm/state_config.h"
+#include "vm/run.h"
 
 #include <setjmp.h>
 
-/* How far the preparation of a state, or of an image, has come. */
-enum stage { STAGE_NONE, STAGE_LIBRARIES, STAGE_READY };
+/* Beneath every call, where not even the debug library reaches. */
+enum { SENTINEL_SLOT = 1, HANDLER_SLOT, FUNCTION_SLOT };
 
 struct state {
     struct library library;
@@ -18,37 +15,51 @@ struct state {
     struct arena *arena;
     lua_State *L;
     enum stage stage;
-    enum stage image;
-    struct blob *paths;     /* those that a ready state was last given */
-    size_t baseline;        /* its size when it became ready */
-    struct blob *preloaded; /* code that the image holds ready as a function */
-    const void *last_code;  /* only compared */
-    unsigned streak;        /* tasks in a row with that code */
+    bool has_known_objects; /* the sentinel lists some */
     bool shows_warnings, is_mid_warning;
-    bool image_shows_warnings;
+    struct blob *paths; /* those that init was given, or a reused state last */
+    size_t baseline;    /* its size after init */
+
+    struct image base; /* the libraries, and init unless that must run for each task */
+    struct images images;
+    struct arena_image
+        *untouched; /* the image that the arena holds, if no code has run in it since */
+
+    /* Of the present task. */
+    const struct run_request *request;
+    struct failure **failure;
+
     bool was_used;
     jmp_buf finalized;
     struct state *inner;
     bool busy;
 };
 
-struct run_request {
-    struct state_config *config;
-    struct stop_token *stop;
-    size_t memory_limit;
-    struct blob *paths;
-    struct blob *code; /* of its function; may be NULL */
-    /* Gets `argument` as light userdata, and a fresh function of `code` or nil. */
-    lua_CFunction body;
-    void *argument;
-    bool only_prepares; /* there is no body: it makes the image, for the tasks to come */
-};
+/* The steps that give an outcome fail the task unless it is OUTCOME_OK. */
 
-/* Runs the body in protected mode, in a ready state, and then the state's finalizers. Sets
- * `failure` unless the result is OUTCOME_OK; it may be NULL even so. */
-enum outcome state_run(const struct run_request *request, void **local, struct failure **failure);
+enum outcome state_build(struct state *state);
+enum outcome state_run_init(struct state *state);
+enum outcome state_apply_paths(struct state *state);
+void state_limit_memory(struct state *state, bool limits);
 
-/* For a worker that has no task, that is about to sleep, and that has retired. */
-void states_idle(void *chain);
-void states_rest(void *chain);
-void states_destroy(void *chain);
+/* Calls `function` with `argument` as light userdata and the value in `slot`, and puts its result
+ * there if it `returns`. */
+enum outcome state_call(struct state *state, lua_CFunction function, void *argument, int slot,
+                        bool returns);
+
+/* Readies the state for state_save. It may go on running whatever the answer. */
+enum inspection { SELF_CONTAINED, HAS_KNOWN_OBJECTS, NOT_SELF_CONTAINED, NOT_INSPECTED };
+enum inspection state_inspect(struct state *state);
+
+/* If it gives true, the state may be used again only after state_start. */
+bool state_save(struct state *state, struct image *image);
+
+/* Puts the image in the arena. Starting also readies it for code to run. */
+void state_restore(struct state *state, struct image *image);
+enum outcome state_start(struct state *state, struct image *image);
+
+/* Runs the finalizers, and drops the contents. */
+void state_close(struct state *state);
+
+/* prepare.c: makes the state ready for the request's body, and says if it has the function. */
+enum outcome state_prepare(struct state *state, bool *has_function);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "stdlib/left_behind.h"
+#include "stdlib/load_watch.h"
 #include "value/parcel.h"
 
 /* An application's own preparation, run before init. */
@@ -23,14 +24,25 @@ struct state_config {
     uint64_t serial;
     struct parcel init; /* empty, or one function */
     bool reuse_state;
+    bool discards_on_error; /* a reused state */
     bool sandbox;
 
     atomic_bool init_per_task; /* set once init has left something that no image may hold */
+    struct buffer verdicts;    /* of the modules that no image may hold; under LOCK_VERDICTS */
 };
 
 /* False when out of memory. */
 bool state_config_init(struct state_config *config, const struct host_config *host);
 void state_config_clear(struct state_config *config);
 
+static inline bool state_config_has_init(const struct state_config *config)
+{
+    return config->init.count > 0 || config->host.setup.function;
+}
+
 /* "image", "init_per_task", "reused", or in the reference build "new". */
 const char *state_config_source(const struct state_config *config);
+
+/* These only inform the user. The second gives false past the last. */
+void state_config_add_verdict(struct state_config *config, const struct verdict *verdict);
+bool state_config_verdict(struct state_config *config, size_t index, struct verdict *verdict);

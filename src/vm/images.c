@@ -1,0 +1,154 @@
+#include "vm/images.h"
+
+#include "base/clock.h"
+#include "base/hash.h"
+#include "stdlib/load_watch.h"
+
+#include <stdlib.h>
+
+/* Making an image costs several tasks, so one that was used within this many is not given up. */
+enum { IN_USE_FOR = 256 };
+
+void map_ticket_release(struct map_ticket *ticket)
+{
+    if (ticket && refcount_drop(&ticket->references)) {
+        free(ticket);
+    }
+}
+
+static bool are_same(const struct image_key *one, const struct image_key *other)
+{
+    return one->code == other->code && one->map == other->map &&
+           one->modules_size == other->modules_size &&
+           (one->modules_size == 0 ||
+            memcmp(one->modules, other->modules, one->modules_size) == 0) &&
+           blob_equals(one->paths, other->paths);
+}
+
+static void drop(struct images *images, size_t index)
+{
+    struct image *image = images->all[index];
+    memmove(images->all + index, images->all + index + 1,
+            (--images->count - index) * sizeof(struct image *));
+    if (image->saved) {
+        arena_forget(images->arena, image->saved);
+    }
+    buffer_free(&image->plan);
+    buffer_free(&image->files);
+    blob_release(image->key.paths);
+    blob_release(image->key.code);
+    map_ticket_release(image->key.map);
+    free(image);
+}
+
+static struct image *put_first(struct images *images, size_t index)
+{
+    struct image *image = images->all[index];
+    for (; index > 0; index--) {
+        images->all[index] = images->all[index - 1];
+    }
+    image->used_at = images->clock;
+    return images->all[0] = image;
+}
+
+/* A task must see what changed before it was submitted. A busy worker so looks once for many. */
+static bool is_current(struct image *image, int64_t time)
+{
+    if (image->files.size == 0 || image->files_checked_at >= time) {
+        return true;
+    }
+    image->files_checked_at = clock_now();
+    return files_are_unchanged(&image->files);
+}
+
+struct image *images_find(struct images *images, const struct image_key *key, int64_t time)
+{
+    for (size_t i = 0; i < images->count; i++) {
+        if (!are_same(&images->all[i]->key, key)) {
+            continue;
+        }
+        if (is_current(images->all[i], time)) {
+            return put_first(images, i);
+        }
+        drop(images, i);
+        break;
+    }
+    return NULL;
+}
+
+static bool is_spent(const struct image *image)
+{
+    return image->key.map && image->key.map->is_spent;
+}
+
+/* Never one that the present task has looked up. */
+static bool drop_one_unused(struct images *images)
+{
+    for (size_t i = images->count; i-- > 0;) {
+        uint64_t age = images->clock - images->all[i]->used_at;
+        if (age > (is_spent(images->all[i]) ? 0 : IN_USE_FOR)) {
+            drop(images, i);
+            return true;
+        }
+    }
+    return false;
+}
+
+struct image *images_add_if_frequent(struct images *images, const struct image_key *key,
+                                     unsigned threshold)
+{
+    uint64_t hash = hash_seeded(hash_mix((uintptr_t)key->code + (uintptr_t)key->map), key->modules,
+                                key->modules_size);
+    size_t slot = hash % (sizeof images->requests / sizeof *images->requests);
+    if (images->requests[slot].hash != hash) {
+        images->requests[slot].hash = hash;
+        images->requests[slot].count = 0;
+    }
+    if (++images->requests[slot].count < threshold ||
+        (images->count == MOST_IMAGES && !drop_one_unused(images))) {
+        return NULL;
+    }
+    images->requests[slot].count = 0;
+    struct image *image = calloc(1, sizeof *image + key->modules_size);
+    if (!image) {
+        return NULL;
+    }
+    image->key =
+        (struct image_key){memcpy(image + 1, key->modules, key->modules_size), key->modules_size,
+                           blob_retain(key->paths), blob_retain(key->code), key->map};
+    if (key->map) {
+        refcount_add(&key->map->references);
+    }
+    images->all[images->count] = image;
+    return put_first(images, images->count++);
+}
+
+size_t images_make_room(struct images *images, size_t wanted)
+{
+    size_t room;
+    do {
+        room = MOST_IMAGE_BYTES;
+        for (size_t i = 0; i < images->count; i++) {
+            room -= images->all[i]->size;
+        }
+    } while (room < wanted && wanted <= MOST_IMAGE_BYTES && drop_one_unused(images));
+    return room;
+}
+
+bool images_drop_spent(struct images *images)
+{
+    size_t before = images->count;
+    for (size_t i = images->count; i-- > 0;) {
+        if (is_spent(images->all[i])) {
+            drop(images, i);
+        }
+    }
+    return images->count < before;
+}
+
+void images_drop_all(struct images *images)
+{
+    while (images->count > 0) {
+        drop(images, images->count - 1);
+    }
+}

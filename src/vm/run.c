@@ -1,0 +1,106 @@
+#include "vm/state.h"
+
+#include <stdlib.h>
+
+static enum outcome run_in(struct state *state)
+{
+    const struct run_request *request = state->request;
+    const struct state_config *config = state->config;
+    struct guard *guard = &state->library.guard;
+    bool has_function = false;
+    guard_enter(guard, request->stop);
+    enum outcome outcome = state_prepare(state, &has_function);
+    if (outcome == OUTCOME_OK && !request->only_prepares) {
+        library_begin_task(&state->library);
+        state_limit_memory(state, true);
+        outcome = state_call(state, request->body, request->argument,
+                             has_function ? FUNCTION_SLOT : 0, false);
+    }
+    bool is_sound = state->stage == STAGE_READY && !guard_is_stopping(guard) &&
+                    (config->discards_on_error ? outcome == OUTCOME_OK : outcome != OUTCOME_MEMORY);
+    if (state->stage != STAGE_NONE && !(config->reuse_state && is_sound)) {
+        state_close(state);
+    }
+    state_limit_memory(state, false);
+    guard_leave(guard);
+    return outcome;
+}
+
+static struct state *create_state(struct state_config *config)
+{
+    struct state *state = calloc(1, sizeof *state);
+    if (!state || !(state->arena = arena_create())) {
+        free(state);
+        return NULL;
+    }
+    state->config = config;
+    state->images.arena = state->arena;
+    state->library.left_behind = config->host.left_behind;
+    state->library.pool_serial = config->serial;
+    state->library.guard.meter = arena_meter(state->arena);
+    state->library.guard.allowance = SIZE_MAX;
+    return state;
+}
+
+enum outcome state_run(const struct run_request *request, void **local, struct failure **failure)
+{
+    void *borrowed = NULL;
+    struct state **link = (struct state **)(local ? local : &borrowed);
+    while (*link && (*link)->busy) {
+        link = &(*link)->inner;
+    }
+    if (!*link && !(*link = create_state(request->config))) {
+        return OUTCOME_MEMORY;
+    }
+    struct state *state = *link;
+    state->busy = true;
+    state->request = request;
+    state->failure = failure;
+    enum outcome outcome = run_in(state);
+    state->busy = false;
+    states_destroy(borrowed);
+    return outcome;
+}
+
+/* Now, so that the next task need not wait for it, if it is like the last. */
+void states_idle(void *chain)
+{
+    struct state *state = chain;
+    if (state && state->base.saved) {
+        struct image *latest = state->images.count > 0 ? state->images.all[0] : NULL;
+        bool was_used = latest && latest->saved && latest->used_at == state->images.clock;
+        state_restore(state, was_used ? latest : &state->base);
+    }
+}
+
+void states_rest(void *chain)
+{
+    struct state *state = chain;
+    if (state && !state->config->reuse_state) {
+        states_destroy(state->inner);
+        state->inner = NULL;
+        if (images_drop_spent(&state->images)) {
+            state->untouched = NULL;
+            arena_reset(state->arena);
+        }
+    }
+    for (; state; state = state->inner) {
+        arena_trim(state->arena);
+    }
+}
+
+void states_destroy(void *chain)
+{
+    for (struct state *state = chain, *inner; state; state = inner) {
+        inner = state->inner;
+        if (state->stage != STAGE_NONE) {
+            guard_enter(&state->library.guard, NULL);
+            state_close(state);
+            guard_leave(&state->library.guard);
+        }
+        images_drop_all(&state->images);
+        arena_destroy(state->arena);
+        blob_release(state->paths);
+        free(state);
+    }
+}

@@ -1,0 +1,31 @@
+/* Runs a task in a lua_State. A worker has a chain of them, one for each level of tasks run in
+ * place. */
+#pragma once
+
+#include "sync/stop.h"
+#include "vm/failure.h"
+#include "vm/images.h"
+#include "vm/state_config.h"
+
+struct run_request {
+    struct state_config *config;
+    struct stop_token *stop;
+    size_t memory_limit;
+    int64_t submitted_at;
+    struct image_key needs;
+    const struct parcel *map_function; /* if `needs` has a map */
+
+    /* Gets `argument` as light userdata, and then the function of `needs`, or nil. */
+    lua_CFunction body;
+    void *argument;
+    bool only_prepares; /* there is no body: it makes the base image, for the tasks to come */
+};
+
+/* Runs the body in protected mode, in a ready state, and then the state's finalizers. Sets
+ * `failure` unless the result is OUTCOME_OK; it may be NULL even so. */
+enum outcome state_run(const struct run_request *request, void **local, struct failure **failure);
+
+/* For a worker that has no task, that is about to sleep, and that has retired. */
+void states_idle(void *chain);
+void states_rest(void *chain);
+void states_destroy(void *chain);
