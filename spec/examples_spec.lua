@@ -99,6 +99,53 @@ describe("the example", function()
     assert.equal(3, select(2, picture:gsub('<path d="M40 %d+H[^"]*" fill="none"', "")))
   end)
 
+  it("echo_server leaks no descriptor over 10,000 connections", function()
+    local count = helpers.is_sanitized and 1000 or 10000
+    local command = "echo $$; exec %s examples/echo_server.lua 0 %d"
+    local server = io.popen(command:format(helpers.host, count + 1))
+    local process, port = server:read("n", "n")
+    local function descriptors()
+      local open = 0
+      for _ in require("lfs").dir("/proc/" .. process .. "/fd") do
+        open = open + 1
+      end
+      return open
+    end
+    local function talk(line)
+      local client = assert(require("socket").connect("127.0.0.1", port))
+      client:send(line .. "\r\n")
+      client:shutdown "send"
+      assert.equal(line:upper() .. "\n", client:receive "*a")
+      client:close()
+    end
+    local at_first = descriptors()
+    for number = 1, count do
+      talk("line " .. number)
+    end
+    helpers.eventually(function() return descriptors() == at_first end)
+    talk "last"
+    assert.is_true(server:close())
+  end)
+
+  it("load_sqlite loads each good file whole, and nothing of a bad one", function()
+    local folder <close> = helpers.folder()
+    local command = { helpers.host, "examples/load_sqlite.lua", folder "data" }
+    for number = 1, 9 do
+      local text = "O'Neil,1\nZoë,2.5\n" .. (number == 3 and "no amount\n" or "")
+      local path = helpers.write(folder("an été " .. number), as_saved_on_windows(text))
+      command[#command + 1] = quote(path)
+    end
+    local run = helpers.shell(table.concat(command, " "))
+    assert.same({ 1, 8 }, { run.status, helpers.count(run.out, ": 2 rows\n") })
+    assert.equal(folder "an été 3: line 3 is not name,amount\n", run.err)
+    local connection = require("luasql.sqlite3").sqlite3():connect(folder "data")
+    local query = "SELECT count(*), sum(amount), min(name) FROM payments"
+    local rows = connection:execute(query)
+    assert.same({ 16, 28, "O'Neil" }, { rows:fetch() })
+    rows:close()
+    connection:close()
+  end)
+
   it("minimal.c greets, in under 30 lines", function()
     assert.equal("hello, world\n", helpers.shell(helpers.build .. "/examples/minimal").out)
     assert.is_true(select(2, helpers.read("examples/minimal.c"):gsub("\n", "")) < 30)

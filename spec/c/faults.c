@@ -242,6 +242,8 @@ static void fail_everywhere(void (*run)(long place, long failures))
 SCENARIO(submit)
 SCENARIO(transfer)
 SCENARIO(images)
+SCENARIO(module_images)
+SCENARIO(stores_and_moves)
 SCENARIO(channels)
 SCENARIO(timers)
 SCENARIO(maps)
@@ -278,6 +280,8 @@ int main(int argc, char **argv)
         TEST(survives_in_submit),
         TEST(survives_in_transfer),
         TEST(survives_in_images),
+        TEST(survives_in_module_images),
+        TEST(survives_in_stores_and_moves),
         TEST(survives_in_channels),
         TEST(survives_in_timers),
         TEST(survives_in_maps),

@@ -184,7 +184,7 @@ tidepool_status tidepool_task_options_init(tidepool_pool *pool, tidepool_task_op
     if (!options || size < FIRST_TASK_OPTIONS_SIZE) {
         return api_invalid("options is NULL, or size is not its sizeof");
     }
-    tidepool_options current;
+    tidepool_options current = {0};
     tidepool_status status = tidepool_get_options(pool, &current, sizeof current);
     if (status == TIDEPOOL_OK) {
         tidepool_task_options defaults = {.size = size};

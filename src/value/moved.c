@@ -141,7 +141,7 @@ static const char *check_socket(lua_State *L, const char *type)
                   size > SOCKET_HEADER_WORDS * sizeof(void *) && *(int *)bytes == descriptor &&
                       relocate(bytes, size, (uintptr_t)bytes, (uintptr_t)bytes) == SELF_POINTERS,
                   1, "this version of LuaSocket cannot be moved");
-    return is_tcp ? "socket.core" : "socket.unix";
+    return is_tcp ? "socket" : "socket.unix";
 }
 
 int moved_move(lua_State *L)

@@ -86,7 +86,7 @@ void pack_class_mark(struct packer *packer, int table, enum position position, b
 uint64_t class_known_as(struct packer *packer, int table, enum position position, bool *is_sure)
 {
     lua_State *L = packer->L;
-    int route = packer->walk.sending->route;
+    enum route route = packer->walk.sending->route;
     uint64_t number = 0;
     *is_sure = route == AS_MAP_ITEM;
     if (route == AS_MAP_ITEM) {

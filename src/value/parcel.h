@@ -27,6 +27,9 @@ struct parcel {
 };
 
 /* How values are being handed over, for the rules and for the wording of errors. */
+/* See classes.h. */
+enum route { TO_ANYONE, TO_TASK, AS_MAP_FUNCTION, AS_MAP_ITEM, AS_MAP_RESULT };
+
 struct sending {
     const char *role;        /* "argument" */
     const char *destination; /* "sent to a task" */
@@ -35,8 +38,7 @@ struct sending {
     bool from_sandbox;
     bool to_sandbox;
 
-    /* See classes.h. */
-    enum { TO_ANYONE, TO_TASK, AS_MAP_FUNCTION, AS_MAP_ITEM, AS_MAP_RESULT } route;
+    enum route route;
     int map_classes; /* for a map's function and items: the stack index of a table that it keeps */
 };
 

@@ -342,7 +342,11 @@ enum outcome state_prepare(struct state *state, bool *has_function)
         if (!is_running(state) && (outcome = state_build(state)) == OUTCOME_OK) {
             return state_run_init(state);
         }
-        return outcome == OUTCOME_OK ? state_apply_paths(state) : outcome;
+        if (outcome != OUTCOME_OK) {
+            return outcome;
+        }
+        library_begin_task(&state->library);
+        return state_apply_paths(state);
     }
     state->images.clock++;
     if (!state->base.saved && ((outcome = make_base(state)) != OUTCOME_OK || is_running(state))) {

@@ -11,7 +11,6 @@ static enum outcome run_in(struct state *state)
     guard_enter(guard, request->stop);
     enum outcome outcome = state_prepare(state, &has_function);
     if (outcome == OUTCOME_OK && !request->only_prepares) {
-        library_begin_task(&state->library);
         state_limit_memory(state, true);
         outcome = state_call(state, request->body, request->argument,
                              has_function ? FUNCTION_SLOT : 0, false);

@@ -188,6 +188,7 @@ enum outcome state_run_init(struct state *state)
             lua_gc(state->L, LUA_GCCOLLECT);
         }
         state->baseline = library->guard.meter->used;
+        library_begin_task(library);
     }
     return outcome;
 }
@@ -317,5 +318,6 @@ enum outcome state_start(struct state *state, struct image *image)
     state->stage = image->stage;
     state->shows_warnings = image->shows_warnings;
     state->has_known_objects = image->has_known_objects;
+    library_begin_task(&state->library);
     return attach_known_objects(state, true) ? OUTCOME_OK : OUTCOME_MEMORY;
 }
