@@ -68,6 +68,7 @@ describe("everything that is exported", function()
       ["pool:"] = pool,
       ["future:"] = pool:submit(type, 1),
       ["channel:"] = tidepool.channel(),
+      ["store:"] = tidepool.store(),
       ["inbox:"] = tidepool.inbox(),
     } do
       for name in pairs(object == tidepool and object or debug.getmetatable(object).__index) do

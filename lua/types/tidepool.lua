@@ -38,7 +38,7 @@
 ---@class tidepool.Options: tidepool.Settings
 ---@field name? string
 ---@field init? fun() prepares the state that each task starts from
----@field reuse_state? boolean
+---@field reuse_state? boolean|"until_error"
 ---@field sandbox? boolean
 
 ---@alias tidepool.Latency { p50: number, p99: number, max: number }
@@ -61,6 +61,7 @@
 ---@field wait tidepool.Latency
 ---@field run tidepool.Latency
 ---@field state_source "image"|"init_per_task"|"reused"
+---@field reloaded_modules table<string, string> why each is loaded for every task
 
 ---A frozen table that every task reads in place.
 ---@class tidepool.Shared: userdata
@@ -174,6 +175,34 @@ function channel:each() end
 ---@param err? any raised as `closed` in senders, and in receivers once it is drained
 function channel:close(err) end
 
+---@alias tidepool.StoreKey string|number|boolean
+
+---A table that the script and all tasks may change.
+---@class tidepool.Store
+---@operator len: integer
+local store = {}
+
+---@param key tidepool.StoreKey
+---@return any
+function store:get(key) end
+
+---@param key tidepool.StoreKey
+---@param value any nil removes the key
+function store:set(key, value) end
+
+---@param key tidepool.StoreKey
+---@param value any
+---@return boolean claimed by this call
+function store:claim(key, value) end
+
+---@param key tidepool.StoreKey
+---@param n? number 1 by default
+---@return number sum
+function store:add(key, n) end
+
+---@return table
+function store:snapshot() end
+
 ---Finished futures, for an event loop.
 ---@class tidepool.Inbox
 ---@operator len: integer
@@ -251,6 +280,14 @@ function tidepool.share(data) end
 ---@param shared tidepool.Shared
 ---@return table
 function tidepool.copy(shared) end
+
+---@return tidepool.Store
+function tidepool.store() end
+
+---Wraps a file or a socket for one hand-over, and closes it on this side.
+---@param file_or_socket file*|userdata
+---@return userdata
+function tidepool.move(file_or_socket) end
 
 ---@param path string|false
 function tidepool.trace(path) end
