@@ -196,6 +196,13 @@ void job_clear(struct job *job)
     failure_free(job->failure);
 }
 
+/* Only from now on could collecting its future free it. */
+static void settled(struct task *task)
+{
+    external_add(sizeof(struct job));
+    job_settled(task);
+}
+
 /* A job may hold the last reference to the future of another, and so on down a long chain. */
 static void destroy(struct task *task)
 {
@@ -210,7 +217,7 @@ static void destroy(struct task *task)
     for (struct list *link = &task->link; link; link = list_pop(&dead)) {
         struct job *job = job_of(CONTAINER_OF(link, struct task, link));
         job_clear(job);
-        external_add(-(ptrdiff_t)sizeof *job);
+        external_add(task_finished(&job->task) ? -(ptrdiff_t)sizeof *job : 0);
         free(job);
     }
     gathering = NULL;
@@ -218,11 +225,10 @@ static void destroy(struct task *task)
 
 struct job *job_create(void)
 {
-    static const struct task_kind kind = {run,        guard_interrupt, job_settled, job_label,
+    static const struct task_kind kind = {run,        guard_interrupt, settled, job_label,
                                           job_report, destroy,         true};
     struct job *job = malloc(sizeof *job);
     if (job) {
-        external_add(sizeof *job);
         memset(&job->map_function, 0, sizeof *job - offsetof(struct job, map_function));
         task_init(&job->task, &kind);
     }
