@@ -119,9 +119,10 @@ function helpers.threads(prefix)
   return names
 end
 
+-- LuaSocket makes this process ignore SIGPIPE, which a command must not inherit.
 function helpers.shell(command)
   local folder <close> = helpers.folder()
-  local line = "timeout -s KILL %d sh -c %s >%s 2>%s </dev/null"
+  local line = "timeout -s KILL %d env --default-signal sh -c %s >%s 2>%s </dev/null"
   local _, _, status =
     os.execute(line:format(2 * PATIENCE, helpers.quote(command), folder "out", folder "err"))
   return { status = status, out = helpers.read(folder "out"), err = helpers.read(folder "err") }
@@ -138,6 +139,9 @@ local function with_modules(folders, program)
 end
 helpers.host = with_modules("spec", helpers.quote(root .. "/" .. helpers.build .. "/bin/tidepool"))
 helpers.stock_lua = with_modules("lua spec", os.getenv "TIDEPOOL_LUA" or "lua5.4")
+
+-- Goes before an interpreter, and lets its script require the fixtures.
+helpers.with_fixtures = ("LUA_PATH=%s "):format(helpers.quote("spec/fixtures/?.lua;" .. package.path))
 
 -- Runs source text as a script, with `tidepool` already a local.
 function helpers.script(source, interpreter, arguments)

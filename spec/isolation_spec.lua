@@ -24,7 +24,9 @@ local PROPERTY = [[
 ]]
 
 local function holds_for(modules, seeds)
-  local settings = ("SEEDS=%d LUA_PATH='spec/fixtures/?.lua;;' "):format(seeds)
+  -- luaevent never frees its event base.
+  local leaks = "LSAN_OPTIONS=suppressions=spec/fixtures/leaks.txt:print_suppressions=0"
+  local settings = ("SEEDS=%d %s %s"):format(seeds, leaks, helpers.with_fixtures)
   local run = helpers.script(PROPERTY, settings .. helpers.host, modules)
   assert.same({ 0, "" }, { run.status, run.err })
   return run.out

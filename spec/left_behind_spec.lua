@@ -2,7 +2,7 @@ local helpers = require "spec.helpers"
 
 for name, interpreter in pairs(helpers.interpreters) do
   local function check(source, out, ...)
-    local run = helpers.script(source, "LUA_PATH='spec/fixtures/?.lua;;' " .. interpreter)
+    local run = helpers.script(source, helpers.with_fixtures .. interpreter)
     assert.same({ 0, out }, { run.status, run.out })
     assert.equal(select("#", ...), helpers.count(run.err, "\n"), run.err)
     for _, warning in ipairs { ... } do
