@@ -1,10 +1,12 @@
--- `make soak`: mixed tasks with failures, timeouts, cancels and resizes, until the count is reached.
+-- `make soak`: mixed tasks with failures, timeouts, cancels, keys, inputs and resizes, until the count is reached.
 local lfs = require "lfs"
 local tidepool = require "tidepool"
 
 local TASKS, MOST_SECONDS, ROUND = math.tointeger((...)), 600, 5000
-local began, pool, witness = tidepool.now(), tidepool.new { keep_alive = 0.001 }, tidepool.channel()
+local began, witness, counts = tidepool.now(), tidepool.channel(), tidepool.store()
+local pool = tidepool.new { keep_alive = 0.001, on_error = function() counts:add "failed" end }
 local hasty, stubborn = pool:with { timeout = 0.001 }, pool:with { retries = 1, priority = 1 }
+local fussy = pool:with { retries = 5, retry_if = function(err) return err.value % 2 == 0 end }
 
 local function entries(folder)
   local count = 0
@@ -14,12 +16,16 @@ local function entries(folder)
   return count
 end
 
+local threads_at_rest = entries "/proc/self/task"
+
 local function footprint()
   collectgarbage()
   collectgarbage()
   repeat
+    assert(tidepool.now() - began < MOST_SECONDS, "threads leak")
     tidepool.sleep(0.05)
-  until pool:stats().workers == 0
+  until entries "/proc/self/task" == threads_at_rest
+  assert(counts:get "failed" == pool:stats().failed, "on_error missed a failure, or saw one twice")
   local status <close> = io.open "/proc/self/status"
   local resident = tonumber(status:read("a"):match "VmRSS:%s*(%d+)")
   return {
@@ -41,19 +47,33 @@ local function litter(id)
   return pool:submit(attend, id):get()
 end
 
+local function attend_in_turn(key, id)
+  assert((counts:get(key) or 0) < id, "a key's order was broken")
+  counts:set(key, id)
+  return attend(id)
+end
+
 local function spin()
   repeat
   until false
 end
 
 -- Returns a future, the outcome that it must have, and how often it must have run.
-local function submit(id)
+local function submit(id, previous, previous_outcome)
   local choice = math.random(1000)
   if choice == 1 then return hasty:submit(spin), "timeout", 0 end
   if choice <= 20 then return pool:submit(litter, id), "ok", 1 end
   if choice <= 40 then return stubborn:submit(attend_and_fail, id), "error", 2 end
   if choice <= 60 then return pool:after(math.random() / 1000, attend, id), "ok", 1 end
   if choice <= 90 then return pool:submit(attend_and_fail, id), "error", 1 end
+  if choice > 998 then return fussy:submit(attend_and_fail, id), "error", id % 2 == 0 and 6 or 1 end
+  if choice > 950 then
+    return pool:with({ key = id % 5 }):submit(attend_in_turn, id % 5, id), "ok", 1
+  end
+  if choice > 900 and previous then
+    local future = pool:when({ previous }, function() return attend(id) end)
+    return future, previous_outcome, previous_outcome == "ok" and 1 or 0
+  end
   local future = pool:submit(attend, id)
   if choice <= 120 and future:cancel() then return future, "cancelled" end
   return future, "ok", 1
@@ -62,10 +82,11 @@ end
 local function round()
   local futures, outcomes, expected, runs = {}, {}, {}, {}
   for id = 1, ROUND do
-    futures[id], outcomes[id], expected[id] = submit(id)
+    futures[id], outcomes[id], expected[id] = submit(id, futures[id - 1], outcomes[id - 1])
     if id % 1000 == 0 then
       pool:configure {
         max_workers = math.random(8),
+        rate = math.random(20) == 1 and 1e5 or math.huge,
         growth = ({ "idle_first", "spawn_first" })[math.random(2)],
       }
     end
@@ -76,6 +97,9 @@ local function round()
       outcomes[id] == (ok and value == id and "ok" or not ok and value.kind),
       "a wrong outcome"
     )
+  end
+  for key = 0, 4 do
+    counts:set(key, nil)
   end
   while #witness > 0 do
     local id = witness:receive()

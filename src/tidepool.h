@@ -83,7 +83,7 @@ typedef struct tidepool_options {
     int64_t retries;
     double retry_delay;
 
-    /* The rest is fixed at creation. */
+    /* From here to warn_data, they are fixed at creation. */
     const char *name;
     bool sandbox;
     bool reuse_state;
@@ -99,6 +99,11 @@ typedef struct tidepool_options {
      * exists. It must not wait for the pool. */
     void (*warn)(void *warn_data, const char *message);
     void *warn_data;
+
+    /* As in Lua, and tidepool_configure changes these too. */
+    double rate; /* TIDEPOOL_FOREVER for no limit */
+    double max_retry_delay;
+    double retry_jitter;
 } tidepool_options;
 
 /* Durations, with percentiles at most an eighth too high. */
@@ -167,6 +172,11 @@ typedef struct tidepool_task_options {
      * submit returns or after a wait does. It borrows `task`, and must not block. */
     void (*done)(tidepool_task *task, tidepool_status outcome, void *data);
     void *data; /* the caller's; also given by tidepool_task_data */
+
+    /* As pool:with in Lua. */
+    double max_retry_delay;
+    double retry_jitter;
+    const char *key; /* NULL for none */
 } tidepool_task_options;
 
 typedef enum tidepool_type {

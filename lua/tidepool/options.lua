@@ -78,7 +78,7 @@ end
 local options = {}
 
 ---Returns a copy of `base` with the checked options of `given` laid over it.
----@param caller "tidepool.new"|"pool:configure"|"pool:with"
+---@param caller "tidepool.new"|"pool:configure"|"pool:with"|"tidepool.defaults"|"tidepool.run"
 ---@param given any
 ---@param base? table
 ---@return table

@@ -5,16 +5,46 @@ local options = core.import "options"
 
 local pools = {}
 
----@param given? tidepool.Options
----@return tidepool.Pool
-function pools.new(given) return core.create(options.check("tidepool.new", given)) end
+---@type tidepool.Options
+local defaults = {}
 
----@param preset tidepool.Options
+---@param given? tidepool.Options
+---@return tidepool.Options former
+function pools.defaults(given)
+  local former = options.check("tidepool.defaults", defaults)
+  if given ~= nil then defaults = options.check("tidepool.defaults", given) end
+  return former
+end
+
+---A default gives way where it would contradict what the pool asks for.
+---@param asked tidepool.Options
+---@return tidepool.Options
+local function with_defaults(asked)
+  local merged = options.check("tidepool.new", asked, defaults)
+  if asked.sandbox and not asked.isolation and merged.isolation == "none" then
+    merged.isolation = nil
+  end
+  if (merged.min_workers or 0) > (merged.max_workers or math.huge) then
+    merged.min_workers = asked.min_workers or asked.max_workers or merged.min_workers
+    merged.max_workers = asked.max_workers or asked.min_workers or merged.max_workers
+  end
+  return merged
+end
+
+---@param preset? tidepool.Options
 ---@param given? tidepool.Options
 ---@return tidepool.Pool
 local function from_preset(preset, given)
-  return core.create(options.check("tidepool.new", given, preset))
+  local checked = options.check("tidepool.new", given, preset)
+  if next(defaults) then checked = with_defaults(checked) end
+  local pool = core.create(checked)
+  if checked.isolation == "none" then core.import("inline").adopt(pool, checked) end
+  return pool
 end
+
+---@param given? tidepool.Options
+---@return tidepool.Pool
+function pools.new(given) return from_preset(nil, given) end
 
 ---@param given? tidepool.Options
 ---@return tidepool.Pool

@@ -6,6 +6,7 @@ local core = ...
 ---@field pool tidepool.Pool
 ---@field settings tidepool.TaskOptions
 ---@field request? userdata
+---@field is_inline boolean
 
 ---Kept out of the views themselves, which then have only a pool's methods.
 ---@type table<table, tidepool.ViewFields>
@@ -20,7 +21,7 @@ local function fields_of(target)
   local own = fields[target]
   if own then return own end
   core.check_pool(target)
-  return { pool = target, settings = {} }
+  return { pool = target, settings = {}, is_inline = core.is_inline(target) }
 end
 
 ---@param target tidepool.Pool
@@ -30,15 +31,25 @@ function methods.with(target, given)
   local base = fields_of(target)
   local settings = core.import("options").check("pool:with", given, base.settings)
   local view = setmetatable({}, metatable)
-  fields[view] = { pool = base.pool, settings = settings, request = core.request(settings) }
+  fields[view] = {
+    pool = base.pool,
+    settings = settings,
+    request = core.request(base.pool, settings),
+    is_inline = base.is_inline,
+  }
   return view
 end
 
-for _, name in ipairs { "submit", "after", "every" } do
+for _, name in ipairs { "submit", "after", "every", "when" } do
   local submit = core[name]
   methods[name] = function(view, ...)
     local own = fields_of(view)
-    return submit(own.pool, own.request, ...)
+    if type(own.settings.key) == "function" then
+      core.raise_at_caller(
+        ("option 'key' may be a function only for a map, not for %s"):format(name)
+      )
+    end
+    return (own.is_inline and core.import("inline")[name] or submit)(own.pool, own.request, ...)
   end
 end
 
@@ -57,11 +68,7 @@ end
 
 ---@param view tidepool.Pool
 ---@param err any
-function metatable.__close(view, err)
-  local pool = fields[view].pool
-  if err ~= nil then pool:shutdown_now() end
-  pool:close()
-end
+function metatable.__close(view, err) core.leave_scope(fields[view].pool, err) end
 
 ---@param pool tidepool.Pool
 ---@param settings tidepool.TaskOptions

@@ -42,6 +42,18 @@ function cases.idle_worker(count)
 end
 
 -- The rest are MB.
+function cases.after_keys(count)
+  local pool, before, item = tidepool.new { max_workers = 2 }, resident(), 0
+  local function items()
+    item = item + 1
+    return item <= count and item or nil
+  end
+  for _, ok in pool:with({ key = function(n) return "key " .. n end }):imap(math.abs, items) do
+    assert(ok)
+  end
+  return (resident() - before) / 1000
+end
+
 function cases.after_large_task()
   local pool = tidepool.single()
   pool:submit(type, 1):get()

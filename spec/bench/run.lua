@@ -243,6 +243,24 @@ costs(
   ours "combinator 100000"
 )
 
+costs("flow: a chain of 1,000,000 `when`; 100,000", 1.5, ours "chain 1000000", ours "chain 100000")
+costs(
+  "flow: a fan-in of 1,000,000 `when`; 100,000",
+  1.5,
+  ours "fan_in 1000000",
+  ours "fan_in 100000"
+)
+costs("flow: tiny tasks with 1,000 keys; none", 1.5, ours "keyed 200000 keys", ours "keyed 200000")
+faster(
+  'flow: `run { "true" }`; `os.execute "true"`',
+  1,
+  ours "command 1000 run",
+  ours "command 1000"
+)
+keeps("flow: left after 1,000,000 keys", 10, "MB", memory "after_keys 1000000")
+keeps("flow: the error of `rate = 1000` over five seconds", 2, "%", ours "rate 5")
+keeps("flow: starts that come early after a pause", 0, "starts", ours "rate 0.2 burst")
+
 faster("one core: tiny tasks; luv", nil, pinned(tiny), pinned(luv_tiny))
 faster("one core: submit and wait; luv", nil, pinned(round_trip), pinned(luv_round_trip))
 faster("one core: channel round trip; GAsyncQueue", nil, pinned(channel), pinned(glib_queue))

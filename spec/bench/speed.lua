@@ -353,4 +353,73 @@ function cases.close(others)
   return timed(1, function() kept.closed:close() end)
 end
 
+-- The first task waits until all are submitted, so that all of them wait.
+function cases.chain(count)
+  local pool, start = tidepool.new { max_workers = 2 }, tidepool.channel()
+  return timed(count, function()
+    local last = pool:submit(function() return start:receive() end)
+    for _ = 1, count do
+      last = pool:when({ last }, increment)
+    end
+    start:send(0)
+    assert(last:get() == count)
+  end)
+end
+
+-- One task waits for all the others, which wait for one.
+function cases.fan_in(count)
+  local pool, start, futures = tidepool.new { max_workers = 2 }, tidepool.channel(), {}
+  return timed(count, function()
+    local first = { pool:submit(function() return start:receive() end) }
+    for i = 1, count do
+      futures[i] = pool:when(first, increment)
+    end
+    local last = pool:when(futures, increment)
+    start:send(0)
+    assert(last:get() == 2 and pool:stats().completed == count + 2)
+  end)
+end
+
+function cases.keyed(count, keys)
+  local pool, views, futures, sum = tidepool.new { max_workers = 2 }, {}, {}, 0
+  for i = 1, 1000 do
+    views[i] = keys and pool:with { key = "key " .. i } or pool
+  end
+  return timed(count, function()
+    for i = 1, count do
+      futures[i] = views[i % 1000 + 1]:submit(increment, i)
+    end
+    for i = 1, count do
+      sum = sum + futures[i]:get()
+    end
+    assert(sum == count * (count + 3) // 2)
+  end)
+end
+
+-- Gives the percentage by which the rate is off, or with `burst` how many of the starts after a
+-- pause came before their time.
+function cases.rate(seconds, burst)
+  local pool, items = tidepool.new { max_workers = 2, rate = 1000 }, {}
+  for i = 1, 1000 * seconds do
+    items[i] = i
+  end
+  pool:map(now, { 1, 2, 3 })
+  tidepool.sleep(0.5)
+  local began = now()
+  local starts, early = pool:map(now, items), 0
+  table.sort(starts)
+  for i, time in ipairs(starts) do
+    early = early + (time - began < (i - 1) / 1000 and 1 or 0)
+  end
+  return burst and early or math.abs((#starts - 1) / (starts[#starts] - starts[1]) / 10 - 100)
+end
+
+function cases.command(count, how)
+  return timed(count, function()
+    for _ = 1, count do
+      assert(how == "run" and tidepool.run({ "true" }).ok or how ~= "run" and os.execute "true")
+    end
+  end)
+end
+
 measure.main(cases, ...)

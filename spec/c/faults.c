@@ -247,6 +247,9 @@ SCENARIO(stores_and_moves)
 SCENARIO(channels)
 SCENARIO(timers)
 SCENARIO(maps)
+SCENARIO(workflows)
+SCENARIO(callbacks)
+SCENARIO(services)
 SCENARIO(shutdown)
 
 static void survives_in_the_c_api(void)
@@ -285,6 +288,9 @@ int main(int argc, char **argv)
         TEST(survives_in_channels),
         TEST(survives_in_timers),
         TEST(survives_in_maps),
+        TEST(survives_in_workflows),
+        TEST(survives_in_callbacks),
+        TEST(survives_in_services),
         TEST(survives_in_shutdown),
         TEST(survives_in_the_c_api),
         TEST(waits_at_a_close_for_a_thread_that_starts_late),

@@ -1,13 +1,14 @@
-/* Races submit, cancel, timeout, resize, retirement and shutdown from several threads. The linker
- * puts the wrappers below around every lock, wait and wake-up of the real pool: they delay at
- * seeded points, and check the invariants each time that the pool is unlocked. */
+/* Races submit, cancel, timeout, keys, inputs, a rate, resize, retirement and shutdown from several
+ * threads. The linker puts the wrappers below around every lock, wait and wake-up of the real pool:
+ * they delay at seeded points, and check the invariants each time that the pool is unlocked. */
 #include "api/api.h"
 #include "c/api.h"
 #include "exec/pool_state.h"
+#include "monitor/dependencies.h"
 
 #include <sched.h>
 
-enum { DRIVERS = 3, STEPS = 60, MOST_WORKERS = 4 };
+enum { DRIVERS = 3, STEPS = 60, MOST_WORKERS = 4, KEYS = 2 };
 
 static struct pool *_Atomic watched;
 static uint64_t spawned_before; /* under its lock */
@@ -43,13 +44,21 @@ static void check_invariants(const struct pool *pool)
     CHECK(now->idle == length(&pool->workers.idle) && now->idle + now->stuck <= now->workers);
     CHECK(now->queued == length(&pool->tasks.queue.plain) + length(&pool->tasks.queue.ranked));
     CHECK(pool->tasks.unfinished ==
-          now->queued + length(&pool->tasks.running) + length(&pool->tasks.scheduled));
+          now->queued + now->held + length(&pool->tasks.running) + length(&pool->tasks.scheduled));
     CHECK(pool->counters.submitted == pool->tasks.unfinished + pool->counters.completed +
                                           pool->counters.failed + pool->counters.cancelled);
     CHECK(pool->workers.spawned == now->workers + pool->workers.retired);
 
+    CHECK(now->held == length(&pool->tasks.held));
+    LIST_EACH(link, &pool->tasks.held) {
+        CHECK(CONTAINER_OF(link, struct task, link)->plan->turn.place == TURN_WAITING);
+    }
+    CHECK(pool->tasks.keys.count <= pool->tasks.unfinished + now->stuck);
+    CHECK(!pool->rate.is_throttled || (limits->rate != HUGE_VAL && pool->timers.heap.count > 0));
+
     bool waits_needlessly =
-        now->queued > 0 && now->workers - now->idle < limits->max_workers &&
+        now->queued > 0 && !pool->rate.is_throttled &&
+        now->workers - now->idle < limits->max_workers &&
         (now->idle > 0 || now->workers == 0 || limits->growth != GROWTH_QUEUE_FIRST);
     CHECK(!waits_needlessly);
 
@@ -104,11 +113,14 @@ struct record {
     tidepool_task *_Atomic task;
     bool accepted, is_plain, is_lua, fails, has_timeout;
     int retries;
+    _Atomic(struct record *) *latest_of_key; /* NULL without a key */
+    struct record *inputs[2];
     atomic_int runs, running, endings, outcome;
     atomic_bool cancelled, saw_a_stop;
 };
 
 static struct record records[DRIVERS * STEPS];
+static _Atomic(struct record *) latest_of_key[DRIVERS * KEYS];
 static tidepool_pool *shared_pool;
 static atomic_bool aborted;
 
@@ -117,6 +129,12 @@ static int work(void *argument)
     struct record *record = argument;
     CHECK(++record->running == 1);
     record->runs++;
+    struct record *before =
+        record->latest_of_key ? atomic_exchange(record->latest_of_key, record) : NULL;
+    CHECK(!before || before == record || (before < record && before->running == 0));
+    for (int i = 0; i < 2 && record->inputs[i]; i++) {
+        CHECK(task_status(task_of(record->inputs[i]->task)) == TASK_DONE);
+    }
     disturb();
     record->saw_a_stop |= tidepool_stopping();
     record->running--;
@@ -141,11 +159,60 @@ static tidepool_options draw_options(uint64_t *seed)
     options.queue_limit = queue_limits[draw(seed, 4)];
     options.growth = (tidepool_growth)(draw(seed, 5) % 3);
     options.on_full = (tidepool_on_full)draw(seed, 5);
+    options.rate = draw(seed, 4) == 0 ? 2e4 : TIDEPOOL_FOREVER;
     return options;
 }
 
-static void submit(struct record *record, uint64_t *seed)
+struct dependant {
+    tidepool_task handle;
+    struct task task;
+};
+
+static enum outcome run_dependant(struct task *task, void **local)
 {
+    (void)local;
+    return work(handle_of(task)->data) ? OUTCOME_ERROR : OUTCOME_OK;
+}
+
+static void destroy_dependant(struct task *task)
+{
+    free(handle_of(task));
+}
+
+/* The C API has no `when`, so this goes beneath it. */
+static void submit_dependant(struct record *record)
+{
+    static const struct task_kind kind = {run_dependant, .settled = call_done,
+                                          .destroy = destroy_dependant};
+    struct dependant *own = malloc(sizeof *own);
+    struct dependencies *all = dependencies_create(2);
+    struct task_request request = {.name = "dependant", .calls_back = true};
+    CHECK(own && all);
+    own->handle = (tidepool_task){note_ending, record};
+    task_init(&own->task, &kind);
+    task_mark_read(&own->task);
+    for (int i = 0; i < 2; i++) {
+        all->inputs[i].input = task_of(record->inputs[i]->task);
+    }
+    dependencies_watch(all, shared_pool->pool, &request);
+    record->accepted = pool_submit(shared_pool->pool, &own->task, &request, false) == ADMITTED;
+    record->task = record->accepted ? &own->handle : NULL;
+    if (!record->accepted) {
+        request.gate->destroy(request.gate);
+        task_release(&own->task);
+    }
+}
+
+static void submit(struct record *record, struct record *other, uint64_t *seed)
+{
+    size_t step = (size_t)(record - records) % STEPS;
+    if (step > 0 && record[-1].task && other->task && draw(seed, 4) == 0) {
+        record->inputs[0] = &record[-1];
+        record->inputs[1] = other;
+        submit_dependant(record);
+        return;
+    }
+    char key[2] = "";
     tidepool_task_options options = task_defaults(shared_pool);
     tidepool_task *task;
     record->is_plain = draw(seed, 2) == 0;
@@ -159,6 +226,12 @@ static void submit(struct record *record, uint64_t *seed)
         options.retry_delay = (double)draw(seed, 2) * 1e-4;
         options.delay = draw(seed, 4) == 0 ? 2e-4 : 0;
         options.priority = (int64_t)draw(seed, 3) - 1;
+        if (draw(seed, 2) == 0) {
+            size_t number = (size_t)(record - records) / STEPS * KEYS + draw(seed, KEYS);
+            key[0] = (char)('a' + number);
+            options.key = key;
+            record->latest_of_key = &latest_of_key[number];
+        }
         options.done = note_ending;
         options.data = record;
     }
@@ -179,7 +252,7 @@ static void *drive(void *first_record)
         struct record *own = (struct record *)first_record + step;
         struct record *other =
             &records[draw(&seed, DRIVERS) * STEPS + (size_t)step - draw(&seed, step ? 2 : 1)];
-        submit(own, &seed);
+        submit(own, other, &seed);
         size_t choice = draw(&seed, 12);
         if (choice < 3 && tidepool_cancel(other->task)) {
             CHECK(!atomic_exchange(&other->cancelled, true));
@@ -201,6 +274,13 @@ static void check_record(struct record *record, tidepool_status outcome)
 {
     CHECK(record->is_plain || (record->endings == 1 && record->outcome == (int)outcome));
     CHECK(record->runs <= 1 + record->retries);
+    if (record->inputs[0] && outcome != TIDEPOOL_OK && !record->cancelled) {
+        bool is_passed_on = record->inputs[0]->outcome == (int)outcome ||
+                            record->inputs[1]->outcome == (int)outcome;
+        CHECK(is_passed_on ? record->runs == 0 || aborted || outcome == TIDEPOOL_REJECTED
+                           : outcome == TIDEPOOL_REJECTED || aborted);
+        return;
+    }
     CHECK(record->cancelled ? outcome == TIDEPOOL_CANCELLED
                             : outcome != TIDEPOOL_CANCELLED || aborted);
     CHECK(!record->saw_a_stop || record->has_timeout || outcome == TIDEPOOL_CANCELLED);
@@ -237,6 +317,7 @@ static void race(uint64_t seed)
     fprintf(stderr, "\rseed %d ", (int)seed);
     thread_seeds = seed << 16;
     memset(records, 0, sizeof records);
+    memset(latest_of_key, 0, sizeof latest_of_key);
     aborted = false;
     spawned_before = 0;
     shared_pool = create(draw_options(&seed));
@@ -250,7 +331,15 @@ static void race(uint64_t seed)
     }
     uint64_t counts[TIDEPOOL_INVALID] = {0};
     for (size_t i = 0; i < COUNT_OF(records); i++) {
-        counts[records[i].accepted ? tidepool_wait(records[i].task, PATIENCE) : TIDEPOOL_CLOSED]++;
+        struct record *record = &records[i];
+        tidepool_status outcome =
+            record->accepted ? tidepool_wait(record->task, PATIENCE) : TIDEPOOL_CLOSED;
+        bool was_dropped_itself =
+            outcome != TIDEPOOL_REJECTED || task_of(record->task)->cause != CAUSE_INPUT;
+        counts[was_dropped_itself ? outcome : TIDEPOOL_ERROR]++;
+        if (record->is_plain) {
+            record->outcome = (int)outcome;
+        }
     }
     tidepool_stats stats = stats_of(shared_pool);
     CHECK(counts[TIDEPOOL_PENDING] == 0 && stats.completed == counts[TIDEPOOL_OK]);

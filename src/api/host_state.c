@@ -36,7 +36,7 @@ tidepool_status tidepool_configure_state(lua_State *L, const tidepool_options *o
         return api_invalid("L or options is NULL, or L is a task's state");
     }
     struct pool_options read;
-    tidepool_status status = read_options(options, &read, true);
+    tidepool_status status = read_options(options, &read, NULL);
     if (status == TIDEPOOL_OK && read.sandbox) {
         return api_invalid("sandbox is an option of a pool, not of a state");
     }

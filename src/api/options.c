@@ -1,6 +1,8 @@
 /* The option structs, which callers may have compiled shorter or longer than ours. */
 #include "api/api.h"
 
+#include "bind/key.h"
+
 #include <signal.h>
 
 /* Their sizes in the first release, which no later one may change. */
@@ -34,16 +36,22 @@ static bool copy_in(void *to, size_t to_size, const void *from, size_t from_size
 #define CHECK_POSITIVE_SPAN(name, value) REQUIRE((value) > 0, #name " must be more than 0")
 #define CHECK_INTEGER(name, value)
 #define CHECK_REPEATS CHECK_SPAN
+#define CHECK_RATE CHECK_POSITIVE_SPAN
+#define CHECK_FRACTION(name, value) REQUIRE((value) >= 0 && (value) <= 1, #name " must be from 0 to 1")
 #define CHECK_GROWTH(name, value) REQUIRE((unsigned)(value) <= TIDEPOOL_QUEUE_FIRST, #name " is not a tidepool_growth")
 #define CHECK_ON_FULL(name, value) REQUIRE((unsigned)(value) <= TIDEPOOL_DROP_NEW, #name " is not a tidepool_on_full")
 #define REQUIRE(condition, problem) if (!(condition)) { return problem; }
 
-/* Times are the only doubles of the public structs. */
+/* A time is a double in the public structs, and an integer in ours. */
+#define IF_TIME(ours, theirs, then, otherwise) _Generic(theirs, \
+    double: _Generic(ours, double: (otherwise), default: (then)), default: (otherwise))
 #define CHECK(name, rule, initial) CHECK_##rule(name, from->name)
-#define READ(name, rule, initial) to->name = (TYPE_OF_##rule)_Generic(from->name, \
-    double: span_from_seconds((double)from->name), default: from->name);
-#define WRITE(name, rule, initial) to->name = _Generic(to->name, \
-    double: span_to_seconds((int64_t)from->name), default: (__typeof__(to->name))from->name);
+#define READ(name, rule, initial) to->name = (TYPE_OF_##rule)IF_TIME(to->name, from->name, \
+    span_from_seconds((double)from->name), from->name);
+#define WRITE(name, rule, initial) to->name = (__typeof__(to->name))IF_TIME(from->name, to->name, \
+    span_to_seconds((int64_t)from->name), from->name);
+#define NOTE_IF_GIVEN(name, rule, initial) \
+    to->given |= (unsigned)(offsetof(tidepool_task_options, name) < from->size) << OPTION_##name;
 #define COPY(name, rule, initial) to->name = from->name;
 // clang-format on
 
@@ -108,7 +116,8 @@ static const char *read_task_settings(const tidepool_task_options *from, struct 
 {
     TASK_OPTIONS(CHECK)
     TASK_OPTIONS(READ)
-    to->given = ~0U;
+    to->given = 0;
+    TASK_OPTIONS(NOTE_IF_GIVEN)
     return NULL;
 }
 
@@ -116,6 +125,7 @@ static const char *read_limits(const tidepool_options *from, struct limits *to)
 {
     LIMIT_OPTIONS(CHECK)
     LIMIT_OPTIONS(READ)
+    to->rate = to->rate >= TIDEPOOL_FOREVER ? HUGE_VAL : to->rate;
     return to->min_workers > to->max_workers ? "min_workers must not be above max_workers" : NULL;
 }
 
@@ -148,10 +158,13 @@ static void copy_defaults(tidepool_task_options *to, const tidepool_options *fro
 }
 
 tidepool_status read_options(const tidepool_options *given, struct pool_options *options,
-                             bool is_new)
+                             tidepool_pool *existing)
 {
-    tidepool_options own;
-    tidepool_options_init(&own, sizeof own);
+    tidepool_options own; /* what an older caller's struct lacks stays as it is */
+    bool is_new = !existing || tidepool_get_options(existing, &own, sizeof own) != TIDEPOOL_OK;
+    if (is_new) {
+        tidepool_options_init(&own, sizeof own);
+    }
     size_t default_cap = own.max_workers;
     if (given &&
         (given->size < FIRST_OPTIONS_SIZE || !copy_in(&own, sizeof own, given, given->size))) {
@@ -161,7 +174,7 @@ tidepool_status read_options(const tidepool_options *given, struct pool_options 
     if (is_new && own.max_workers == default_cap && own.min_workers > default_cap) {
         own.max_workers = own.min_workers;
     }
-    tidepool_task_options defaults;
+    tidepool_task_options defaults = {0};
     copy_defaults(&defaults, &own);
     const char *problem = find_problem(&own);
     if (problem || (problem = read_limits(&own, &options->settings.limits)) ||
@@ -209,6 +222,9 @@ tidepool_status read_task_options(const tidepool_task_options *given, struct tas
                                      .calls_back = own.done != NULL,
                                      .delayed = own.delay > 0,
                                      .delay = span_from_seconds(own.delay)};
+    if (own.key) {
+        request->key = key_of(KEY_STRING, own.key, strlen(own.key));
+    }
     const char *problem = read_task_settings(&own, &request->settings);
     task->done = own.done;
     task->data = own.data;

@@ -20,8 +20,8 @@ static struct pool *create_in(struct pool_group *group, const struct pool_option
     backend->config.sandbox = options->sandbox;
     backend->config.reuse_state = options->reuse_state;
     *group_environment(group) = options->environment;
-    struct pool *pool =
-        group_create_pool(group, options->name, &options->settings, &backend->hooks);
+    struct pool *pool = group_create_pool(
+        group, (struct pool_config){options->name, .hooks = &backend->hooks}, &options->settings);
     if (!pool) {
         thread_backend_destroy(backend);
     }
@@ -35,7 +35,7 @@ tidepool_status tidepool_create(tidepool_pool **pool, const tidepool_options *op
     }
     *pool = NULL;
     struct pool_options read;
-    tidepool_status status = read_options(options, &read, true);
+    tidepool_status status = read_options(options, &read, NULL);
     if (status != TIDEPOOL_OK) {
         return status;
     }
@@ -58,16 +58,17 @@ tidepool_status tidepool_configure(tidepool_pool *pool, const tidepool_options *
 {
     struct pool_options read;
     tidepool_status status = options ? check_pool(pool) : api_invalid("options is NULL");
-    if (status != TIDEPOOL_OK || (status = read_options(options, &read, false)) != TIDEPOOL_OK) {
+    if (status != TIDEPOOL_OK || (status = read_options(options, &read, pool)) != TIDEPOOL_OK) {
         return status;
     }
     if (read.sandbox && !state_config_of(pool->pool)->sandbox) {
         return api_invalid("sandbox is fixed when a pool is created");
     }
+    enum admission admission;
     do {
         read.settings.version = pool_settings(pool->pool).version;
-    } while (!pool_configure(pool->pool, &read.settings));
-    return TIDEPOOL_OK;
+    } while (!pool_configure(pool->pool, &read.settings, &admission));
+    return admission == ADMITTED ? TIDEPOOL_OK : api_refused(admission);
 }
 
 static tidepool_latency in_seconds(struct latency latency)

@@ -69,9 +69,9 @@ static const char *name_of_function(const struct task *task)
     return "C function";
 }
 
-static void report_function(const struct task *task, struct buffer *text)
+static void report_function(const struct task *task, enum outcome outcome, struct buffer *text)
 {
-    if (task->outcome == OUTCOME_ERROR && task->cause == CAUSE_NONE) {
+    if (outcome == OUTCOME_ERROR && task->cause == CAUSE_NONE) {
         buffer_format(text, ": it returned %d", CONTAINER_OF(task, struct c_task, task)->returned);
     }
 }
@@ -153,8 +153,7 @@ static bool has_failed(tidepool_task *task)
 
 static const struct failure *failure_of(tidepool_task *task)
 {
-    const struct job *job = has_failed(task) ? job_of_handle(task) : NULL;
-    return job ? job_failure(job) : NULL;
+    return has_failed(task) ? job_failure(task_of(task), task_of(task)->outcome) : NULL;
 }
 
 const char *tidepool_message(tidepool_task *task)
@@ -169,7 +168,7 @@ const char *tidepool_message(tidepool_task *task)
     char storage[256];
     struct buffer text = BUFFER_OVER(storage);
     task_explain(task_of(task), task_of(task)->outcome, &text);
-    task_of(task)->kind->report(task_of(task), &text);
+    task_of(task)->kind->report(task_of(task), task_of(task)->outcome, &text);
     char *message = strdup(buffer_text(&text));
     char *earlier = NULL;
     buffer_free(&text);

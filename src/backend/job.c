@@ -3,6 +3,7 @@
 #include "backend/threads.h"
 #include "base/external.h"
 #include "guard/guard.h"
+#include "monitor/dependencies.h"
 #include "value/classes.h"
 
 #include <stdlib.h>
@@ -37,6 +38,14 @@ void map_function_release(struct map_function *map_function)
     }
 }
 
+void job_use_function(struct job *job, struct map_function *function)
+{
+    refcount_add(&function->references);
+    job->map_function = function;
+    job->origin = function->origin;
+    job->paths = function->paths;
+}
+
 /* Packs the whole stack. */
 int job_keep_results(lua_State *L, struct job *job)
 {
@@ -64,11 +73,37 @@ static int unpack_function(lua_State *L, const struct parcel *parcel)
     return parcel_unpack_onto(L, parcel, in_sandbox());
 }
 
+size_t most_arguments_of(lua_State *L, int function)
+{
+    lua_Debug info;
+    lua_pushvalue(L, function);
+    lua_getinfo(L, ">u", &info);
+    return info.isvararg ? SIZE_MAX : info.nparams;
+}
+
+/* Puts the first result of each input before the arguments, as far as the function takes them. */
+static void insert_inputs(lua_State *L, const struct dependencies *all)
+{
+    size_t most = most_arguments_of(L, 1);
+    int before = lua_gettop(L);
+    for (size_t i = 0; i < all->count && i < most; i++) {
+        parcel_unpack(L, &job_in(all->inputs[i].input)->results, in_sandbox());
+        lua_settop(L, before + (int)i + 1);
+    }
+    if (before > 1) {
+        lua_rotate(L, 2, lua_gettop(L) - before);
+    }
+}
+
 static int call_function(lua_State *L)
 {
     struct job *job = job_of(lua_touserdata(L, 1));
-    job_call(L, unpack_function(L, &job->input) - 1, LUA_MULTRET);
-    if (job->task.plan && job->task.plan->request.repeats) {
+    unpack_function(L, &job->input);
+    if (dependencies_of(&job->task)) {
+        insert_inputs(L, dependencies_of(&job->task));
+    }
+    job_call(L, lua_gettop(L) - 1, LUA_MULTRET);
+    if (task_repeats(&job->task)) {
         lua_settop(L, 0); /* nobody could read them */
     }
     return job_keep_results(L, job);
@@ -115,7 +150,7 @@ enum outcome job_run_body(struct job *job, void **local, lua_CFunction body)
 {
     if (job->task.plan) { /* there may have been an attempt before */
         parcel_clear(&job->results);
-        failure_free(job->failure);
+        failure_release(job->failure);
         job->failure = NULL;
     }
     struct run_request request = {.config = state_config_of(job->task.pool),
@@ -157,22 +192,22 @@ const char *job_label(const struct task *task)
     return job_in(task)->origin->label;
 }
 
-const struct failure *job_failure(const struct job *job)
+struct failure *job_failure(const struct task *task, enum outcome outcome)
 {
-    const struct task *task = &job->task;
-    if (task->cause != CAUSE_NONE || !job->failure || job->failure->kind != task->outcome) {
+    if (task->kind->report != job_report || (task_finished(task) && task->cause != CAUSE_NONE)) {
         return NULL;
     }
-    return job->failure;
+    struct failure *failure = job_in(task)->failure;
+    return failure && failure->kind == outcome ? failure : NULL;
 }
 
-void job_report(const struct task *task, struct buffer *text)
+void job_report(const struct task *task, enum outcome outcome, struct buffer *text)
 {
-    const struct failure *failure = job_failure(job_in(task));
+    const struct failure *failure = job_failure(task, outcome);
     if (!failure) {
         return;
     }
-    if (task_stop_reason(task) == OUTCOME_OK || task->outcome == OUTCOME_ERROR) {
+    if (!failure->is_stop) {
         buffer_format(text, ": %s", failure->message);
     }
     if (failure->names_a_global) {
@@ -193,7 +228,7 @@ void job_clear(struct job *job)
     }
     parcel_clear(&job->input);
     parcel_clear(&job->results);
-    failure_free(job->failure);
+    failure_release(job->failure);
 }
 
 /* Only from now on could collecting its future free it. */

@@ -5,7 +5,7 @@
 #include "exec/task.h"
 #include "vm/run.h"
 
-/* The function of a map, copied once for all its items. */
+/* The function of a map, or a callback, copied once for all its calls. */
 struct map_function {
     atomic_uint references;
     char apart[60]; /* as in a blob */
@@ -32,14 +32,18 @@ struct job *job_create(void);
 
 struct map_function *map_function_create(void); /* likewise */
 void map_function_release(struct map_function *map_function);
+void job_use_function(struct job *job, struct map_function *function);
 
 static inline struct job *job_of(struct task *task)
 {
     return CONTAINER_OF(task, struct job, task);
 }
 
-/* NULL if the task, which has finished, recorded nothing about how it ended. */
-const struct failure *job_failure(const struct job *job);
+/* For any task that has finished, or is paused, with `outcome`. NULL if it recorded nothing. */
+struct failure *job_failure(const struct task *task, enum outcome outcome);
+
+/* SIZE_MAX for a function that takes any number. */
+size_t most_arguments_of(lua_State *L, int function);
 
 /* The parts of a job's kind, for kinds that run something other than a copied function. */
 enum outcome job_run_body(struct job *job, void **local, lua_CFunction body);
@@ -47,5 +51,5 @@ void job_call(lua_State *L, int arguments, int results); /* the timeout counts f
 int job_keep_results(lua_State *L, struct job *job);
 void job_settled(struct task *task);
 const char *job_label(const struct task *task);
-void job_report(const struct task *task, struct buffer *text);
+void job_report(const struct task *task, enum outcome outcome, struct buffer *text);
 void job_clear(struct job *job);

@@ -4,9 +4,14 @@
 #include "monitor/group.h"
 #include "vm/state_config.h"
 
+enum isolation { ISOLATION_STATE, ISOLATION_NONE };
+
 struct thread_backend {
     struct worker_hooks hooks;
     struct state_config config;
+    enum isolation isolation;
+    struct failure_handler *on_error, *retry_if; /* references; may be NULL */
+    struct pool *_Atomic callback_pool;          /* owned from its first use until the pool ends */
     char apart[CACHE_LINE];     /* workers read the above while a script writes the next */
     atomic_uint script_submits; /* see warn_of_left_behind */
 };

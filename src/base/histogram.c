@@ -16,12 +16,18 @@ static int64_t percentile(const struct histogram *histogram, uint64_t total, uin
     return time_min(bucket_ceiling(bucket), histogram->max);
 }
 
+uint64_t histogram_count_below(const struct histogram *histogram, int power)
+{
+    uint64_t count = 0;
+    for (int bucket = 0; bucket < (power - OCTAVE_BITS + 1) * OCTAVE_STEPS; bucket++) {
+        count += histogram->counts[bucket];
+    }
+    return count;
+}
+
 struct latency histogram_summary(const struct histogram *histogram)
 {
-    uint64_t total = 0;
-    for (int bucket = 0; bucket < BUCKETS; bucket++) {
-        total += histogram->counts[bucket];
-    }
+    uint64_t total = histogram_count_below(histogram, 63);
     return (struct latency){percentile(histogram, total, 50), percentile(histogram, total, 99),
                             histogram->max};
 }

@@ -1,6 +1,8 @@
 /* How a task ended. All but the first are the kinds of error that scripts see. */
 #pragma once
 
+#include <stdbool.h>
+
 enum outcome {
     OUTCOME_OK,
     OUTCOME_ERROR,
@@ -19,4 +21,9 @@ static inline const char *outcome_name(enum outcome outcome)
     static const char *const names[] = {"ok",       "error",    "timeout", "cancelled", "memory",
                                         "transfer", "rejected", "closed",  "pending"};
     return names[outcome];
+}
+
+static inline bool outcome_is_retried(enum outcome outcome)
+{
+    return outcome == OUTCOME_ERROR || outcome == OUTCOME_TIMEOUT;
 }

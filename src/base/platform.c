@@ -336,6 +336,16 @@ void platform_each_idle_stream(void (*visit)(FILE *stream))
     _IO_list_unlock();
 }
 
+int platform_open_process(pid_t id)
+{
+    return above_standard_streams((int)syscall(SYS_pidfd_open, id, 0));
+}
+
+int platform_spawn_in_folder(posix_spawn_file_actions_t *actions, const char *folder)
+{
+    return posix_spawn_file_actions_addchdir_np(actions, folder);
+}
+
 int platform_spawn_close_from(posix_spawn_file_actions_t *actions, int first)
 {
     return posix_spawn_file_actions_addclosefrom_np(actions, first);

@@ -89,6 +89,12 @@ bool platform_pipe(int ends[2]);
 /* Visits each open FILE that no other thread is using. fflush(NULL) would wait for those. */
 void platform_each_idle_stream(void (*visit)(FILE *stream));
 
+/* A descriptor that is readable once the child has ended. -1 on failure. */
+int platform_open_process(pid_t id);
+
+/* Makes a child start in `folder`. Returns 0 or an errno value. */
+int platform_spawn_in_folder(posix_spawn_file_actions_t *actions, const char *folder);
+
 /* Makes a child close every descriptor from `first` up. Returns 0 or an errno value. */
 int platform_spawn_close_from(posix_spawn_file_actions_t *actions, int first);
 

@@ -3,10 +3,12 @@
 
 #include <stdbool.h>
 
-/* Nothing else is locked while one of these is held. */
+/* Nothing else is locked while one of these is held, but for the first. */
 enum process_lock {
+    LOCK_SUBSCRIPTIONS,
     LOCK_SUBTASKS,
     LOCK_UNREAD,
+    LOCK_POOLS,
     LOCK_TRACE,
     LOCK_BYTECODE,
     LOCK_SIGNALS,

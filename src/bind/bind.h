@@ -2,9 +2,11 @@
  * file uses only those before it here, but for pool.c and built_in.c, which use each other. */
 #pragma once
 
-#include "backend/job.h"
+#include "backend/callbacks.h"
 #include "backend/threads.h"
+#include "bind/key.h"
 
+struct channel;
 struct message;
 
 /* host_context.c: what ties a host state's pools to it. Its finalizer finishes their work. */
@@ -13,7 +15,10 @@ struct host_context {
     struct host_config config;
     bool hides_long_wait;                       /* for the tasks that are left when it closes */
     void (*finished)(struct pool_group *group); /* may be NULL */
+    struct buffer signal_channels;              /* references, to be closed at the end */
 };
+void host_context_keep_signals(struct host_context *context,
+                               struct channel *channel); /* has room */
 bool is_task_state(lua_State *L);
 struct host_context *host_context_get(lua_State *L); /* NULL in a task's state, which has none */
 
@@ -41,15 +46,30 @@ _Noreturn void raise_inherited(lua_State *L);
  * was stopped, or if a hook that a signal set does; `owned` is then destroyed first. */
 bool wait_goes_on(lua_State *L, enum wait_result result, struct message *owned);
 
+/* pack.c: packs the top `count` values for a task of `pool`. With `origin`, the first is the
+ * function, and its label is put there. Of `sending`, only the role and the route need be filled
+ * in. */
+void pack_for_task(lua_State *L, struct pool *pool, int count, struct sending sending,
+                   struct parcel *parcel, struct blob **origin);
+
+/* Replaces a function with a handle that keeps it as a callback. Gives NULL for nil, and leaves it.
+ */
+struct failure_handler *pack_callback(lua_State *L, enum callback_role role);
+
 /* options.c. The table of checked options is at `index`. */
 void read_settings(lua_State *L, int index, struct pool_settings *settings, bool is_new);
 bool read_flag(lua_State *L, int index, const char *name);
-const struct task_request *to_request(lua_State *L, int index);
+extern const char *const isolation_names[];
 int core_check_option(lua_State *L);
 int core_option_names(lua_State *L);
 int core_configure(lua_State *L);
-int core_request(lua_State *L);
 int pool_options(lua_State *L);
+
+/* request.c */
+int core_request(lua_State *L);
+const struct task_request *to_request(lua_State *L, int index);       /* NULL for nil */
+int push_request_option(lua_State *L, int request, const char *name); /* gives its type */
+void check_key(lua_State *L, int index, union key_bytes *storage, struct key *key);
 
 /* future.c */
 extern const struct handle_type future_type;
@@ -57,25 +77,36 @@ int push_outcome(lua_State *L, struct job *job); /* true and the results, or fal
 int core_mark_read(lua_State *L);
 
 /* channel.c */
+extern const struct handle_type channel_type;
+struct message *message_create(const struct parcel *parcel); /* takes it over, unless NULL */
 int channel_new(lua_State *L);
 int channel_select(lua_State *L);
 
-/* store.c */
+/* store.c, signals.c and run.c */
 int store_new(lua_State *L);
+int signals_new(lua_State *L);
+int core_run(lua_State *L);
 
 /* submit.c */
 int core_submit(lua_State *L);
 int core_after(lua_State *L);
 int core_every(lua_State *L);
-int pool_method_submit(lua_State *L);
+int core_when(lua_State *L);
 int pool_method_prestart(lua_State *L);
 
-/* Packs the top `count` values for a task of `pool`. With `origin`, the first is the function, and
- * its label is put there. Of `sending`, only the role and the route need be filled in. */
-void pack_for_task(lua_State *L, struct pool *pool, int count, struct sending sending,
-                   struct parcel *parcel, struct blob **origin);
+/* Gives the job to the pool, or raises. The future is on top of the stack. `futures` is the index
+ * of a list that check_futures has passed, or 0. */
+void submit_future(lua_State *L, struct pool *pool, const struct task_request *request,
+                   int futures);
+size_t check_futures(lua_State *L, int futures);
+int submit_plain(lua_State *L, struct pool *pool); /* pool:submit */
 enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
                           const struct task_request *request);
+
+/* inline.c */
+int core_open_job(lua_State *L);
+int core_attempt(lua_State *L);
+int core_complete(lua_State *L);
 
 /* inbox.c and map.c */
 int core_inbox(lua_State *L);
@@ -84,6 +115,7 @@ int core_batch(lua_State *L);
 /* pool.c */
 extern const struct handle_type pool_type;
 int core_create(lua_State *L);
+int core_leave_scope(lua_State *L);
 
 /* built_in.c: calls `function` of a module in lua/tidepool with the whole stack. */
 int call_built_in(lua_State *L, const char *module, const char *function);

@@ -96,6 +96,42 @@ static int core_warn(lua_State *L)
     return 0;
 }
 
+static int core_is_inline(lua_State *L)
+{
+    lua_pushboolean(L, backend_of(check_pool(L, 1))->isolation == ISOLATION_NONE);
+    return 1;
+}
+
+static int core_number_of(lua_State *L)
+{
+    lua_pushinteger(L, (lua_Integer)pool_number(check_pool(L, 1)));
+    return 1;
+}
+
+static int core_name_of(lua_State *L)
+{
+    lua_pushstring(L, task_name(&((struct job *)handle_check(L, 1, future_type_name))->task));
+    return 1;
+}
+
+static int core_request_option(lua_State *L)
+{
+    push_request_option(L, 1, luaL_checkstring(L, 2));
+    return 1;
+}
+
+static int core_check_delay(lua_State *L)
+{
+    check_span(L, 1, "delay");
+    return 0;
+}
+
+static int core_check_futures(lua_State *L)
+{
+    check_futures(L, 1);
+    return 0;
+}
+
 int module_now(lua_State *L)
 {
     lua_pushnumber(L, span_to_seconds(clock_now()));
@@ -125,6 +161,18 @@ static void push_core(lua_State *L)
                                          {"submit", core_submit},
                                          {"after", core_after},
                                          {"every", core_every},
+                                         {"when", core_when},
+                                         {"leave_scope", core_leave_scope},
+                                         {"run", core_run},
+                                         {"is_inline", core_is_inline},
+                                         {"number_of", core_number_of},
+                                         {"name_of", core_name_of},
+                                         {"request_option", core_request_option},
+                                         {"check_delay", core_check_delay},
+                                         {"check_futures", core_check_futures},
+                                         {"open_job", core_open_job},
+                                         {"attempt", core_attempt},
+                                         {"complete", core_complete},
                                          {"mark_read", core_mark_read},
                                          {"inbox", core_inbox},
                                          {"batch", core_batch},

@@ -6,6 +6,7 @@
 #include "guard/guard.h"
 #include "value/error.h"
 
+#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -13,8 +14,6 @@ struct lua_message {
     struct message message;
     struct parcel parcel; /* one value; for a channel's error, its text and perhaps its value */
 };
-
-static const struct handle_type channel_type;
 
 static struct lua_message *lua_message_of(const struct message *message)
 {
@@ -28,6 +27,17 @@ static void destroy_message(struct message *message)
     free(lua_message_of(message));
 }
 
+struct message *message_create(const struct parcel *parcel)
+{
+    struct lua_message *packed = malloc(sizeof *packed);
+    if (!packed) {
+        return NULL;
+    }
+    external_add(sizeof *packed);
+    *packed = (struct lua_message){.message.destroy = destroy_message, .parcel = *parcel};
+    return &packed->message;
+}
+
 /* Pops the values. */
 static struct lua_message *pack_message(lua_State *L, int count)
 {
@@ -35,14 +45,12 @@ static struct lua_message *pack_message(lua_State *L, int count)
     parcel_pack(L, count,
                 &(struct sending){"message", "sent on a channel", .from_sandbox = in_sandbox()},
                 &parcel);
-    struct lua_message *packed = malloc(sizeof *packed);
-    if (!packed) {
+    struct message *message = message_create(&parcel);
+    if (!message) {
         parcel_clear(&parcel);
         error_raise_memory(L);
     }
-    external_add(sizeof *packed);
-    *packed = (struct lua_message){.message.destroy = destroy_message, .parcel = parcel};
-    return packed;
+    return lua_message_of(message);
 }
 
 static struct channel *check_channel(lua_State *L)
@@ -214,6 +222,24 @@ static int length(lua_State *L)
     return 1;
 }
 
+static int method_pollfd(lua_State *L)
+{
+    struct channel *channel = check_channel(L);
+    check_not_sandboxed(L, "opening a descriptor");
+    int descriptor = channel_descriptor(channel);
+    if (descriptor < 0) {
+        raise_at_caller(L, "cannot open a descriptor for the channel: %s", strerror(errno));
+    }
+    lua_pushinteger(L, descriptor);
+    return 1;
+}
+
+static int method_events(lua_State *L)
+{
+    lua_pushliteral(L, "r");
+    return 1;
+}
+
 int channel_new(lua_State *L)
 {
     size_t capacity = UNLIMITED;
@@ -227,7 +253,7 @@ int channel_new(lua_State *L)
         capacity = (size_t)given;
     }
     struct handle *handle = handle_new(L, &channel_type);
-    handle_hold(L, handle, channel_create(capacity));
+    handle_hold(L, handle, channel_create(capacity, NULL));
     return 1;
 }
 
@@ -241,12 +267,14 @@ static void release(void *channel)
     channel_release(channel);
 }
 
-static const struct handle_type channel_type = {
+const struct handle_type channel_type = {
     .name = "tidepool.channel",
     .methods = (const luaL_Reg[]){{"send", method_send},
                                   {"receive", method_receive},
                                   {"each", method_each},
                                   {"close", method_close},
+                                  {"pollfd", method_pollfd},
+                                  {"events", method_events},
                                   {NULL, NULL}},
     .metamethods = (const luaL_Reg[]){{"__close", method_close}, {"__len", length}, {NULL, NULL}},
     .retain = retain,

@@ -1,61 +1,9 @@
 /* A future's methods, and a finished job's outcome as Lua values. */
 #include "bind/bind.h"
 
+#include "backend/job_error.h"
 #include "guard/guard.h"
 #include "value/error.h"
-
-/* Says so if a global that the task missed is one that the reader has. */
-static void add_global_hint(lua_State *L, const struct failure *failure)
-{
-    lua_pushglobaltable(L);
-    for (const char *name = failure->suspects; *name; name = strchr(name, ' ') + 1) {
-        const char *global = lua_pushlstring(L, name, strcspn(name, " "));
-        lua_pushvalue(L, -1);
-        if (lua_rawget(L, -3) != LUA_TNIL) {
-            lua_pushfstring(L,
-                            " ('%s' is a global of the submitting script, and globals do not "
-                            "travel to a task: make it local)",
-                            global);
-            lua_replace(L, -4);
-            lua_pop(L, 2);
-            lua_concat(L, 2);
-            return;
-        }
-        lua_pop(L, 2);
-    }
-    lua_pop(L, 1);
-}
-
-static void push_error(lua_State *L, const struct job *job)
-{
-    const struct task *task = &job->task;
-    const struct failure *failure = job_failure(job);
-    if (failure) {
-        lua_pushlstring(L, failure->message, failure->message_size);
-        add_global_hint(L, failure);
-    } else {
-        char storage[EXPLANATION_SIZE];
-        struct buffer text = BUFFER_OVER(storage);
-        task_explain(task, task->outcome, &text);
-        lua_pushlstring(L, text.data, text.size);
-    }
-    error_wrap(L, task->outcome);
-    int error = lua_gettop(L);
-    if (failure && strchr(failure->traceback, '\n')) {
-        lua_pushstring(L, failure->traceback);
-    } else {
-        lua_pushfstring(L, "stack traceback:\n\t%s: in the task's function", job->origin->label);
-    }
-    lua_setfield(L, error, "traceback");
-    if (failure && failure->value.count > 0) {
-        if (parcel_try_unpack(L, &failure->value, in_sandbox()) == LUA_OK) {
-            lua_setfield(L, error, "value");
-        } else {
-            error_pass_on_stop(L);
-        }
-    }
-    lua_settop(L, error);
-}
 
 /* Results that cannot arrive are a failure too, though the task succeeded. */
 int push_outcome(lua_State *L, struct job *job)
@@ -65,7 +13,8 @@ int push_outcome(lua_State *L, struct job *job)
     bool succeeded = task_status(&job->task) == TASK_DONE;
     lua_pushboolean(L, succeeded);
     if (!succeeded) {
-        push_error(L, job);
+        const struct task *source = task_failure_source(&job->task);
+        job_push_error(L, &job->task, source->outcome, job_failure(source, source->outcome));
         task_mark_read(&job->task);
     } else if (job->results.scalar) {
         parcel_unpack(L, &job->results, in_sandbox());
@@ -124,7 +73,7 @@ static int method_wait(lua_State *L)
 
 static const char *status_name(const struct job *job)
 {
-    static const char *const names[] = {"scheduled", "queued", "running",
+    static const char *const names[] = {"scheduled", "queued", "queued",   "running",
                                         "done",      "failed", "cancelled"};
     return names[task_status(&job->task)];
 }

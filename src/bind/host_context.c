@@ -2,9 +2,11 @@
 
 #include "guard/arena.h"
 #include "guard/commands.h"
+#include "guard/subscriptions.h"
 #include "monitor/drain.h"
 #include "monitor/unread.h"
 #include "stdlib/shell.h"
+#include "sync/channel.h"
 #include "value/error.h"
 #include "value/module_index.h"
 #include "value/transfer_cache.h"
@@ -49,14 +51,42 @@ static int warn_at_the_end(lua_State *L)
     return 0;
 }
 
+/* Lets go of those that are closed, or closes and lets go of all. */
+static void prune_signal_channels(struct host_context *context, bool closes)
+{
+    struct channel **channels = (struct channel **)context->signal_channels.data;
+    size_t kept = 0;
+    for (size_t i = 0; i < context->signal_channels.size / sizeof(struct channel *); i++) {
+        if (closes && !channel_inherited(channels[i])) {
+            channel_close(channels[i], NULL);
+        }
+        if (channel_inherited(channels[i]) || channel_is_closed(channels[i])) {
+            channel_release(channels[i]);
+        } else {
+            channels[kept++] = channels[i];
+        }
+    }
+    context->signal_channels.size = kept * sizeof(struct channel *);
+}
+
+void host_context_keep_signals(struct host_context *context, struct channel *channel)
+{
+    prune_signal_channels(context, false);
+    channel_retain(channel);
+    buffer_append(&context->signal_channels, &channel, sizeof(struct channel *));
+}
+
 /* Older than every handle, so it runs after theirs. */
 static int finalize(lua_State *L)
 {
     struct host_context *context = lua_touserdata(L, lua_upvalueindex(1));
     transfer_cache_close(L);
     if (context->group) {
-        commands_renew_forwarding(); /* lua5.4 has reset SIGINT by now */
+        subscriptions_renew(); /* lua5.4 has reset SIGINT by now */
+        commands_renew_forwarding();
         group_finish(context->group, !context->hides_long_wait);
+        prune_signal_channels(context, true);
+        buffer_free(&context->signal_channels);
         lua_pushcfunction(L, warn_at_the_end);
         lua_pushlightuserdata(L, context);
         lua_pcall(L, 1, 0, 0);

@@ -3,8 +3,6 @@
 #include <math.h>
 #include <string.h>
 
-enum { KEY_STRING, KEY_INTEGER, KEY_REAL, KEY_BOOLEAN };
-
 bool read_key(lua_State *L, int index, union key_bytes *storage, struct key *key)
 {
     int type = lua_type(L, index);

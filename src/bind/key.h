@@ -5,6 +5,8 @@
 
 #include <lua.h>
 
+enum { KEY_STRING, KEY_INTEGER, KEY_REAL, KEY_BOOLEAN };
+
 union key_bytes {
     lua_Integer integer;
     lua_Number real;

@@ -24,6 +24,7 @@ struct batch {
     lua_Integer length; /* LUA_MAXINTEGER until an iterator has ended */
     lua_Integer pulled, finished;
     int pulls_in_a_row;
+    bool was_cut_off; /* by the command's grace, in which items that are in flight still arrive */
 };
 
 static const struct handle_type batch_type;
@@ -100,18 +101,36 @@ static int pack_item(lua_State *L)
     return 0;
 }
 
+/* Gives `keyed` the key of the item on top of the stack, if a function is to choose it. Whatever it
+ * puts beneath the item keeps that key alive. */
+static bool choose_key(lua_State *L, struct task_request *keyed, union key_bytes *storage)
+{
+    bool is_chosen = push_request_option(L, REQUEST, "key") == LUA_TFUNCTION;
+    if (is_chosen) {
+        lua_pushvalue(L, -2);
+        lua_call(L, 1, 1);
+        *keyed = *to_request(L, REQUEST);
+        check_key(L, -1, storage, &keyed->key);
+    }
+    lua_insert(L, -2);
+    return is_chosen;
+}
+
 /* Pops the item. False, with an error pushed, if it alone was not accepted. */
 static bool try_submit(lua_State *L, struct batch *batch)
 {
+    const struct task_request *request = to_request(L, REQUEST);
+    struct task_request keyed;
+    union key_bytes storage;
+    if (request && choose_key(L, &keyed, &storage)) {
+        request = &keyed;
+    }
     let_go(batch);
     struct job *job = batch->held = job_create();
     if (!job) {
         error_raise_memory(L);
     }
-    refcount_add(&batch->function->references);
-    job->map_function = batch->function;
-    job->origin = batch->function->origin;
-    job->paths = batch->function->paths;
+    job_use_function(job, batch->function);
     task_mark_read(&job->task); /* the map answers for its items */
 
     if (!parcel_pack_simple(L, 1, &job->input, false)) {
@@ -125,15 +144,18 @@ static bool try_submit(lua_State *L, struct batch *batch)
     if (!inbox_add(&batch->inbox, batch->pool, &job->task, batch->pulled + 1)) {
         error_raise_memory(L);
     }
-    enum admission admission = submit_job(L, batch->pool, job, to_request(L, REQUEST));
+    enum admission admission = submit_job(L, batch->pool, job, request);
     if (admission == ADMITTED) {
+        lua_pop(L, request != NULL);
         let_go(batch);
         return true;
     }
     inbox_retract(&batch->inbox, &job->task);
     parcel_recall(&job->input);
     push_refusal(L, batch->pool, admission);
-    return admission == REFUSED_FULL ? false : lua_error(L);
+    batch->was_cut_off =
+        admission == REFUSED_SHUT_DOWN && group_is_in_grace(pool_config(batch->pool)->group);
+    return admission == REFUSED_FULL || batch->was_cut_off ? false : lua_error(L);
 }
 
 /* Pops the next item. If it is not accepted, it has finished: pushes its index, false and its
@@ -144,6 +166,10 @@ static int submit_item(lua_State *L, struct batch *batch)
         batch->function->ticket->is_spent = true;
     }
     bool accepted = try_submit(L, batch);
+    if (batch->was_cut_off) {
+        batch->length = batch->pulled;
+        return 0;
+    }
     batch->pulled++;
     if (accepted) {
         return 0;
@@ -196,6 +222,10 @@ static int advance(lua_State *L, struct batch *batch, lua_Integer delivered, boo
         }
     }
     size_t in_flight = (size_t)(batch->pulled - batch->finished);
+    if (in_flight == 0 && batch->was_cut_off) {
+        push_refusal(L, batch->pool, REFUSED_SHUT_DOWN);
+        return lua_error(L);
+    }
     /* Sleeping until the queue is half empty leaves the processors to the workers. */
     size_t half_the_queue =
         !is_watched && in_flight > batch->workers ? (in_flight - batch->workers) / 2 : 0;

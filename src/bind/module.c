@@ -1,8 +1,10 @@
 /* The table that `require "tidepool"` gives. */
 #include "bind/bind.h"
 
+#include "monitor/metrics.h"
 #include "monitor/trace.h"
 #include "tidepool.h"
+#include "value/error.h"
 #include "value/moved.h"
 #include "value/shared.h"
 
@@ -10,6 +12,8 @@ BUILT_IN(pools, new)
 BUILT_IN(pools, single)
 BUILT_IN(pools, fixed)
 BUILT_IN(pools, cached)
+BUILT_IN(pools, defaults)
+BUILT_IN(run, run)
 BUILT_IN(combinators, all)
 BUILT_IN(combinators, any)
 BUILT_IN(combinators, as_completed)
@@ -50,12 +54,35 @@ static int module_trace(lua_State *L)
     return 0;
 }
 
+static int push_text(lua_State *L)
+{
+    const struct buffer *text = lua_touserdata(L, 1);
+    if (text->failed) {
+        error_raise_memory(L);
+    }
+    lua_pushlstring(L, text->data, text->size);
+    return 1;
+}
+
+static int module_metrics(lua_State *L)
+{
+    check_not_sandboxed(L, "reading metrics");
+    struct buffer text = {0};
+    metrics_write(&text);
+    lua_pushcfunction(L, push_text);
+    lua_pushlightuserdata(L, &text);
+    int status = lua_pcall(L, 1, 1, 0);
+    buffer_free(&text);
+    return status == LUA_OK ? 1 : lua_error(L);
+}
+
 int luaopen_tidepool(lua_State *L)
 {
     static const luaL_Reg functions[] = {{"new", built_in_new},
                                          {"single", built_in_single},
                                          {"fixed", built_in_fixed},
                                          {"cached", built_in_cached},
+                                         {"defaults", built_in_defaults},
                                          {"all", built_in_all},
                                          {"any", built_in_any},
                                          {"as_completed", built_in_as_completed},
@@ -66,6 +93,9 @@ int luaopen_tidepool(lua_State *L)
                                          {"copy", shared_copy},
                                          {"store", store_new},
                                          {"move", moved_move},
+                                         {"run", built_in_run},
+                                         {"signals", signals_new},
+                                         {"metrics", module_metrics},
                                          {"trace", module_trace},
                                          {"sleep", module_sleep},
                                          {"now", module_now},

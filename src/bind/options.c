@@ -1,6 +1,8 @@
 /* Every option that Lua takes, and the way between option tables and the pool's structs. */
 #include "bind/bind.h"
 
+#include "value/shared.h"
+
 #include <math.h>
 
 enum rule {
@@ -12,6 +14,8 @@ enum rule {
     RULE_POSITIVE_SPAN,
     RULE_INTEGER,
     RULE_REPEATS,
+    RULE_RATE,
+    RULE_FRACTION,
     RULE_GROWTH,
     RULE_ON_FULL,
     /* Those that are read where they are used. */
@@ -19,13 +23,21 @@ enum rule {
     RULE_NAME,
     RULE_FLAG,
     RULE_REUSE,
+    RULE_ISOLATION,
+    RULE_KEY,
+    RULE_TEXT,
+    RULE_TABLE,
     RULE_FUNCTION,
+    RULE_CALLABLE,
     RULE_FLAG_OR_FUNCTION
 };
 
 /* The calls that take an option. */
-enum { NEW = 1, CONFIGURE = 2, WITH = 4 };
-static const char *const callers[] = {"tidepool.new", "pool:configure", "pool:with", NULL};
+enum { POOL_NEW = 1, CONFIGURE = 2, WITH = 4, RUN = 8, DEFAULTS = 16, NEW = POOL_NEW | DEFAULTS };
+static const char *const callers[] = {"tidepool.new", "pool:configure",    "pool:with",
+                                      "tidepool.run", "tidepool.defaults", NULL};
+
+const char *const isolation_names[] = {"state", "none", NULL};
 
 struct option {
     const char *name;
@@ -47,10 +59,18 @@ static const struct option options[] = {
     {"init", RULE_FUNCTION, NEW},
     {"reuse_state", RULE_REUSE, NEW},
     {"sandbox", RULE_FLAG, NEW},
+    {"isolation", RULE_ISOLATION, NEW},
+    {"on_error", RULE_CALLABLE, NEW},
+    {"retry_if", RULE_CALLABLE, NEW | WITH},
+    {"key", RULE_KEY, WITH},
+    {"keep_going", RULE_FLAG, WITH},
     {"ordered", RULE_FLAG, WITH},
     {"window", RULE_POSITIVE_COUNT, WITH},
     {"progress", RULE_FLAG_OR_FUNCTION, WITH},
     {"fixed_delay", RULE_FLAG, WITH},
+    {"input", RULE_TEXT, RUN},
+    {"cwd", RULE_NAME, RUN},
+    {"env", RULE_TABLE, RUN},
     LIMIT_OPTIONS(LIMIT_ROW)
     TASK_OPTIONS(TASK_ROW)
     {NULL}};
@@ -66,7 +86,7 @@ static const char *const *choices_of(enum rule rule)
     static const char *const growth[] = {"idle_first", "spawn_first", "queue_first", NULL};
     static const char *const on_full[] = {"block",       "reject",   "caller",
                                           "drop_oldest", "drop_new", NULL};
-    return rule == RULE_GROWTH ? growth : on_full;
+    return rule == RULE_GROWTH ? growth : rule == RULE_ON_FULL ? on_full : isolation_names;
 }
 
 static const char *check_choice(lua_State *L, int index, const char *const *choices)
@@ -108,6 +128,20 @@ static const char *check_value(lua_State *L, int index, enum rule rule)
         return number >= 0 ? NULL : "a number of seconds, 0 or more";
     case RULE_POSITIVE_SPAN:
         return number > 0 ? NULL : "a number of seconds, more than 0";
+    case RULE_RATE:
+        return number > 0 ? NULL : "a number of starts in a second, more than 0";
+    case RULE_FRACTION:
+        return number >= 0 && number <= 1 ? NULL : "a number from 0 to 1";
+    case RULE_KEY:
+        return type == LUA_TSTRING || type == LUA_TFUNCTION || !isnan(number)
+                   ? NULL
+                   : "a string or a number, or for a map a function";
+    case RULE_TEXT:
+        return type == LUA_TSTRING ? NULL : "a string";
+    case RULE_TABLE:
+        return type == LUA_TTABLE || shared_is(L, index) ? NULL : "a table";
+    case RULE_CALLABLE:
+        return type == LUA_TFUNCTION || luaL_getmetafield(L, index, "__call") ? NULL : "a function";
     case RULE_INTEGER:
         return is_whole ? NULL : "a whole number";
     case RULE_NAME:
@@ -181,6 +215,8 @@ static void read_value(lua_State *L, enum rule rule, void *field)
         *(int64_t *)field = span_from_seconds(lua_tonumber(L, -1));
     } else if (rule <= RULE_REPEATS) {
         *(int64_t *)field = is_integer ? integer : INT64_MAX;
+    } else if (rule <= RULE_FRACTION) {
+        *(double *)field = lua_tonumber(L, -1);
     } else {
         *(unsigned *)field = (unsigned)luaL_checkoption(L, -1, NULL, choices_of(rule));
     }
@@ -207,6 +243,14 @@ static void push_value(lua_State *L, enum rule rule, const void *field)
         lua_pushnumber(L, span_to_seconds(*integer));
     } else if (rule <= RULE_REPEATS) {
         push_count(L, *integer, rule == RULE_REPEATS && *integer == INT64_MAX);
+    } else if (rule <= RULE_FRACTION) {
+        double number = *(const double *)field;
+        lua_Integer whole;
+        if (number == floor(number) && lua_numbertointeger(number, &whole)) {
+            lua_pushinteger(L, whole);
+        } else {
+            lua_pushnumber(L, number);
+        }
     } else {
         lua_pushstring(L, choices_of(rule)[*(const unsigned *)field]);
     }
@@ -244,33 +288,16 @@ int core_configure(lua_State *L)
 {
     struct pool *pool = check_pool(L, 1);
     struct pool_settings settings;
+    enum admission admission;
     do {
         settings = pool_settings(pool);
         read_settings(L, 2, &settings, false);
-    } while (!pool_configure(pool, &settings));
-    return 0;
-}
-
-int core_request(lua_State *L)
-{
-    struct pool_settings settings = {0};
-    read_settings(L, 1, &settings, false);
-    struct task_request request = {settings.defaults,
-                                   .fixed_delay = read_flag(L, 1, "fixed_delay")};
-    if (!request.settings.given && !request.fixed_delay && !read_flag(L, 1, "name")) {
-        return 0;
+    } while (!pool_configure(pool, &settings, &admission));
+    if (admission != ADMITTED) {
+        push_refusal(L, pool, admission);
+        return lua_error(L);
     }
-    struct task_request *kept = lua_newuserdatauv(L, sizeof request, 1);
-    lua_getfield(L, 1, "name");
-    request.name = lua_tostring(L, -1);
-    lua_setiuservalue(L, -2, 1);
-    *kept = request;
-    return 1;
-}
-
-const struct task_request *to_request(lua_State *L, int index)
-{
-    return lua_touserdata(L, index);
+    return 0;
 }
 
 int pool_options(lua_State *L)
@@ -295,6 +322,15 @@ int pool_options(lua_State *L)
     lua_setfield(L, -2, "reuse_state");
     lua_pushboolean(L, config->sandbox);
     lua_setfield(L, -2, "sandbox");
+    lua_pushstring(L, isolation_names[backend_of(pool)->isolation]);
+    lua_setfield(L, -2, "isolation");
+    struct failure_handler *handlers[] = {backend_of(pool)->on_error, backend_of(pool)->retry_if};
+    for (int role = 0; role < 2; role++) {
+        if (handlers[role]) {
+            parcel_unpack(L, &callback_of(handlers[role])->function->function, false);
+            lua_setfield(L, -2, callback_role_names[role]);
+        }
+    }
     if (parcel_unpack(L, &config->init, false) > 0) {
         lua_setfield(L, -2, "init");
     }

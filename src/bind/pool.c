@@ -8,10 +8,37 @@ BUILT_IN(pools, configure)
 BUILT_IN(view, with)
 BUILT_IN(view, map)
 BUILT_IN(view, imap)
+BUILT_IN(view, submit)
+BUILT_IN(view, after)
+BUILT_IN(view, every)
+BUILT_IN(view, when)
 
 static void release_backend(void *backend)
 {
     thread_backend_destroy(backend);
+}
+
+static struct failure_handler *take_callback(lua_State *L, enum callback_role role)
+{
+    lua_getfield(L, 1, callback_role_names[role]);
+    struct failure_handler *handler = pack_callback(L, role);
+    if (handler) {
+        refcount_add(&handler->references);
+        handle_drop(handle_at(L, -1));
+    }
+    lua_pop(L, 1);
+    return handler;
+}
+
+static void pack_functions(lua_State *L, struct thread_backend *backend)
+{
+    if (lua_getfield(L, 1, "init") != LUA_TNIL) {
+        struct sending sending = {"init", "sent to a task", .to_sandbox = backend->config.sandbox,
+                                  .route = TO_TASK};
+        parcel_pack(L, 1, &sending, &backend->config.init);
+    }
+    backend->on_error = take_callback(L, CALLBACK_ON_ERROR);
+    backend->retry_if = take_callback(L, CALLBACK_RETRY_IF);
 }
 
 int core_create(lua_State *L)
@@ -31,20 +58,33 @@ int core_create(lua_State *L)
     config->reuse_state = read_flag(L, 1, "reuse_state");
     config->discards_on_error = lua_getfield(L, 1, "reuse_state") == LUA_TSTRING;
     config->sandbox = read_flag(L, 1, "sandbox");
-    if (lua_getfield(L, 1, "init") != LUA_TNIL) {
-        struct sending sending = {"init", "sent to a task", .to_sandbox = config->sandbox,
-                                  .route = TO_TASK};
-        parcel_pack(L, 1, &sending, &config->init);
+    lua_getfield(L, 1, "isolation");
+    backend->isolation = (enum isolation)luaL_checkoption(L, -1, "state", isolation_names);
+    if (backend->isolation != ISOLATION_NONE) {
+        pack_functions(L, backend);
+    } else if (config->sandbox) {
+        raise_at_caller(L, "option 'sandbox' cannot work with isolation = \"none\"");
     }
+    struct pool_config made = {name, .hooks = &backend->hooks, backend->on_error,
+                               backend->retry_if};
     struct handle *handle = handle_new(L, &pool_type);
-    handle_hold(L, handle, group_create_pool(group, name, &settings, &backend->hooks));
+    handle_hold(L, handle, group_create_pool(group, made, &settings));
     unfinished->claim->object = NULL; /* it is the pool's now */
     return 1;
 }
 
-static int submit_later(lua_State *L, lua_CFunction how)
+static int method_submit(lua_State *L)
 {
-    check_pool(L, 1);
+    struct pool *pool = check_pool(L, 1);
+    return backend_of(pool)->isolation == ISOLATION_NONE ? built_in_submit(L)
+                                                         : submit_plain(L, pool);
+}
+
+static int submit_later(lua_State *L, lua_CFunction how, lua_CFunction how_inline)
+{
+    if (backend_of(check_pool(L, 1))->isolation == ISOLATION_NONE) {
+        return how_inline(L);
+    }
     lua_pushnil(L);
     lua_insert(L, 2);
     return how(L);
@@ -52,12 +92,17 @@ static int submit_later(lua_State *L, lua_CFunction how)
 
 static int method_after(lua_State *L)
 {
-    return submit_later(L, core_after);
+    return submit_later(L, core_after, built_in_after);
 }
 
 static int method_every(lua_State *L)
 {
-    return submit_later(L, core_every);
+    return submit_later(L, core_every, built_in_every);
+}
+
+static int method_when(lua_State *L)
+{
+    return submit_later(L, core_when, built_in_when);
 }
 
 static void set_count(lua_State *L, const char *name, uint64_t count)
@@ -146,23 +191,30 @@ static int method_shutdown_now(lua_State *L)
 static int method_close(lua_State *L)
 {
     struct pool *pool = check_pool(L, 1);
+    int64_t deadline = check_deadline(L, 2);
     check_not_own_pool(L, pool, FOREVER);
     const struct host_context *context = host_context_get(L);
-    while (wait_goes_on(L, pool_close(pool, context ? context->group : NULL), NULL)) {
+    uint64_t cut_short = pool_cut_short(pool);
+    while (wait_goes_on(L, pool_close(pool, context ? context->group : NULL, deadline), NULL)) {
     }
     warn_of_left_behind(L, pool, false);
-    return 0;
+    lua_pushboolean(L, pool_cut_short(pool) == cut_short);
+    return 1;
 }
 
-static int leave_scope(lua_State *L)
+/* (pool, error) In the command's grace, the error is likely a refusal, and the work is to finish.
+ */
+int core_leave_scope(lua_State *L)
 {
     struct pool *pool = handle_check(L, 1, pool_type_name);
     if (pool_inherited(pool)) {
         return 0; /* the child of a fork leaves its parent's scopes too */
     }
-    if (!lua_isnoneornil(L, 2)) {
+    if (!lua_isnoneornil(L, 2) &&
+        (current_task() || !group_is_in_grace(pool_config(pool)->group))) {
         pool_shutdown_now(pool);
     }
+    lua_settop(L, 1);
     return method_close(L);
 }
 
@@ -184,12 +236,13 @@ static void disown(void *pool)
 
 const struct handle_type pool_type = {
     .name = pool_type_name,
-    .methods = (const luaL_Reg[]){{"submit", pool_method_submit},
+    .methods = (const luaL_Reg[]){{"submit", method_submit},
                                   {"with", built_in_with},
                                   {"map", built_in_map},
                                   {"imap", built_in_imap},
                                   {"after", method_after},
                                   {"every", method_every},
+                                  {"when", method_when},
                                   {"configure", built_in_configure},
                                   {"options", pool_options},
                                   {"prestart", pool_method_prestart},
@@ -201,6 +254,6 @@ const struct handle_type pool_type = {
                                   {"close", method_close},
                                   {NULL, NULL}},
     .metamethods =
-        (const luaL_Reg[]){{"__close", leave_scope}, {"__tostring", to_string}, {NULL, NULL}},
+        (const luaL_Reg[]){{"__close", core_leave_scope}, {"__tostring", to_string}, {NULL, NULL}},
     .retain = own,
     .release = disown};

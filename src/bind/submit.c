@@ -1,32 +1,12 @@
 /* Turns a function and its arguments into a job, and hands it to a pool. */
 #include "bind/bind.h"
 
-#include "value/code.h"
-#include "value/code_cache.h"
+#include "monitor/dependencies.h"
 #include "value/error.h"
 #include "value/paths.h"
 
-void pack_for_task(lua_State *L, struct pool *pool, int count, struct sending sending,
-                   struct parcel *parcel, struct blob **origin)
-{
-    int first = lua_gettop(L) - count + 1;
-    sending.destination = "sent to a task";
-    sending.numbered = sending.leads_with_function = origin != NULL;
-    sending.to_sandbox = state_config_of(pool)->sandbox;
-    if (origin) {
-        lua_pushvalue(L, first); /* a function that travels by name brings no label */
-        lua_insert(L, first);
-    }
-    parcel_pack(L, count, &sending, parcel);
-    if (origin) {
-        struct blob *code = parcel_leading_code(parcel);
-        *origin = code && !code_is_large(code) ? blob_retain(code) : code_label_only(L, first);
-        if (!*origin) {
-            error_raise_memory(L);
-        }
-        lua_pop(L, 1);
-    }
-}
+/* Lua's stack holds a million values, and a function that takes `...` may copy them once. */
+enum { MOST_INPUTS = LUAI_MAXSTACK / 2 - 1000 };
 
 enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
                           const struct task_request *request)
@@ -40,10 +20,76 @@ enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
     }
 }
 
-/* The function is at `function`, and its arguments above it. */
-static int submit(lua_State *L, const struct task_request *request, int function)
+static struct task *check_input(lua_State *L, int futures, size_t index)
 {
-    struct pool *pool = check_pool(L, 1);
+    lua_rawgeti(L, futures, (lua_Integer)index + 1);
+    struct job *job = handle_test(L, -1, future_type_name);
+    if (!job) {
+        raise_at_caller(L, "pool:when takes a list of futures, but [%I] is a %s",
+                        (lua_Integer)index + 1, luaL_typename(L, -1));
+    }
+    if (!task_finished(&job->task) && pool_inherited(job->task.pool)) {
+        raise_inherited(L);
+    }
+    lua_pop(L, 1);
+    return &job->task;
+}
+
+size_t check_futures(lua_State *L, int futures)
+{
+    if (!lua_istable(L, futures)) {
+        raise_at_caller(L, "pool:when takes a list of futures (got %s)", luaL_typename(L, futures));
+    }
+    size_t count = 0;
+    for (lua_pushnil(L); lua_next(L, futures); lua_pop(L, 1)) {
+        if (!lua_isinteger(L, -2)) {
+            raise_at_caller(L, "pool:when takes a list of futures, but this table has the key '%s'",
+                            luaL_tolstring(L, -2, NULL));
+        }
+        check_input(L, futures, count++);
+    }
+    return count;
+}
+
+static void watch_inputs(lua_State *L, struct pool *pool, int futures, struct task_request *request)
+{
+    size_t count = check_futures(L, futures); /* packing may have run code that changed the list */
+    struct dependencies *all = dependencies_create(count);
+    if (!all) {
+        error_raise_memory(L);
+    }
+    for (size_t i = 0; i < count; i++) {
+        all->inputs[i].input = check_input(L, futures, i);
+    }
+    dependencies_watch(all, pool, request);
+}
+
+void submit_future(lua_State *L, struct pool *pool, const struct task_request *request, int futures)
+{
+    struct handle *future = handle_at(L, -1);
+    struct job *job = handle_object(future);
+    struct task_request gated;
+    if (futures) {
+        gated = request ? *request : (struct task_request){.name = NULL};
+        watch_inputs(L, pool, futures, &gated);
+        request = &gated;
+    }
+    enum admission admission = submit_job(L, pool, job, request);
+    if (admission != ADMITTED) {
+        if (futures) {
+            gated.gate->destroy(gated.gate);
+        }
+        parcel_recall(&job->input);
+        handle_drop(future);
+        push_refusal(L, pool, admission);
+        error_throw(L);
+    }
+}
+
+/* The function is at `function`, and its arguments above it. */
+static int submit(lua_State *L, struct pool *pool, const struct task_request *request, int function,
+                  int futures)
+{
     check_task_function(L, function);
     int count = lua_gettop(L) - function + 1;
     warn_of_left_behind(L, pool, true);
@@ -57,19 +103,13 @@ static int submit(lua_State *L, const struct task_request *request, int function
         pack_for_task(L, pool, count, (struct sending){"argument", .route = TO_TASK}, &job->input,
                       &job->origin);
     }
-    enum admission admission = submit_job(L, pool, job, request);
-    if (admission != ADMITTED) {
-        parcel_recall(&job->input);
-        handle_drop(future);
-        push_refusal(L, pool, admission);
-        return lua_error(L);
-    }
+    submit_future(L, pool, request, futures);
     return 1;
 }
 
-int pool_method_submit(lua_State *L)
+int submit_plain(lua_State *L, struct pool *pool)
 {
-    return submit(L, NULL, 2);
+    return submit(L, pool, NULL, 2, 0);
 }
 
 /* Each new worker runs init at once, as a task that no statistic counts. */
@@ -78,7 +118,8 @@ int pool_method_prestart(lua_State *L)
     struct pool *pool = check_pool(L, 1);
     lua_Integer started = 0;
     lua_settop(L, 1);
-    for (lua_newtable(L);; lua_rawseti(L, 2, ++started)) {
+    for (lua_newtable(L); backend_of(pool)->isolation != ISOLATION_NONE;
+         lua_rawseti(L, 2, ++started)) {
         struct handle *future = handle_new(L, &future_type);
         struct job *job = handle_hold(L, future, job_create());
         job->paths = blob_retain(paths_current(L));
@@ -108,11 +149,24 @@ int pool_method_prestart(lua_State *L)
     return 1;
 }
 
-/* These three take a pool and a request, or nil, first. */
+/* These four take a pool and a request, or nil, first. */
 
 int core_submit(lua_State *L)
 {
-    return submit(L, to_request(L, 2), 3);
+    return submit(L, check_pool(L, 1), to_request(L, 2), 3, 0);
+}
+
+int core_when(lua_State *L)
+{
+    size_t count = check_futures(L, 3);
+    check_task_function(L, 4);
+    if (count > MOST_INPUTS && most_arguments_of(L, 4) > MOST_INPUTS) {
+        raise_at_caller(L,
+                        "pool:when cannot give a function more than %d results (got %I futures); "
+                        "let it take no `...`, or combine them in steps",
+                        MOST_INPUTS, (lua_Integer)count);
+    }
+    return submit(L, check_pool(L, 1), to_request(L, 2), 4, 3);
 }
 
 static int submit_delayed(lua_State *L, bool repeats)
@@ -127,7 +181,7 @@ static int submit_delayed(lua_State *L, bool repeats)
     if (repeats && request.delay == 0) {
         raise_at_caller(L, "the period must be more than 0 seconds");
     }
-    return submit(L, &request, 4);
+    return submit(L, check_pool(L, 1), &request, 4, 0);
 }
 
 int core_after(lua_State *L)

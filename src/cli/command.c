@@ -1,5 +1,7 @@
 #include "cli/command.h"
 
+#include "base/clock.h"
+#include "base/text.h"
 #include "tidepool.h"
 
 #include <getopt.h>
@@ -18,6 +20,7 @@ static const char usage[] =
     "  -W            turn warnings on\n"
     "  --stats       print a table for each pool on stderr at exit\n"
     "  --trace FILE  record a trace that Perfetto opens\n"
+    "  --grace SECS  after SIGINT or SIGTERM, give accepted work this long to finish\n"
     "  --help        show this text\n"
     "  --            stop reading options\n"
     "  -             read the script from stdin\n"
@@ -27,11 +30,10 @@ static const char usage[] =
 
 int command_parse(struct command *command)
 {
-    static const struct option long_options[] = {{"help", no_argument, NULL, 'h'},
-                                                 {"version", no_argument, NULL, 'v'},
-                                                 {"stats", no_argument, NULL, 's'},
-                                                 {"trace", required_argument, NULL, 't'},
-                                                 {0}};
+    static const struct option long_options[] = {
+        {"help", no_argument, NULL, 'h'},        {"version", no_argument, NULL, 'v'},
+        {"stats", no_argument, NULL, 's'},       {"trace", required_argument, NULL, 't'},
+        {"grace", required_argument, NULL, 'g'}, {0}};
     bool shows_version = false;
     int option;
     while ((option = getopt_long(command->count, command->words, "+e:l:vEWh", long_options, NULL)) >
@@ -46,6 +48,16 @@ int command_parse(struct command *command)
             command->stats = true;
         } else if (option == 't') {
             command->trace = optarg;
+        } else if (option == 'g') {
+            char *end;
+            double seconds = strtod(optarg, &end);
+            if (end == optarg || *end || !(seconds >= 0)) {
+                fprintf(stderr,
+                        "tidepool: --grace takes a number of seconds, 0 or more (got '%s')\n",
+                        label_of(optarg).text);
+                return EXIT_USAGE;
+            }
+            command->grace = span_from_seconds(seconds);
         } else {
             fputs(usage, option == 'h' ? stdout : stderr);
             return option == 'h' ? EXIT_SUCCESS : EXIT_USAGE;

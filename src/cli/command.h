@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdint.h>
 
 enum { EXIT_USAGE = 2, KEEP_GOING = -1 };
 
@@ -18,6 +19,7 @@ struct command {
     struct action *actions;
     int action_count;
     const char *trace; /* may be NULL */
+    int64_t grace;     /* 0 for none */
     bool stats;
     bool ignores_environment;
 };

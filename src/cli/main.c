@@ -19,7 +19,7 @@
 
 static struct command command;
 static struct pool_group *script_group;
-static bool has_unread_failures;
+static bool has_unread_failures, was_rejected;
 
 /* Only its own tasks can end the script's waits. It takes two looks to be sure that none will,
  * since one could fall between a task's end and the wake-up that follows from it. */
@@ -68,7 +68,7 @@ static int conclude(lua_State *L, int status)
     signals_forget_state();
     thread_self()->wait_long = NULL;
     lua_sethook(L, NULL, 0, 0);
-    if (status != EXIT_SUCCESS || signals_exit_status()) {
+    if ((status != EXIT_SUCCESS || signals_exit_status()) && !signals_are_in_grace()) {
         lua_pushcfunction(L, cancel_everything);
         lua_pcall(L, 0, 0, 0);
     }
@@ -89,6 +89,7 @@ static int os_exit(lua_State *L)
 
 static int describe_error(lua_State *L)
 {
+    was_rejected = error_kind(L, 1) == OUTCOME_REJECTED;
     const char *text = error_push_text(L, 1);
     if (error_kind(L, 1) != OUTCOME_OK && lua_getfield(L, 1, "index") == LUA_TNUMBER) {
         text = lua_pushfstring(L, "%s (item %I)", text, lua_tointeger(L, -1));
@@ -198,7 +199,7 @@ static int run(lua_State *L)
     if (command.stats) {
         group_keep_history(context->group);
     }
-    if (!signals_watch(L, script_group, print_stats)) {
+    if (!signals_watch(L, script_group, command.grace, print_stats)) {
         lua_pushliteral(
             L,
             "cannot start the thread that handles signals: too many threads, or too little memory");
@@ -236,7 +237,7 @@ int main(int count, char **words)
     lua_pushcfunction(L, describe_error);
     lua_pushcfunction(L, run);
     bool failed = lua_pcall(L, 0, 1, 1) != LUA_OK || !lua_isnil(L, -1);
-    if (failed && !signals_exit_status()) {
+    if (failed && (!signals_exit_status() || (signals_are_in_grace() && !was_rejected))) {
         console_warn(lua_isstring(L, -1) ? lua_tostring(L, -1) : "failed");
     }
     return conclude(L, failed ? EXIT_FAILURE : EXIT_SUCCESS);

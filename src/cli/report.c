@@ -16,6 +16,9 @@ static void print_latency(const char *name, struct latency latency)
 void report_pools(struct pool_group *group)
 {
     for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
+        if (pool_config(iter.pool)->serves) {
+            continue;
+        }
         struct pool_stats stats;
         pool_stats(iter.pool, &stats);
         fprintf(stderr, "pool '%s'\n", pool_label(iter.pool));

@@ -1,6 +1,7 @@
 #include "cli/signals.h"
 
 #include "guard/commands.h"
+#include "monitor/drain.h"
 #include "monitor/trace.h"
 #include "monitor/unread.h"
 #include "sync/spawn.h"
@@ -14,8 +15,11 @@
 /* The process ends within a second: the script gets most of it, and our last reports the rest. */
 #define SCRIPT_TIME (850 * MILLISECOND)
 #define TRACE_TIME (50 * MILLISECOND)
+#define RESULTS_TIME (500 * MILLISECOND) /* for the script to use what finished in the grace */
 
+static int64_t grace_span;
 static atomic_int caught;
+static atomic_bool is_in_grace, expects_echo;
 static lua_State *_Atomic script;
 static struct thread *script_thread;
 static sem_t alarm_bell;
@@ -24,6 +28,11 @@ static void (*last_words)(struct pool_group *);
 int signals_exit_status(void)
 {
     return caught ? 128 + caught : 0;
+}
+
+bool signals_are_in_grace(void)
+{
+    return is_in_grace;
 }
 
 static void raise_interrupted(lua_State *L, lua_Debug *event)
@@ -36,17 +45,33 @@ static void raise_interrupted(lua_State *L, lua_Debug *event)
 /* Runs on the main thread: every other blocks these signals. */
 static void handle(int signal_number)
 {
-    if (atomic_exchange(&caught, signal_number)) {
+    bool is_echo = atomic_exchange(&expects_echo, false);
+    if (!is_echo && atomic_exchange(&caught, signal_number)) {
         commands_signal(NULL, SIGKILL);
         _exit(128 + signal_number);
     }
     int saved_errno = errno;
-    if (script) {
-        lua_sethook(script, raise_interrupted, LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT, 1);
+    is_in_grace = !is_echo && grace_span > 0 && signal_number != SIGHUP;
+    if (!is_in_grace) {
+        if (script) {
+            lua_sethook(script, raise_interrupted, LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT, 1);
+        }
+        thread_note_signal(script_thread);
     }
-    thread_note_signal(script_thread);
     sem_post(&alarm_bell);
     errno = saved_errno;
+}
+
+/* Ends with the signal sent to the script's thread again, now to interrupt what it is doing. */
+static void wait_out_grace(struct pool_group *group)
+{
+    int64_t deadline = deadline_after(grace_span);
+    group_begin_grace(group);
+    group_await_finished(group, deadline);
+    wait_until(time_min(deadline, deadline_after(RESULTS_TIME)));
+    sigaction(caught, &(struct sigaction){.sa_handler = handle}, NULL);
+    expects_echo = true;
+    pthread_kill(script_thread->id, caught);
 }
 
 static _Noreturn void give_up(int signal_number)
@@ -73,6 +98,9 @@ static void *watch(void *group)
     platform_name_thread("tidepool-signal");
     while (sem_wait(&alarm_bell) != 0) {
     }
+    if (is_in_grace) {
+        wait_out_grace(group);
+    }
     int64_t deadline = deadline_after(SCRIPT_TIME);
     exit_in_a_second();
     group_abort(group);
@@ -86,10 +114,11 @@ static void *watch(void *group)
     give_up(0);
 }
 
-bool signals_watch(lua_State *L, struct pool_group *group,
+bool signals_watch(lua_State *L, struct pool_group *group, int64_t grace,
                    void (*before_forced_exit)(struct pool_group *))
 {
     script = L;
+    grace_span = grace;
     script_thread = thread_self();
     last_words = before_forced_exit;
     sem_init(&alarm_bell, false, 0);
@@ -102,7 +131,9 @@ bool signals_watch(lua_State *L, struct pool_group *group,
         sigaction(handled[i], NULL, &action);
         if (handled[i] != SIGHUP || action.sa_handler != SIG_IGN) { /* as under nohup */
             commands_leave_signal(handled[i]);
-            sigaction(handled[i], &(struct sigaction){.sa_handler = handle}, NULL);
+            int flags = grace > 0 && handled[i] != SIGHUP ? SA_RESTART : 0;
+            sigaction(handled[i], &(struct sigaction){.sa_handler = handle, .sa_flags = flags},
+                      NULL);
         }
     }
     return true;

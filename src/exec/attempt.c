@@ -59,6 +59,9 @@ static void return_from_abandoned(struct task *task)
     if (worker) {
         workers_remove_abandoned(worker);
     }
+    if (task->plan) {
+        scheduler_pass_key(task);
+    }
     /* Freeing a task can lock pools. The worker still counts as busy meanwhile. */
     pool->workers.returning++;
     pool_unlock(pool);

@@ -46,25 +46,16 @@ void watcher_cancel_subtask(const struct task *task, struct task *subtask)
     task->pool->effects.cancels_subtasks = true;
 }
 
-static bool may_help(const struct task *task)
+void task_complete(struct task *task, enum outcome outcome)
 {
-    return task_status(task) == TASK_QUEUED && pool_is_current(task->pool) &&
-           task_stop_reason(current_task()) == OUTCOME_OK;
-}
-
-bool task_help(struct task *task)
-{
-    if (!may_help(task)) {
-        return false;
-    }
-    pool_lock(task->pool);
-    bool queued = task_status(task) == TASK_QUEUED;
-    if (queued) {
+    struct pool *pool = task->pool;
+    pool_lock(pool);
+    if (!task_finished(task)) {
+        histogram_add(&pool->counters.runs, clock_now() - task->waiting_since);
         scheduler_detach(task);
-        attempt_run_here(task);
+        scheduler_finish(task, outcome, CAUSE_NONE);
     }
-    pool_unlock(task->pool);
-    return queued;
+    pool_unlock(pool);
 }
 
 struct sleeper {
@@ -78,6 +69,21 @@ static void wake_sleeper(struct watcher *watcher, struct task *task)
     thread_wake(CONTAINER_OF(watcher, struct sleeper, watcher)->thread);
 }
 
+/* It watches before it tries to help, so that it misses no change in between. */
+static enum wait_result help_or_sleep(struct task *task, int64_t deadline)
+{
+    enum wait_result result = WAIT_DONE;
+    struct sleeper sleeper = {{.notify = wake_sleeper}, thread_self()};
+    struct helper helper = {0};
+    task_watch(task, &sleeper.watcher);
+    if (!(deadline == FOREVER && task_help(task, &helper) == HELP_GIVEN) && !task_finished(task)) {
+        result = wait_asleep(deadline_if_external(deadline, pool_is_foreign(task->pool)));
+    }
+    helper_reset(&helper);
+    task_unwatch(task, &sleeper.watcher);
+    return result;
+}
+
 enum wait_result task_wait(struct task *task, int64_t deadline)
 {
     enum wait_result result = WAIT_DONE;
@@ -88,21 +94,19 @@ enum wait_result task_wait(struct task *task, int64_t deadline)
         if (result != WAIT_DONE) {
             return result;
         }
-        if (deadline == FOREVER && task_help(task)) {
+        struct helper helper = {0};
+        enum help help = deadline == FOREVER ? task_help(task, &helper) : HELP_NOT_NEEDED;
+        helper_reset(&helper);
+        if (help == HELP_GIVEN) {
             continue;
         }
+        /* A repeating task that fails must see that it has a waiter. */
         struct spinner spinner = {.deadline = deadline};
-        while (!task_finished(task) && spinner_step(&spinner)) {
+        while (!task_finished(task) && !task_repeats(task) && spinner_step(&spinner)) {
         }
-        if (task_finished(task)) {
-            break;
+        if (!task_finished(task)) {
+            result = help_or_sleep(task, deadline);
         }
-        struct sleeper sleeper = {{.notify = wake_sleeper}, thread_self()};
-        task_watch(task, &sleeper.watcher);
-        if (!task_finished(task) && !(deadline == FOREVER && may_help(task))) {
-            result = wait_asleep(deadline_if_external(deadline, pool_is_foreign(task->pool)));
-        }
-        task_unwatch(task, &sleeper.watcher);
     }
     return result == WAIT_SIGNALLED ? result : WAIT_DONE;
 }

@@ -26,6 +26,7 @@ static void apply_settings(struct pool *pool, const struct pool_settings *settin
     TASK_OPTIONS(NOTE_DEFAULT)
     pool->settings = *settings;
     pool->settings.version++;
+    pool->rate.interval = rate_interval(settings->limits.rate);
     atomic_store(&pool->has_defaults, has_defaults);
 }
 
@@ -53,10 +54,11 @@ struct pool *pool_create(const struct pool_config *config, const struct pool_set
                           .submit_stack = &submit_stack_closed,
                           .timers.starves_at = FOREVER};
     pool->config.name = name;
-    struct list *lists[] = {&pool->tasks.running,     &pool->tasks.scheduled,
-                            &pool->tasks.repeating,   &pool->effects.finished,
-                            &pool->effects.unstarted, &pool->workers.idle,
-                            &pool->waiters,           &pool->submitters};
+    struct list *lists[] = {
+        &pool->tasks.running,    &pool->tasks.scheduled,   &pool->tasks.repeating,
+        &pool->effects.finished, &pool->effects.unstarted, &pool->workers.idle,
+        &pool->waiters,          &pool->submitters,        &pool->helpers,
+        &pool->tasks.held,       &pool->effects.gates,     &pool->effects.paused};
     for (size_t i = 0; i < sizeof lists / sizeof(struct list *); i++) {
         list_init(lists[i]);
     }
@@ -90,12 +92,18 @@ struct pool_settings pool_settings(struct pool *pool)
     return settings;
 }
 
-bool pool_configure(struct pool *pool, const struct pool_settings *settings)
+bool pool_configure(struct pool *pool, const struct pool_settings *settings,
+                    enum admission *admission)
 {
     pool_lock(pool);
     bool current = settings->version == pool->settings.version;
-    if (current) {
+    bool needs_timer = settings->limits.rate != HUGE_VAL && pool->tasks.unfinished > 0;
+    *admission = current && needs_timer ? rate_prepare(pool) : ADMITTED;
+    if (current && *admission == ADMITTED) {
         apply_settings(pool, settings);
+        if (pool->rate.has_timer_place) {
+            rate_prepare(pool);
+        }
         scheduler_dispatch_queue(pool, UNLIMITED);
         workers_wake_idle(pool);
         pool_wake_line(&pool->submitters); /* under another on_full they may not have to wait */
@@ -111,14 +119,20 @@ static void cancel_repeating(struct pool *pool)
     }
 }
 
+static struct task *any_waiting(const struct pool *pool)
+{
+    struct task *task = first_task(&pool->tasks.held);
+    task = task ? task : queue_next(&pool->tasks.queue);
+    return task ? task : first_task(&pool->tasks.scheduled);
+}
+
 /* Returns how many of them had never run. */
 static size_t cancel_waiting(struct pool *pool)
 {
     size_t never_started = 0;
-    struct task *task;
-    while ((task = queue_next(&pool->tasks.queue)) || (task = first_task(&pool->tasks.scheduled))) {
+    for (struct task *task; (task = any_waiting(pool));) {
         never_started += !task->runner;
-        scheduler_stop(task, OUTCOME_CANCELLED);
+        pool->counters.cut_short += scheduler_stop(task, OUTCOME_CANCELLED);
     }
     return never_started;
 }
@@ -126,7 +140,8 @@ static size_t cancel_waiting(struct pool *pool)
 static void cancel_running(struct pool *pool)
 {
     LIST_EACH(link, &pool->tasks.running) {
-        scheduler_stop(CONTAINER_OF(link, struct task, link), OUTCOME_CANCELLED);
+        pool->counters.cut_short +=
+            scheduler_stop(CONTAINER_OF(link, struct task, link), OUTCOME_CANCELLED);
     }
 }
 
@@ -135,6 +150,15 @@ static void advance(struct pool *pool, enum phase phase)
     if (pool->phase < phase) {
         pool->phase = phase;
     }
+}
+
+void pool_refuse_outsiders(struct pool *pool)
+{
+    pool_lock(pool);
+    pool->refuses_outsiders = true;
+    cancel_repeating(pool);
+    pool_wake_line(&pool->submitters);
+    pool_unlock(pool);
 }
 
 void pool_shutdown(struct pool *pool)
@@ -155,6 +179,23 @@ size_t pool_shutdown_now(struct pool *pool)
     return never_started;
 }
 
+uint64_t pool_cut_short(struct pool *pool)
+{
+    pool_lock(pool);
+    uint64_t count = pool->counters.cut_short;
+    pool_unlock(pool);
+    return count;
+}
+
+static const char *why_none_can_start(const struct pool *pool)
+{
+    if (pool->counts.queued > 0) {
+        return pool->rate.is_throttled ? "its rate is too low" : "its workers are stuck";
+    }
+    return pool->timers.heap.count > 0 ? "their delay is endless"
+                                       : "the tasks that they wait for cannot end";
+}
+
 void pool_cancel_repeating(struct pool *pool)
 {
     pool_lock(pool);
@@ -168,7 +209,8 @@ void pool_break_deadlock(struct pool *pool)
     char message[512] = "";
     pool_lock(pool);
     const struct tasks *tasks = &pool->tasks;
-    size_t running = tasks->unfinished - pool->counts.queued - tasks->scheduled_count;
+    size_t running =
+        tasks->unfinished - pool->counts.queued - pool->counts.held - tasks->scheduled_count;
     if (running > 0) {
         snprintf(message, sizeof message,
                  "cancelled %zu task(s) of pool '%s' left in a wait that nothing can end any "
@@ -178,8 +220,7 @@ void pool_break_deadlock(struct pool *pool)
     } else if (tasks->unfinished > 0) {
         snprintf(message, sizeof message,
                  "cancelled %zu task(s) of pool '%s' that could never start: %s", tasks->unfinished,
-                 pool_label(pool),
-                 pool->counts.queued > 0 ? "its workers are stuck" : "their delay is endless");
+                 pool_label(pool), why_none_can_start(pool));
         cancel_waiting(pool);
     }
     pool_unlock(pool);
@@ -188,43 +229,46 @@ void pool_break_deadlock(struct pool *pool)
     }
 }
 
-static enum wait_result wait_for(struct pool *pool, bool (*satisfied)(const struct pool *),
-                                 int64_t deadline)
+static enum wait_result wait_for(struct pool *pool, pool_condition *satisfied, int64_t deadline)
 {
     if (pool_inherited(pool)) {
         return WAIT_INHERITED;
     }
     enum wait_result result = WAIT_DONE;
     pool_lock(pool);
-    while (!satisfied(pool) && result == WAIT_DONE) {
-        result = pool_wait_once(pool, &pool->waiters, satisfied, deadline);
+    while (!satisfied(pool, NULL) && result == WAIT_DONE) {
+        result = pool_wait_once(pool, &pool->waiters, satisfied, NULL, deadline);
     }
-    if (result == WAIT_TIMED_OUT && satisfied(pool)) {
+    if (result == WAIT_TIMED_OUT && satisfied(pool, NULL)) {
         result = WAIT_DONE;
     }
     pool_unlock(pool);
     return result;
 }
 
-static bool is_idle(const struct pool *pool)
+static bool is_idle(struct pool *pool, const struct task *task)
 {
-    return pool->tasks.unfinished == pool->tasks.scheduled_count;
+    (void)task;
+    return pool->tasks.unfinished == pool->tasks.scheduled_count && pool->in_transit == 0;
 }
 
-static bool is_finished(const struct pool *pool)
+static bool is_finished(struct pool *pool, const struct task *task)
 {
-    return pool->tasks.unfinished == 0;
+    (void)task;
+    return pool->tasks.unfinished + pool->tasks.calling_back == 0;
 }
 
-static bool has_ended(const struct pool *pool)
+static bool has_ended(struct pool *pool, const struct task *task)
 {
+    (void)task;
     return pool->phase == POOL_ENDED;
 }
 
-static bool has_only_stuck_threads(const struct pool *pool)
+static bool has_only_stuck_threads(struct pool *pool, const struct task *task)
 {
+    (void)task;
     return pool_is_spent(pool) && pool->workers.threads == pool->counts.stuck &&
-           pool->tasks.calling_back == 0;
+           pool->tasks.calling_back + pool->in_transit == 0;
 }
 
 static enum wait_result join_if_done(enum wait_result result)

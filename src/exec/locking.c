@@ -8,13 +8,14 @@ enum { BURST = 64 };
 struct waiter {
     struct list link;
     struct thread *thread;
-    bool (*satisfied)(const struct pool *pool);
+    pool_condition *satisfied;
+    const struct task *task;
 };
 
-enum wait_result pool_wait_once(struct pool *pool, struct list *line,
-                                bool (*satisfied)(const struct pool *), int64_t deadline)
+enum wait_result pool_wait_once(struct pool *pool, struct list *line, pool_condition *satisfied,
+                                const struct task *task, int64_t deadline)
 {
-    struct waiter waiter = {.thread = thread_self(), .satisfied = satisfied};
+    struct waiter waiter = {.thread = thread_self(), .satisfied = satisfied, .task = task};
     list_append(line, &waiter.link);
     pool_unlock(pool);
     enum wait_result result = wait_for_wake(deadline_if_external(deadline, pool_is_foreign(pool)));
@@ -30,10 +31,10 @@ void pool_wake_line(struct list *line)
     }
 }
 
-static void wake_if_satisfied(const struct pool *pool, struct list *link)
+static void wake_if_satisfied(struct pool *pool, struct list *link)
 {
     const struct waiter *waiter = CONTAINER_OF(link, struct waiter, link);
-    if (waiter->satisfied(pool)) {
+    if (waiter->satisfied(pool, waiter->task)) {
         thread_wake(waiter->thread);
     }
 }
@@ -43,12 +44,20 @@ static void wake_if_satisfied(const struct pool *pool, struct list *link)
 static bool pool_update(struct pool *pool)
 {
     bool ended = false;
+    while (pool->effects.dispatches > 0) {
+        size_t count = pool->effects.dispatches;
+        pool->effects.dispatches = 0;
+        scheduler_dispatch_queue(pool, count);
+    }
+    if (pool->rate.has_timer_place) {
+        rate_rest(pool);
+    }
     if (pool_is_spent(pool) && pool->phase != POOL_ENDED) {
         if (pool->phase != POOL_SPENT) {
             workers_wake_idle(pool);
             thread_wake(&pool->timers.thread);
         }
-        ended = pool->workers.threads == 0 && pool->tasks.calling_back == 0;
+        ended = pool->workers.threads + pool->tasks.calling_back + pool->in_transit == 0;
         pool->phase = ended ? POOL_ENDED : POOL_SPENT;
     }
     LIST_EACH(link, &pool->waiters) {
@@ -98,28 +107,96 @@ static void start_workers(struct pool *pool, struct list *workers)
     pool_unlock(pool);
 }
 
+void pool_end_callback(struct pool *pool)
+{
+    pool_lock(pool);
+    pool->tasks.calling_back--;
+    pool_unlock(pool);
+}
+
 static void settle(struct task *task)
 {
+    const struct pool_config *config = &task->pool->config;
+    const struct task_request *request = task->plan ? &task->plan->request : NULL;
     if (task_status(task) == TASK_FAILED) {
-        task->pool->config.observer->task_failed(task);
+        config->observer->task_failed(task);
+        if (config->on_error && !task->is_warm_up) {
+            config->on_error->call(config->on_error, task, task->outcome);
+        }
+    }
+    if (request && request->gate) {
+        request->gate->settled(request->gate);
     }
     task->kind->settled(task);
-    if (task->plan && task->plan->request.calls_back) {
-        pool_lock(task->pool);
-        task->pool->tasks.calling_back--;
-        pool_unlock(task->pool);
+    if (request && request->calls_back) {
+        pool_end_callback(task->pool);
     }
     task_release(task);
+}
+
+void task_resume(struct task *task, bool retries)
+{
+    pool_lock(task->pool);
+    task->pool->in_transit--;
+    if (!task_finished(task)) {
+        scheduler_resume(task, retries);
+    }
+    pool_unlock(task->pool);
+}
+
+static void follow_up_failed_run(struct task_plan *plan)
+{
+    struct task *task = plan->task;
+    const struct pool_config *config = &task->pool->config;
+    if (plan->asks_to_retry) {
+        plan->request.retry_if->call(plan->request.retry_if, task, plan->run_outcome);
+    } else {
+        if (config->on_error) {
+            config->on_error->call(config->on_error, task, plan->run_outcome);
+        } else {
+            config->observer->run_failed(task, plan->run_outcome);
+        }
+        task_resume(task, false);
+    }
+    task_release(task);
+}
+
+/* A failure passes down a chain one gate at a time, and must not take stack for each. */
+static void open_gates(struct list *gates)
+{
+    static THREAD_LOCAL struct list *gathering;
+    if (gathering) {
+        list_splice(gathering, gates);
+        return;
+    }
+    gathering = gates;
+    for (struct list *link; (link = list_pop(gates));) {
+        struct task *task = CONTAINER_OF(link, struct task_gate, link)->task;
+        pool_lock(task->pool);
+        task->pool->in_transit--;
+        if (!task_finished(task)) {
+            scheduler_open_gate(task);
+        }
+        pool_unlock(task->pool);
+        task_release(task);
+    }
+    gathering = NULL;
+}
+
+static void move_list(struct list *to, struct list *from)
+{
+    list_init(to);
+    list_splice(to, from);
 }
 
 void pool_unlock(struct pool *pool)
 {
     bool ended = pool_update(pool);
     struct effects effects;
-    list_init(&effects.finished);
-    list_init(&effects.unstarted);
-    list_splice(&effects.finished, &pool->effects.finished);
-    list_splice(&effects.unstarted, &pool->effects.unstarted);
+    move_list(&effects.finished, &pool->effects.finished);
+    move_list(&effects.unstarted, &pool->effects.unstarted);
+    move_list(&effects.gates, &pool->effects.gates);
+    move_list(&effects.paused, &pool->effects.paused);
     effects.cancels_subtasks = pool->effects.cancels_subtasks;
     pool->effects.cancels_subtasks = false;
     if (pool_is_observed(pool)) {
@@ -134,10 +211,17 @@ void pool_unlock(struct pool *pool)
     if (effects.cancels_subtasks) {
         pool_cancel_pending_subtasks();
     }
+    if (!list_empty(&effects.gates)) {
+        open_gates(&effects.gates);
+    }
+    for (struct list *link; (link = list_pop(&effects.paused));) {
+        follow_up_failed_run(CONTAINER_OF(link, struct task_plan, paused));
+    }
     for (struct list *link; (link = list_pop(&effects.finished));) {
         settle(CONTAINER_OF(link, struct task, link));
     }
     if (ended) {
+        pool->config.hooks->ended(pool->config.hooks);
         pool->config.observer->pool_ended(pool);
     }
 }

@@ -16,9 +16,11 @@ void pool_unlock(struct pool *pool);
 /* The last thing that a thread of the pool does. */
 void pool_unlock_and_exit(struct pool *pool);
 
-/* With the lock: waits once in `line`, to be woken when `satisfied` holds. */
-enum wait_result pool_wait_once(struct pool *pool, struct list *line,
-                                bool (*satisfied)(const struct pool *), int64_t deadline);
+/* With the lock: waits once in `line`, to be woken when `satisfied` holds. `task`, which may be
+ * NULL, is the one that the caller wants to submit. */
+typedef bool pool_condition(struct pool *pool, const struct task *task);
+enum wait_result pool_wait_once(struct pool *pool, struct list *line, pool_condition *satisfied,
+                                const struct task *task, int64_t deadline);
 void pool_wake_line(struct list *line);
 
 /* Without the lock. */

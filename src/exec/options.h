@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 
+#include <math.h>
 #include <stddef.h>
 
 #define UNLIMITED SIZE_MAX
@@ -16,14 +17,17 @@
     X(queue_limit, LIMIT, UNLIMITED)              \
     X(keep_alive, SPAN, 60 * SECOND)              \
     X(growth, GROWTH, GROWTH_IDLE_FIRST)          \
-    X(on_full, ON_FULL, ON_FULL_BLOCK)
+    X(on_full, ON_FULL, ON_FULL_BLOCK)            \
+    X(rate, RATE, HUGE_VAL)
 
 #define TASK_OPTIONS(X)                           \
     X(timeout, POSITIVE_SPAN, FOREVER)            \
     X(memory_limit, POSITIVE_LIMIT, UNLIMITED)    \
     X(priority, INTEGER, 0)                       \
     X(retries, REPEATS, 0)                        \
-    X(retry_delay, SPAN, 0)
+    X(retry_delay, SPAN, 0)                       \
+    X(max_retry_delay, SPAN, FOREVER)             \
+    X(retry_jitter, FRACTION, 0)
 // clang-format on
 
 enum growth { GROWTH_IDLE_FIRST, GROWTH_SPAWN_FIRST, GROWTH_QUEUE_FIRST };
@@ -43,6 +47,8 @@ enum on_full {
 #define TYPE_OF_POSITIVE_SPAN int64_t
 #define TYPE_OF_INTEGER int64_t
 #define TYPE_OF_REPEATS int64_t /* 0 or more; INT64_MAX for no end */
+#define TYPE_OF_RATE double
+#define TYPE_OF_FRACTION double
 #define TYPE_OF_GROWTH enum growth
 #define TYPE_OF_ON_FULL enum on_full
 

@@ -10,6 +10,7 @@ struct pool_counts {
     size_t idle;
     size_t stuck;
     size_t queued;
+    size_t held; /* they take room in the queue, but no worker can have them yet */
 };
 
 enum placement { PLACE_ON_IDLE, PLACE_ON_NEW, PLACE_IN_QUEUE, PLACE_NOWHERE };
@@ -33,7 +34,7 @@ static inline enum placement policy_place(const struct pool_counts *now,
                                           const struct limits *limits)
 {
     bool may_grow = now->workers < limits->max_workers;
-    bool may_queue = now->queued < limits->queue_limit;
+    bool may_queue = now->queued + now->held < limits->queue_limit;
     if (may_grow && policy_grows_before_reuse(now, limits)) {
         return PLACE_ON_NEW;
     }
@@ -46,13 +47,20 @@ static inline enum placement policy_place(const struct pool_counts *now,
     return may_queue ? PLACE_IN_QUEUE : PLACE_NOWHERE;
 }
 
+/* For a task that must wait for its key or the rate, however many workers are free. A limit of 0
+ * only says that no task waits for a worker. */
+static inline bool policy_may_hold(const struct pool_counts *now, const struct limits *limits)
+{
+    return limits->queue_limit == 0 || now->queued + now->held < limits->queue_limit;
+}
+
 /* Asked by a worker that has finished a task, and still counts as busy. */
 static inline bool policy_may_go_on(const struct pool_counts *now, const struct limits *limits)
 {
     return now->workers - now->idle <= limits->max_workers;
 }
 
-/* Asked by an idle worker. No task waits for it: a queued one would have claimed it. */
+/* Asked by an idle worker. No task waits for it: one that could start would have claimed it. */
 static inline bool policy_may_retire(const struct pool_counts *now, const struct limits *limits,
                                      int64_t idle_time)
 {

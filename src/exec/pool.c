@@ -12,6 +12,14 @@ struct pool *pool_retain(struct pool *pool)
     return pool;
 }
 
+bool pool_retain_if_alive(struct pool *pool)
+{
+    unsigned count = atomic_load(&pool->references);
+    while (count > 0 && !atomic_compare_exchange_weak(&pool->references, &count, count + 1)) {
+    }
+    return count > 0;
+}
+
 void pool_release(struct pool *pool)
 {
     if (refcount_drop(&pool->references) && !pool_inherited(pool)) {
@@ -19,6 +27,7 @@ void pool_release(struct pool *pool)
         pool->config.observer->pool_freed(pool);
         heap_free(&pool->tasks.queue.ranks);
         heap_free(&pool->timers.heap);
+        hash_table_free(&pool->tasks.keys);
         external_add(-(ptrdiff_t)sizeof *pool);
         free((char *)pool->config.name);
         free(pool);

@@ -17,9 +17,10 @@ struct pool_environment {
 
 /* Looks after what tasks keep on their worker. The layer that defines tasks embeds this. */
 struct worker_hooks {
-    void (*idle)(void *local);  /* the worker has no task */
-    void (*rest)(void *local);  /* the worker is about to sleep */
-    void (*leave)(void *local); /* the worker has retired */
+    void (*idle)(void *local);                 /* the worker has no task */
+    void (*rest)(void *local);                 /* the worker is about to sleep */
+    void (*leave)(void *local);                /* the worker has retired */
+    void (*ended)(struct worker_hooks *hooks); /* the pool has */
     void (*destroy)(struct worker_hooks *hooks);
 };
 
@@ -43,6 +44,7 @@ struct pool_stats {
 /* Whoever watches pools from above. It is never called under a pool's lock. */
 struct pool_observer {
     void (*task_failed)(struct task *task);
+    void (*run_failed)(struct task *task, enum outcome outcome); /* under keep_going */
     void (*failed_task_freed)(struct task *task);
     void (*pool_ended)(struct pool *pool);
     void (*pool_freed)(struct pool *pool);
@@ -59,6 +61,8 @@ struct pool_config {
     const char *name; /* may be NULL */
     struct pool_environment environment;
     struct worker_hooks *hooks;
+    struct failure_handler *on_error, *retry_if; /* may be NULL; the hooks keep them alive */
+    struct pool *serves; /* if set, it runs that pool's callbacks, and users are not shown it */
     const struct pool_observer *observer;
     struct pool_group *group;    /* to the pool, only something to compare */
     struct group_member *member; /* the observer's */
@@ -70,6 +74,7 @@ struct progress {
     bool has_stuck;
     uint64_t activity; /* a sum of counters that only grow */
     size_t unfinished;
+    size_t callbacks;
     uint64_t submitted;
 };
 
@@ -77,6 +82,7 @@ struct progress {
 
 /* A mere reference keeps only the pool's memory. */
 struct pool *pool_retain(struct pool *pool);
+bool pool_retain_if_alive(struct pool *pool);
 void pool_release(struct pool *pool);
 
 const struct pool_config *pool_config(const struct pool *pool); /* with the defaults filled in */
@@ -93,6 +99,11 @@ bool pool_is_current(const struct pool *pool);
 
 /* True when called from a task of another group, whose drain cannot see this pool. */
 bool pool_is_foreign(const struct pool *pool);
+
+/* ---- locking.c ---- */
+
+/* An `on_error` is done, and closing need not wait for it any more. */
+void pool_end_callback(struct pool *pool);
 
 /* ---- submit.c ---- */
 
@@ -117,14 +128,20 @@ void pool_disown(struct pool *pool);
 
 struct pool_settings pool_settings(struct pool *pool);
 
-/* False, and nothing changes, if `settings` is not an edit of the current version. */
-bool pool_configure(struct pool *pool, const struct pool_settings *settings);
+/* False, and nothing changes, if `settings` is not an edit of the current version. Otherwise it
+ * sets `admission`, since a rate needs a timer. */
+bool pool_configure(struct pool *pool, const struct pool_settings *settings,
+                    enum admission *admission);
 
 void pool_cancel_repeating(struct pool *pool);
+void pool_refuse_outsiders(struct pool *pool); /* as a shutdown, but any task may still submit */
 void pool_shutdown(struct pool *pool);
 
 /* Returns how many tasks never started. */
 size_t pool_shutdown_now(struct pool *pool);
+
+/* Counts the tasks that pool_shutdown_now and pool_break_deadlock have cancelled. */
+uint64_t pool_cut_short(struct pool *pool);
 
 /* For when nothing can happen any more: cancels the tasks that are in the way, and says so. */
 void pool_break_deadlock(struct pool *pool);
@@ -137,6 +154,7 @@ enum wait_result pool_join(struct pool *pool, int64_t deadline);
 /* ---- snapshot.c ---- */
 
 void pool_stats(struct pool *pool, struct pool_stats *stats);
+void pool_histograms(struct pool *pool, struct histogram *waits, struct histogram *runs);
 struct progress pool_progress(struct pool *pool);
 bool pool_has_ended(struct pool *pool);
 

@@ -1,16 +1,18 @@
 /* The inside of a pool, for the files of src/exec alone. Each calls only those before it:
  *
- *     pool, task, subtasks, timers, workers, submit_stack    the parts
- *     scheduler                                              every change of a task's status
- *     locking                                                the lock, and what follows its release
- *     attempt, future, submit, worker_thread, timer_thread   those who lock and call the scheduler
+ *     pool, task, subtasks, keys, timers, rate, workers, submit_stack    the parts
+ *     scheduler, stopping, reruns                  every change of a task's status
+ *     locking                                      the lock, and what follows its release
+ *     attempt, help, future, submit, worker_thread, timer_thread    those who lock and call them
  *     snapshot, lifecycle
  *
  * Lock order: a group, then a pool, then an inbox, then a process lock. A channel's lock is taken
  * with no other. Two pools are never locked together. */
 #pragma once
 
+#include "exec/help.h"
 #include "exec/pool.h"
+#include "exec/rate.h"
 #include "exec/scheduler.h"
 #include "exec/submit_stack.h"
 #include "exec/workers.h"
@@ -20,7 +22,7 @@
 enum phase { POOL_OPEN, POOL_DRAINING, POOL_ABORTING, POOL_SPENT, POOL_ENDED };
 
 struct counters {
-    uint64_t submitted, completed, failed, cancelled, rejected;
+    uint64_t submitted, completed, failed, cancelled, rejected, cut_short;
     struct histogram waits, runs;
 };
 
@@ -37,6 +39,7 @@ struct pool {
 
     _Alignas(CACHE_LINE) atomic_uint references;
     atomic_uint owners;
+    atomic_size_t in_transit; /* scheduled tasks that an effect is about to move on */
 
     _Alignas(CACHE_LINE) struct list *_Atomic submit_stack; /* the newest task on it */
 
@@ -48,8 +51,11 @@ struct pool {
 
     _Alignas(CACHE_LINE) struct pool_settings settings;
     enum phase phase;
+    bool refuses_outsiders;
     struct list waiters;    /* for something to be true of the pool */
     struct list submitters; /* for room, in turn */
+    struct list helpers;    /* for the rate */
+    struct rate rate;
     struct workers workers;
     struct timers timers;
     unsigned observed_epoch;

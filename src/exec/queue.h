@@ -54,9 +54,13 @@ static inline struct task *queue_next(const struct queue *queue)
     return plain;
 }
 
+/* Either may be NULL. */
+static inline struct task *older_task(struct task *one, struct task *other)
+{
+    return !other || (one && one->waiting_since <= other->waiting_since) ? one : other;
+}
+
 static inline struct task *queue_oldest(const struct queue *queue)
 {
-    struct task *plain = first_task(&queue->plain);
-    struct task *ranked = first_task(&queue->ranked);
-    return !ranked || (plain && plain->waiting_since <= ranked->waiting_since) ? plain : ranked;
+    return older_task(first_task(&queue->plain), first_task(&queue->ranked));
 }

@@ -10,7 +10,7 @@ void pool_stats(struct pool *pool, struct pool_stats *stats)
                                  .idle = now->idle,
                                  .active = now->workers - now->idle - now->stuck,
                                  .stuck = now->stuck,
-                                 .queued = now->queued,
+                                 .queued = now->queued + now->held,
                                  .scheduled = pool->tasks.scheduled_count,
                                  .peak_workers = pool->workers.peak,
                                  .spawned = pool->workers.spawned,
@@ -23,6 +23,21 @@ void pool_stats(struct pool *pool, struct pool_stats *stats)
                                  .wait = histogram_summary(&counters->waits),
                                  .run = histogram_summary(&counters->runs)};
     pool_unlock(pool);
+}
+
+void pool_histograms(struct pool *pool, struct histogram *waits, struct histogram *runs)
+{
+    pool_lock(pool);
+    *waits = pool->counters.waits;
+    *runs = pool->counters.runs;
+    pool_unlock(pool);
+}
+
+static bool has_timer_that_matters(const struct pool *pool)
+{
+    bool is_only_an_idle_rate = pool->timers.heap.count == 1 && pool->rate.is_throttled &&
+                                pool->counts.queued == 0 && list_empty(&pool->submitters);
+    return timers_next_due(&pool->timers) != FOREVER && !is_only_an_idle_rate;
 }
 
 static bool is_stalled(const struct task *task)
@@ -43,12 +58,15 @@ struct progress pool_progress(struct pool *pool)
 {
     pool_lock(pool);
     const struct counters *counters = &pool->counters;
-    struct progress progress = {.is_possible = timers_next_due(&pool->timers) != FOREVER ||
-                                               pool->workers.returning > 0,
+    struct progress progress = {.is_possible = has_timer_that_matters(pool) ||
+                                               pool->workers.returning + pool->tasks.external +
+                                                       pool->in_transit + pool->tasks.calling_back >
+                                                   0,
                                 .has_stuck = pool->counts.stuck > 0,
                                 .activity = counters->submitted + counters->completed +
                                             counters->failed + counters->cancelled,
                                 .unfinished = pool->tasks.unfinished,
+                                .callbacks = pool->tasks.calling_back,
                                 .submitted = counters->submitted};
     LIST_EACH(link, &pool->tasks.running) {
         const struct task *task = CONTAINER_OF(link, struct task, link);

@@ -20,20 +20,29 @@ const char *admission_reason(enum admission admission)
     }
 }
 
-static struct task_plan *plan_create(struct task *task, const struct task_request *request)
+static struct task_plan *plan_create(struct task *task, const struct task_request *request,
+                                     struct failure_handler *retry_if)
 {
-    size_t name_size = request && request->name ? strlen(request->name) + 1 : 0;
-    struct task_plan *plan = malloc(sizeof *plan + name_size);
+    static const struct task_request plain;
+    request = request ? request : &plain;
+    size_t name_size = request->name ? strlen(request->name) + 1 : 0;
+    struct task_plan *plan = malloc(sizeof *plan + name_size + request->key.size);
     if (!plan) {
         return NULL;
     }
-    *plan = (struct task_plan){.task = task};
-    if (request) {
-        plan->request = *request;
-    }
+    *plan = (struct task_plan){.request = *request, .task = task};
     list_init(&plan->repeating);
-    if (name_size > 0) {
-        plan->request.name = memcpy(plan->name, request->name, name_size);
+    if (request->name) {
+        plan->request.name = memcpy(plan->text, request->name, name_size);
+    }
+    if (request->key.bytes) {
+        plan->request.key.bytes =
+            memcpy(plan->text + name_size, request->key.bytes, request->key.size);
+        plan->turn.node.key = plan->request.key;
+    }
+    plan->request.retry_if = request->retry_if ? request->retry_if : retry_if;
+    if (plan->request.retry_if) {
+        refcount_add(&plan->request.retry_if->references);
     }
     return plan;
 }
@@ -62,38 +71,64 @@ static enum admission provide_for(struct pool *pool, struct task *task)
     return ADMITTED;
 }
 
-static bool is_full(const struct pool *pool)
+static bool starts_scheduled(const struct task *task)
 {
-    return policy_place(&pool->counts, &pool->settings.limits) == PLACE_NOWHERE;
+    const struct task_request *request = task->plan ? &task->plan->request : NULL;
+    return request && (request->delayed || request->gate || request->has_no_runner);
 }
 
-static bool need_not_block(const struct pool *pool)
+static bool waits_for_key_or_rate(struct pool *pool, const struct task *task)
 {
-    return pool->phase != POOL_OPEN || !is_full(pool);
+    const struct key *key = task->plan ? &task->plan->request.key : NULL;
+    return (pool->rate.interval > 0 && (pool->rate.is_throttled || pool->counts.queued > 0)) ||
+           (key && key->bytes && keys_first(&pool->tasks.keys, key));
+}
+
+static bool is_full(struct pool *pool, const struct task *task)
+{
+    const struct limits *limits = &pool->settings.limits;
+    return policy_place(&pool->counts, limits) == PLACE_NOWHERE ||
+           (!policy_may_hold(&pool->counts, limits) && waits_for_key_or_rate(pool, task));
+}
+
+/* A caller that ran such a task itself would break the order or the rate. */
+static bool must_block(struct pool *pool, const struct task *task)
+{
+    enum on_full on_full = pool->settings.limits.on_full;
+    return pool->phase == POOL_OPEN && is_full(pool, task) &&
+           (on_full == ON_FULL_BLOCK ||
+            (on_full == ON_FULL_CALLER && waits_for_key_or_rate(pool, task)));
+}
+
+static bool need_not_block(struct pool *pool, const struct task *task)
+{
+    return !must_block(pool, task);
 }
 
 /* Sets `overflows` when the task is to be accepted although there is no room for it. */
 static enum admission await_room(struct pool *pool, const struct task *task, bool *overflows)
 {
-    const struct task_request *request = task->plan ? &task->plan->request : NULL;
     bool from_inside = pool_is_current(pool);
     for (;;) {
         bool is_subtask_of_accepted_work =
-            from_inside && pool->phase == POOL_DRAINING && !(request && request->repeats);
+            from_inside && pool->phase == POOL_DRAINING && !task_repeats(task);
         if (pool->phase != POOL_OPEN && !is_subtask_of_accepted_work) {
             return REFUSED_SHUT_DOWN;
         }
-        if (from_inside || (request && request->delayed) || !is_full(pool)) {
-            return ADMITTED;
+        if (pool->refuses_outsiders && (!current_task() || task_repeats(task))) {
+            return REFUSED_SHUT_DOWN;
         }
-        if (pool->settings.limits.on_full == ON_FULL_REJECT) {
-            return REFUSED_FULL;
+        enum admission admission = pool->rate.interval > 0 ? rate_prepare(pool) : ADMITTED;
+        if (admission != ADMITTED || from_inside || starts_scheduled(task) ||
+            !is_full(pool, task)) {
+            return admission;
         }
-        if (pool->settings.limits.on_full != ON_FULL_BLOCK) {
+        if (!must_block(pool, task)) {
             *overflows = true;
-            return ADMITTED;
+            return pool->settings.limits.on_full == ON_FULL_REJECT ? REFUSED_FULL : ADMITTED;
         }
-        enum wait_result result = pool_wait_once(pool, &pool->submitters, need_not_block, FOREVER);
+        enum wait_result result =
+            pool_wait_once(pool, &pool->submitters, need_not_block, task, FOREVER);
         if (result != WAIT_DONE) {
             return result == WAIT_STOPPED ? ADMISSION_STOPPED : ADMISSION_SIGNALLED;
         }
@@ -118,15 +153,34 @@ static enum admission start_worker(struct pool *pool, struct worker **worker)
 static void overflow(struct pool *pool, struct task *task, int64_t now)
 {
     enum on_full on_full = pool->settings.limits.on_full;
+    struct task *oldest =
+        older_task(queue_oldest(&pool->tasks.queue), first_task(&pool->tasks.held));
     if (on_full == ON_FULL_CALLER) {
         attempt_run_here(task);
-    } else if (on_full == ON_FULL_DROP_OLDEST && pool->counts.queued > 0) {
-        struct task *oldest = queue_oldest(&pool->tasks.queue);
+    } else if (on_full == ON_FULL_DROP_OLDEST && oldest) {
         scheduler_detach(oldest);
         scheduler_finish(oldest, OUTCOME_REJECTED, CAUSE_DROPPED);
         scheduler_dispatch(task, now);
     } else {
         scheduler_finish(task, OUTCOME_REJECTED, CAUSE_DROPPED);
+    }
+}
+
+static void schedule(struct task *task, int64_t now)
+{
+    struct task_plan *plan = task->plan;
+    struct task_gate *gate = plan->request.gate;
+    if (plan->request.delayed) {
+        plan->due = time_add(now, plan->request.delay);
+        scheduler_delay(task, plan->due);
+        return;
+    }
+    scheduler_suspend(task);
+    if (gate) {
+        gate->task = task;
+        if (atomic_fetch_add(&gate->steps, 1) == 1) {
+            scheduler_open_gate(task);
+        }
     }
 }
 
@@ -138,8 +192,8 @@ static enum admission admit(struct pool *pool, struct task *task, int64_t now)
     if (admission == ADMITTED && task->plan) {
         admission = provide_for(pool, task);
     }
-    if (admission == ADMITTED && pool->counts.workers == 0 &&
-        !(task->plan && task->plan->request.delayed)) {
+    if (admission == ADMITTED && pool->counts.workers == 0 && !starts_scheduled(task) &&
+        !waits_for_key_or_rate(pool, task)) {
         admission = start_worker(pool, &first);
     }
     if (admission != ADMITTED) {
@@ -148,7 +202,7 @@ static enum admission admit(struct pool *pool, struct task *task, int64_t now)
         return admission;
     }
     scheduler_accept(task);
-    struct task *parent = current_task();
+    struct task *parent = task->plan && task->plan->request.is_independent ? NULL : current_task();
     bool orphaned = parent && !subtasks_add(parent, task);
     if (first) {
         scheduler_hand(first, task);
@@ -160,9 +214,8 @@ static enum admission admit(struct pool *pool, struct task *task, int64_t now)
         scheduler_finish(task, OUTCOME_CANCELLED, CAUSE_NONE);
     } else if (overflows) {
         overflow(pool, task, now);
-    } else if (task->plan && task->plan->request.delayed) {
-        task->plan->due = time_add(now, task->plan->request.delay);
-        scheduler_delay(task, task->plan->due);
+    } else if (starts_scheduled(task)) {
+        schedule(task, now);
     } else {
         scheduler_dispatch(task, now);
     }
@@ -183,6 +236,9 @@ static void take_back(struct task *task, bool detach)
         pool_release(task->pool);
     }
     task->pool = NULL;
+    if (task->plan) {
+        failure_handler_release(task->plan->request.retry_if);
+    }
     free(task->plan);
     task->plan = NULL;
 }
@@ -194,7 +250,7 @@ enum admission pool_submit(struct pool *pool, struct task *task, const struct ta
         return REFUSED_INHERITED;
     }
     if (request || atomic_load_explicit(&pool->has_defaults, memory_order_relaxed)) {
-        task->plan = plan_create(task, request);
+        task->plan = plan_create(task, request, pool->config.retry_if);
         if (!task->plan) {
             return REFUSED_NO_MEMORY;
         }
@@ -236,7 +292,7 @@ static bool admit_warm_up(struct pool *pool, struct task *task)
 bool pool_prestart(struct pool *pool, struct task *warm_up)
 {
     struct task_request once = {.settings.given = 1U << OPTION_retries, .name = "prestart"};
-    if (!(warm_up->plan = plan_create(warm_up, &once))) {
+    if (!(warm_up->plan = plan_create(warm_up, &once, NULL))) {
         return false;
     }
     warm_up->is_warm_up = true;

@@ -8,7 +8,7 @@ void submit_stack_reopen(struct pool *pool)
     if (!pool->submit_stack_is_open && pool->counts.idle == 0 && pool->phase == POOL_OPEN &&
         limits->queue_limit == UNLIMITED && policy_place(&pool->counts, limits) == PLACE_IN_QUEUE &&
         pool->tasks.ranked + pool->workers.blocked + pool->counts.stuck == 0 &&
-        !pool_is_observed(pool)) {
+        pool->rate.interval == 0 && !pool->refuses_outsiders && !pool_is_observed(pool)) {
         pool->submit_stack_is_open = true;
         atomic_store_explicit(&pool->submit_stack, NULL, memory_order_release);
     }

@@ -18,6 +18,13 @@ struct task *task_retain(struct task *task)
     return task;
 }
 
+void failure_handler_release(struct failure_handler *handler)
+{
+    if (handler && refcount_drop(&handler->references)) {
+        handler->destroy(handler);
+    }
+}
+
 void task_release(struct task *task)
 {
     if (!refcount_drop(&task->references)) {
@@ -27,7 +34,14 @@ void task_release(struct task *task)
         pool_config(task->pool)->observer->failed_task_freed(task);
     }
     struct pool *pool = task->borrows_pool ? NULL : task->pool;
-    free(task->plan);
+    if (task->plan) {
+        struct task_gate *gate = task->plan->request.gate;
+        if (gate) {
+            gate->destroy(gate);
+        }
+        failure_handler_release(task->plan->request.retry_if);
+        free(task->plan);
+    }
     task->kind->destroy(task);
     if (pool) {
         pool_release(pool);

@@ -1,14 +1,16 @@
 /* A unit of work and its future. What it runs is up to its kind, which embeds this struct.
  *
- *     scheduled -> queued -> running -> done, failed or cancelled
- *         ^--------------------'  (a retry, or the next run of a repeating task)
+ *     scheduled -> held -> queued -> running -> done, failed or cancelled
+ *         ^----------------------------'  (a retry, or the next run of a repeating task)
  *
- * A task may start at any of the first three, and be cancelled from any of them. */
+ * A task may start at any of the first four, skip `held`, and be cancelled from any of them. */
 #pragma once
 
 #include "base/list.h"
 #include "base/refcount.h"
 #include "base/text.h"
+#include "exec/gate.h"
+#include "exec/keys.h"
 #include "exec/options.h"
 #include "exec/timers.h"
 #include "sync/stop.h"
@@ -21,7 +23,8 @@ enum { MAX_NESTING = 200 };             /* tasks run in place on one thread */
 struct task;
 
 enum task_status {
-    TASK_SCHEDULED,
+    TASK_SCHEDULED, /* waits for its time, its gate, or a failure_handler */
+    TASK_HELD,      /* waits for its key; to users, it is queued */
     TASK_QUEUED,
     TASK_RUNNING,
     TASK_DONE,
@@ -36,7 +39,8 @@ enum cause {
     CAUSE_NO_THREAD,
     CAUSE_TOO_DEEP,
     CAUSE_NO_STACK,
-    CAUSE_STUCK
+    CAUSE_STUCK,
+    CAUSE_INPUT /* see struct task_gate */
 };
 
 struct task_kind {
@@ -49,20 +53,37 @@ struct task_kind {
     void (*settled)(struct task *task);
     const char *(*default_name)(const struct task *task);
     /* Adds what the kind knows of a failure to its report. */
-    void (*report)(const struct task *task, struct buffer *text);
+    void (*report)(const struct task *task, enum outcome outcome, struct buffer *text);
     void (*destroy)(struct task *task);
     bool starts_own_clock; /* see attempt_start_clock */
 };
 
+/* An `on_error` or a `retry_if`. It is called with no lock held, and must not block. In its own
+ * time, the first then calls pool_end_callback, and the second task_resume. */
+struct failure_handler {
+    atomic_uint references;
+    void (*call)(struct failure_handler *handler, struct task *task, enum outcome outcome);
+    void (*destroy)(struct failure_handler *handler);
+};
+
+void failure_handler_release(struct failure_handler *handler); /* NULL is harmless */
+
 /* What a submitter asks for, beyond running the task once and soon. */
 struct task_request {
     struct task_settings settings;
-    const char *name; /* may be NULL */
+    const char *name;                 /* may be NULL */
+    struct key key;                   /* none if its bytes are NULL */
+    struct task_gate *gate;           /* may be NULL */
+    struct failure_handler *retry_if; /* NULL for the pool's */
     int64_t delay;
     bool delayed;
     bool repeats; /* every `delay` */
     bool fixed_delay;
-    bool calls_back; /* closing the pool waits for its kind's `settled` */
+    bool keep_going;
+    bool is_independent; /* it is not a subtask of the task that submits it */
+    bool has_no_runner;  /* it stays scheduled until task_complete */
+    bool is_external;    /* something outside its group may end its being scheduled */
+    bool calls_back;     /* closing the pool waits for its kind's `settled` */
 };
 
 /* Kept apart, so that a plain task stays small. What changes is under the pool's lock. */
@@ -72,10 +93,15 @@ struct task_plan {
     struct list repeating;
     struct timer timer;    /* while it is scheduled */
     struct heap_node rank; /* while it is queued with a priority */
+    struct turn turn;
+    struct list paused; /* among the effects, after a failed run */
     int64_t due;
     int64_t retries_used;
+    uint8_t run_outcome; /* while it is paused */
+    bool asks_to_retry;  /* likewise */
+    bool ended_unwatched;
     atomic_bool timed_out_preparing;
-    char name[];
+    char text[]; /* its name and its key */
 };
 
 /* Told, under the pool's lock, when a task finishes or enters the queue. */
@@ -137,9 +163,23 @@ static inline bool task_finished(const struct task *task)
     return task_status(task) >= TASK_DONE;
 }
 
+/* The task whose failure this finished one has: itself, or an input. */
+static inline struct task *task_failure_source(struct task *task)
+{
+    return task->cause == CAUSE_INPUT ? task->plan->request.gate->failed : task;
+}
+
 static inline void task_mark_read(struct task *task)
 {
     atomic_store_explicit(&task->read, true, memory_order_relaxed);
+    if (task_finished(task)) {
+        atomic_store_explicit(&task_failure_source(task)->read, true, memory_order_relaxed);
+    }
+}
+
+static inline bool task_repeats(const struct task *task)
+{
+    return task->plan && task->plan->request.repeats;
 }
 
 static inline struct task_settings task_settings(const struct task *task)
@@ -160,8 +200,8 @@ bool task_cancel(struct task *task);
 /* Without a deadline, a task of the same pool runs `task` in place while it is queued. */
 enum wait_result task_wait(struct task *task, int64_t deadline);
 
-/* Runs `task` in place, if it is queued in the pool of the current task. */
-bool task_help(struct task *task);
+/* Ends a task that has no runner, unless it has been cancelled. */
+void task_complete(struct task *task, enum outcome outcome);
 
 /* A watcher is notified at once if the task has finished. */
 void task_watch(struct task *task, struct watcher *watcher);
@@ -169,3 +209,6 @@ void task_unwatch(struct task *task, struct watcher *watcher);
 
 /* For a watcher that is being told of `task`: cancels `subtask` once the lock is released. */
 void watcher_cancel_subtask(const struct task *task, struct task *subtask);
+
+/* locking.c: the answer of a `retry_if`. */
+void task_resume(struct task *task, bool retries);

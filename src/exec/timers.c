@@ -72,7 +72,7 @@ void timers_watch_starvation(struct pool *pool)
 {
     struct timers *timers = &pool->timers;
     const struct pool_counts *now = &pool->counts;
-    if (timers->warned_of_starving || now->queued == 0 ||
+    if (timers->warned_of_starving || now->queued == 0 || pool->rate.is_throttled ||
         pool->workers.blocked + now->stuck < now->workers) {
         timers->starves_at = FOREVER;
     } else if (timers->starves_at == FOREVER && ensure_thread(pool)) {

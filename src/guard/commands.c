@@ -35,7 +35,7 @@ enum { FATAL_COUNT = sizeof fatal_signals / sizeof *fatal_signals };
 
 /* Under LOCK_COMMANDS. */
 static struct sigaction displaced[SIGTERM + 1];
-static bool is_left_to_host[SIGTERM + 1];
+static bool is_left_to_host[SIGTERM + 1], is_spared[SIGTERM + 1];
 
 #define EACH_COMMAND(command)                                                                      \
     for (struct block *block = &first_block; block; block = block->next)                           \
@@ -124,7 +124,8 @@ static void install_forwarding(void)
         struct sigaction action;
         sigaction(number, NULL, &action);
         bool wraps = number == SIGINT && !has_wrapped && action.sa_handler != SIG_IGN;
-        if (!is_left_to_host[number] && (action.sa_handler == SIG_DFL || wraps)) {
+        if (!is_left_to_host[number] && !is_spared[number] &&
+            (action.sa_handler == SIG_DFL || wraps)) {
             has_wrapped |= number == SIGINT;
             displaced[number] = action;
             action.sa_sigaction = forward;
@@ -149,6 +150,16 @@ void commands_leave_signal(int signal_number)
     process_unlock(LOCK_COMMANDS);
 }
 
+void commands_spare_signal(int signal_number, bool spares)
+{
+    process_lock(LOCK_COMMANDS);
+    if (signal_number <= SIGTERM) {
+        is_spared[signal_number] = spares;
+    }
+    process_unlock(LOCK_COMMANDS);
+    commands_renew_forwarding();
+}
+
 bool commands_ignore_interrupts(bool ignore)
 {
     static int depth;
@@ -156,7 +167,7 @@ bool commands_ignore_interrupts(bool ignore)
     const struct sigaction ignored = {.sa_handler = SIG_IGN};
     process_lock(LOCK_COMMANDS);
     if (ignore && depth++ == 0) {
-        sigaction(SIGINT, &ignored, &interrupt);
+        sigaction(SIGINT, is_spared[SIGINT] ? NULL : &ignored, &interrupt);
         sigaction(SIGQUIT, &ignored, &quit);
     } else if (!ignore && --depth == 0) {
         sigaction(SIGINT, &interrupt, NULL);
@@ -202,8 +213,12 @@ static int spawn(pid_t *id, const struct command_spec *spec)
                 error = posix_spawn_file_actions_adddup2(&actions, spec->streams[stream], stream);
             }
         }
+        if (!error && spec->folder) {
+            error = platform_spawn_in_folder(&actions, spec->folder);
+        }
         if (!error && (error = descriptors_keep_only_original(&actions)) == 0) {
-            error = posix_spawn(id, spec->path, &actions, &attributes, spec->arguments, environ);
+            error = posix_spawn(id, spec->path, &actions, &attributes, spec->arguments,
+                                spec->environment ? spec->environment : environ);
         }
         posix_spawn_file_actions_destroy(&actions);
     }
@@ -239,6 +254,13 @@ struct command *command_start(const struct command_spec *spec)
 pid_t command_id(const struct command *command)
 {
     return command->id;
+}
+
+bool command_has_ended(const struct command *command)
+{
+    siginfo_t info = {0};
+    return waitid(P_PID, (id_t)command->id, &info, WEXITED | WNOWAIT | WNOHANG) != 0 ||
+           info.si_pid != 0;
 }
 
 int command_reap(struct command *command)

@@ -15,6 +15,8 @@ struct command_spec {
     char *const *arguments;
     int streams[3];    /* the descriptors for its stdin, stdout and stderr; -1 for ours */
     const void *owner; /* stands for its task. With NULL it stays in the host's process group */
+    char *const *environment; /* NULL for ours */
+    const char *folder;       /* likewise */
     bool restores_interrupts; /* see commands_ignore_interrupts */
 };
 
@@ -23,6 +25,7 @@ struct command *command_start(const struct command_spec *spec);
 
 /* Its number is not reused until command_reap, which waits for it and gives its status, or -1. */
 pid_t command_id(const struct command *command);
+bool command_has_ended(const struct command *command);
 int command_reap(struct command *command);
 
 /* Signals the process groups of an owner's commands; with NULL, of every task's. Safe in a signal
@@ -38,6 +41,9 @@ bool commands_ignore_interrupts(bool ignore);
 
 /* Passes fatal signals on again, if there are commands, after the host has reset its handlers. */
 void commands_renew_forwarding(void);
+
+/* While a script takes a signal from a channel, that signal is neither passed on nor ignored. */
+void commands_spare_signal(int signal_number, bool spares);
 
 /* The host's own handler for this signal sees to the commands. */
 void commands_leave_signal(int signal_number);

@@ -18,7 +18,7 @@ static struct progress group_progress(struct pool_group *group)
         sum.is_possible |= one.is_possible;
         sum.has_stuck |= one.has_stuck;
         sum.activity += one.activity;
-        sum.unfinished += iter.guest ? 0 : one.unfinished;
+        sum.unfinished += iter.guest ? 0 : one.unfinished + one.callbacks;
         sum.submitted += iter.guest ? 0 : one.submitted;
     }
     return sum;
@@ -40,21 +40,34 @@ bool group_is_stalled(struct pool_group *group)
     return !group_inherited(group) && is_deadlocked(group) && !group_progress(group).has_stuck;
 }
 
-enum wait_result pool_close(struct pool *pool, struct pool_group *closer)
+static enum wait_result await_closed(struct pool *pool, struct pool_group *closer, int64_t deadline)
+{
+    if (current_task()) {
+        return pool_wait_closed(pool, deadline);
+    }
+    for (;;) {
+        enum wait_result result =
+            pool_wait_closed(pool, time_min(deadline, deadline_after(LOOK_EVERY)));
+        if (result != WAIT_TIMED_OUT || clock_now() >= deadline) {
+            return result;
+        }
+        if (!pool_progress(pool).is_possible && is_deadlocked(pool_config(pool)->group) &&
+            (!closer || is_deadlocked(closer))) {
+            pool_break_deadlock(pool);
+        }
+    }
+}
+
+enum wait_result pool_close(struct pool *pool, struct pool_group *closer, int64_t deadline)
 {
     if (pool_inherited(pool)) {
         return WAIT_INHERITED;
     }
     pool_shutdown(pool);
-    if (current_task()) {
-        return pool_wait_closed(pool, FOREVER);
-    }
-    enum wait_result result;
-    while ((result = pool_wait_closed(pool, deadline_after(LOOK_EVERY))) == WAIT_TIMED_OUT) {
-        if (!pool_progress(pool).is_possible && is_deadlocked(pool_config(pool)->group) &&
-            (!closer || is_deadlocked(closer))) {
-            pool_break_deadlock(pool);
-        }
+    enum wait_result result = await_closed(pool, closer, deadline);
+    if (result == WAIT_TIMED_OUT) {
+        pool_shutdown_now(pool);
+        result = await_closed(pool, closer, FOREVER);
     }
     return result;
 }
@@ -62,7 +75,7 @@ enum wait_result pool_close(struct pool *pool, struct pool_group *closer)
 void pool_close_fully(struct pool *pool)
 {
     struct stop_token *caller = stop_switch(NULL);
-    while (pool_close(pool, NULL) == WAIT_SIGNALLED) {
+    while (pool_close(pool, NULL, FOREVER) == WAIT_SIGNALLED) {
     }
     stop_switch(caller);
 }
@@ -83,6 +96,12 @@ static bool drain_a_while(struct pool_group *group)
     }
     struct progress first = group_progress(group);
     return first.unfinished == 0 && group_progress(group).submitted == first.submitted;
+}
+
+void group_await_finished(struct pool_group *group, int64_t deadline)
+{
+    while (clock_now() < deadline && !drain_a_while(group)) {
+    }
 }
 
 static void explain_wait(struct pool_group *group)
@@ -130,7 +149,7 @@ void group_finish(struct pool_group *group, bool explains)
         }
     }
     for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
-        if (!iter.guest) {
+        if (!iter.guest || iter.serves_a_member) {
             pool_close_fully(iter.pool);
         }
     }

@@ -12,6 +12,7 @@
  */
 struct group_member {
     struct list link;
+    struct list everywhere; /* in `every_pool`, under LOCK_POOLS; not for a guest */
     struct pool *pool; /* a reference: this is what keeps an unowned pool alive until it ends */
     size_t visitors;
     bool guest;
@@ -21,7 +22,7 @@ struct group_member {
 struct pool_group {
     atomic_uint references;
     atomic_size_t unread;
-    atomic_bool aborted;
+    atomic_bool aborted, is_in_grace;
     unsigned generation;
     struct pool_environment environment;
     struct list link; /* in `undissolved`, under LOCK_UNREAD */
@@ -32,6 +33,7 @@ struct pool_group {
 };
 
 static struct list undissolved = {&undissolved, &undissolved};
+static struct list every_pool = {&every_pool, &every_pool};
 
 static struct pool_group *take_undissolved(void)
 {
@@ -168,6 +170,12 @@ static void on_pool_ended(struct pool *pool)
 
 static void on_pool_freed(struct pool *pool)
 {
+    process_lock(LOCK_POOLS);
+    list_remove(&pool_config(pool)->member->everywhere);
+    process_unlock(LOCK_POOLS);
+    if (pool_config(pool)->serves) {
+        pool_release(pool_config(pool)->serves);
+    }
     free(pool_config(pool)->member);
     group_release(pool_config(pool)->group);
 }
@@ -179,26 +187,49 @@ static void add_member(struct pool_group *group, struct group_member *member, st
     list_append(&group->members, &member->link);
 }
 
-struct pool *group_create_pool(struct pool_group *group, const char *name,
-                               const struct pool_settings *settings, struct worker_hooks *hooks)
+struct pool *group_create_pool(struct pool_group *group, struct pool_config config,
+                               const struct pool_settings *settings)
 {
-    static const struct pool_observer observer = {unread_add,    unread_drop,  on_pool_ended,
-                                                  on_pool_freed, &trace_epoch, trace_counts,
-                                                  trace_attempt};
-    struct pool_config config = {
-        name, group->environment, hooks, &observer, group, malloc(sizeof(struct group_member))};
+    static const struct pool_observer observer = {unread_add,    unread_report_run, unread_drop,
+                                                  on_pool_ended, on_pool_freed,     &trace_epoch,
+                                                  trace_counts,  trace_attempt};
+    config.environment = group->environment;
+    config.observer = &observer;
+    config.group = group;
+    config.member = malloc(sizeof *config.member);
     struct pool *pool = config.member ? pool_create(&config, settings) : NULL;
     if (!pool) {
         free(config.member);
         return NULL;
     }
+    if (config.serves) {
+        pool_retain(config.serves);
+    }
     lock_acquire(&group_retain(group)->lock);
-    add_member(group, config.member, pool, false);
+    add_member(group, config.member, pool, config.serves != NULL);
     lock_release(&group->lock);
-    if (group->aborted) {
+    process_lock(LOCK_POOLS);
+    list_append(&every_pool, &config.member->everywhere);
+    process_unlock(LOCK_POOLS);
+    if (group->aborted && !config.serves) {
         pool_shutdown_now(pool);
+    } else if (group->is_in_grace && !config.serves) {
+        pool_refuse_outsiders(pool);
     }
     return pool;
+}
+
+void pools_list_all(struct buffer *pools)
+{
+    process_lock(LOCK_POOLS);
+    LIST_EACH(link, &every_pool) {
+        struct pool *pool = CONTAINER_OF(link, struct group_member, everywhere)->pool;
+        if (!pool_inherited(pool) && !pool_config(pool)->serves &&
+            buffer_reserve(pools, sizeof(struct pool *)) && pool_retain_if_alive(pool)) {
+            buffer_append(pools, &pool, sizeof(struct pool *));
+        }
+    }
+    process_unlock(LOCK_POOLS);
 }
 
 static struct group_member *find_member(struct pool_group *group, const struct pool *pool)
@@ -237,7 +268,9 @@ bool group_next_pool(struct pool_group *group, struct pool_iter *iter)
         struct group_member *member = CONTAINER_OF(link, struct group_member, link);
         if (!member->has_left) {
             member->visitors++;
-            *iter = (struct pool_iter){member->pool, member->guest, member};
+            const struct pool *served = pool_config(member->pool)->serves;
+            *iter = (struct pool_iter){member->pool, member->guest,
+                                       served && !pool_config(served)->member->guest, member};
         }
     }
     if (previous) {
@@ -247,6 +280,21 @@ bool group_next_pool(struct pool_group *group, struct pool_iter *iter)
         lock_release(&group->lock);
     }
     return iter->member != NULL;
+}
+
+void group_begin_grace(struct pool_group *group)
+{
+    group->is_in_grace = true;
+    for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
+        if (!iter.guest) {
+            pool_refuse_outsiders(iter.pool);
+        }
+    }
+}
+
+bool group_is_in_grace(const struct pool_group *group)
+{
+    return group->is_in_grace && !group->aborted;
 }
 
 size_t group_abort(struct pool_group *group)

@@ -16,9 +16,13 @@ struct pool_environment *group_environment(struct pool_group *group);
 /* Says something of the whole group, where its pools' warnings go. */
 void group_warn(struct pool_group *group, const char *message);
 
-/* As pool_create. */
-struct pool *group_create_pool(struct pool_group *group, const char *name,
-                               const struct pool_settings *settings, struct worker_hooks *hooks);
+/* As pool_create. It fills in the config's environment, observer, group and member. A pool that
+ * serves another is a guest. */
+struct pool *group_create_pool(struct pool_group *group, struct pool_config config,
+                               const struct pool_settings *settings);
+
+/* Appends a reference to each pool of the process that users are shown, oldest first. */
+void pools_list_all(struct buffer *pools);
 
 /* Keeps ended pools listed, for their statistics. */
 void group_keep_history(struct pool_group *group);
@@ -32,9 +36,14 @@ bool group_add_guest(struct pool_group *group, struct pool *pool);
 struct pool_iter {
     struct pool *pool;
     bool guest;
+    bool serves_a_member; /* one that is no guest */
     struct group_member *member;
 };
 bool group_next_pool(struct pool_group *group, struct pool_iter *iter);
+
+/* From now on its pools take work only from tasks. The grace ends with an abort. */
+void group_begin_grace(struct pool_group *group);
+bool group_is_in_grace(const struct pool_group *group);
 
 /* Cancels every task, and shuts down pools made later too. Returns how many were unfinished. */
 size_t group_abort(struct pool_group *group);

@@ -20,6 +20,7 @@ void inbox_init(struct inbox *inbox, enum decider decider)
     *inbox = (struct inbox){.generation = process_generation(), .decider = decider, .flag = -1};
     list_init(&inbox->candidates);
     list_init(&inbox->pending);
+    list_init(&inbox->blocked);
     list_init(&inbox->ready);
     list_init(&inbox->news);
 }
@@ -93,15 +94,24 @@ static void read_news(struct inbox *inbox)
     set_flag(inbox, !list_empty(&inbox->ready));
 }
 
+static void try_blocked_again(struct inbox *inbox, struct helper *helper)
+{
+    helper_reset(helper);
+    list_splice(inbox->candidates.next, &inbox->blocked);
+}
+
 /* Lets go of the lock meanwhile. */
-static void help_a_candidate(struct inbox *inbox)
+static void help_a_candidate(struct inbox *inbox, struct helper *helper)
 {
     struct inbox_entry *entry =
         CONTAINER_OF(list_pop(&inbox->candidates), struct inbox_entry, link);
-    list_append(&inbox->pending, &entry->link);
     inbox->helped = entry;
     lock_release(&inbox->lock);
-    task_help(entry->task);
+    enum help help = task_help(entry->task, helper);
+    list_append(help == HELP_LATER ? &inbox->blocked : &inbox->pending, &entry->link);
+    if (helper->has_run_a_task) { /* whose own waits may have taken the helper's wake-up */
+        try_blocked_again(inbox, helper);
+    }
     lock_acquire(&inbox->lock);
     inbox->helped = NULL;
 }
@@ -110,21 +120,24 @@ static enum wait_result await_news(struct inbox *inbox, int64_t deadline, size_t
 {
     enum wait_result result = WAIT_DONE;
     bool helps = deadline == FOREVER && current_task();
+    struct helper helper = {0};
     deadline = deadline_if_external(deadline, inbox->has_foreign);
     lock_acquire(&inbox->lock);
     for (read_news(inbox); list_empty(&inbox->ready) && result == WAIT_DONE; read_news(inbox)) {
-        if (helps && !list_empty(&inbox->candidates)) {
-            help_a_candidate(inbox);
+        if (helps && !list_empty(&inbox->candidates) && !helper.throttled) {
+            help_a_candidate(inbox, &helper);
             continue;
         }
         inbox->sleeper = thread_self();
         inbox->awaited = batch;
         lock_release(&inbox->lock);
         result = batch > 1 ? wait_asleep(deadline) : wait_for_wake(deadline);
+        try_blocked_again(inbox, &helper);
         lock_acquire(&inbox->lock);
         inbox->sleeper = NULL;
     }
     lock_release(&inbox->lock);
+    try_blocked_again(inbox, &helper);
     return result;
 }
 

@@ -1,6 +1,7 @@
 /* Collects tasks as they finish, at a constant cost for each. One thread at a time uses it. */
 #pragma once
 
+#include "exec/help.h"
 #include "exec/pool.h"
 #include "sync/lock.h"
 
@@ -12,6 +13,7 @@ struct inbox {
     enum decider decider;
     bool has_foreign;
     struct list candidates; /* not known to have finished, and perhaps in a queue */
+    struct list blocked;    /* during a wait: those that may be helped later */
     struct list pending;    /* the others not known to have finished */
     struct list ready;
 

@@ -56,7 +56,7 @@ void trace_counts(const struct pool *pool, const struct pool_counts *before,
                   const struct pool_counts *now, int64_t time)
 {
     bool shows_workers = !before || now->workers != before->workers;
-    bool shows_queue = !before || now->queued != before->queued;
+    bool shows_queue = !before || now->queued + now->held != before->queued + before->held;
     int64_t began;
     struct buffer *out = shows_workers || shows_queue ? trace_lock(&began) : NULL;
     if (!out) {
@@ -69,7 +69,7 @@ void trace_counts(const struct pool *pool, const struct pool_counts *before,
         put_counter(out, pool, time - began, "workers", now->workers);
     }
     if (shows_queue) {
-        put_counter(out, pool, time - began, "queued", now->queued);
+        put_counter(out, pool, time - began, "queued", now->queued + now->held);
     }
     trace_unlock();
 }

@@ -8,7 +8,6 @@
 #include <lualib.h>
 #include <signal.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 struct pipeline {
@@ -36,12 +35,9 @@ static struct command *start(const char *line, struct command_spec spec)
 static int await_status(struct command *command)
 {
     const struct guard *guard = guard_current;
-    pid_t id = command_id(command);
-    siginfo_t info = {0};
-    while (guard && guard_is_cleaning_up(guard) &&
-           waitid(P_PID, (id_t)id, &info, WEXITED | WNOWAIT | WNOHANG) == 0 && info.si_pid == 0) {
+    while (guard && guard_is_cleaning_up(guard) && !command_has_ended(command)) {
         if (stop_is_due(guard->stop)) {
-            kill(-id, SIGKILL);
+            kill(-command_id(command), SIGKILL);
         }
         nanosleep(&(struct timespec){.tv_nsec = 200 * MICROSECOND}, NULL);
     }

@@ -5,8 +5,10 @@
 #include "sync/lock.h"
 #include "sync/stop.h"
 
+#include <errno.h>
 #include <sched.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 /* A sender that found no room. A receiver completes the send for it. */
 struct offer {
@@ -19,6 +21,7 @@ struct channel {
     atomic_uint references;
     unsigned generation;
     size_t capacity;
+    struct channel_source *source;
 
     struct lock lock; /* guards the rest */
     struct list messages;
@@ -28,14 +31,19 @@ struct channel {
     size_t roused;         /* listeners woken that have not looked yet */
     bool closed;
     struct message *error;
+    int flag; /* -1 until asked for */
+    bool is_raised;
 };
 
-struct channel *channel_create(size_t capacity)
+struct channel *channel_create(size_t capacity, struct channel_source *source)
 {
     struct channel *channel = malloc(sizeof *channel);
     if (channel) {
-        *channel = (struct channel){
-            .references = 1, .generation = process_generation(), .capacity = capacity};
+        *channel = (struct channel){.references = 1,
+                                    .generation = process_generation(),
+                                    .capacity = capacity,
+                                    .source = source,
+                                    .flag = -1};
         list_init(&channel->messages);
         list_init(&channel->offers);
         list_init(&channel->listeners);
@@ -72,6 +80,9 @@ void channel_release(struct channel *channel)
             list_append(&channel->messages, &channel->error->link);
         }
         messages_destroy(&channel->messages);
+        if (channel->flag >= 0) {
+            close(channel->flag);
+        }
         free(channel);
     }
 }
@@ -79,6 +90,28 @@ void channel_release(struct channel *channel)
 bool channel_inherited(const struct channel *channel)
 {
     return process_inherited(channel->generation);
+}
+
+static void unlock(struct channel *channel)
+{
+    if (channel->flag >= 0) {
+        bool is_ready = channel->length > 0 || !list_empty(&channel->offers) || channel->closed;
+        if (is_ready != channel->is_raised) {
+            (is_ready ? platform_flag_raise : platform_flag_lower)(channel->flag);
+        }
+        channel->is_raised = is_ready;
+    }
+    lock_release(&channel->lock);
+}
+
+int channel_descriptor(struct channel *channel)
+{
+    lock_acquire(&channel->lock);
+    int flag = channel->flag = channel->flag >= 0 ? channel->flag : platform_flag_open();
+    int error = errno;
+    unlock(channel);
+    errno = error;
+    return flag;
 }
 
 static void rouse_listener(struct channel *channel)
@@ -103,14 +136,14 @@ static enum wait_result await_acceptance(struct channel *channel, struct offer *
     list_append(&channel->offers, &offer->link);
     rouse_listener(channel);
     while (offer->message && !channel->closed && result == WAIT_DONE) {
-        lock_release(&channel->lock);
+        unlock(channel);
         result = wait_for_wake(deadline);
         lock_acquire(&channel->lock);
     }
     /* However short the timeout, a receiver that was already waiting gets its turn. */
     while (offer->message && !channel->closed && result == WAIT_TIMED_OUT && channel->roused > 0 &&
            channel->capacity == 0) {
-        lock_release(&channel->lock);
+        unlock(channel);
         sched_yield();
         lock_acquire(&channel->lock);
     }
@@ -136,7 +169,7 @@ enum wait_result channel_send(struct channel *channel, struct message *message, 
         result = await_acceptance(channel, &offer, deadline);
         *sent = !offer.message;
     }
-    lock_release(&channel->lock);
+    unlock(channel);
     return result;
 }
 
@@ -189,7 +222,7 @@ static enum finding look(struct listener *listener, bool then_listen, struct mes
             list_append(&channel->listeners, &listener->link);
         }
     }
-    lock_release(&channel->lock);
+    unlock(channel);
     return finding;
 }
 
@@ -219,6 +252,7 @@ enum wait_result channel_receive(struct listener *listeners, size_t count, int64
         if (channel_inherited(listeners[i].channel)) {
             return WAIT_INHERITED;
         }
+        deadline = deadline_if_external(deadline, listeners[i].channel->source != NULL);
         listeners[i].thread = thread_self();
         listeners[i].listening = false;
     }
@@ -254,7 +288,10 @@ void channel_close(struct channel *channel, struct message *error)
     for (struct list *link; (link = list_pop(&channel->offers));) {
         thread_wake(CONTAINER_OF(link, struct offer, link)->thread);
     }
-    lock_release(&channel->lock);
+    unlock(channel);
+    if (first && channel->source) {
+        channel->source->closed(channel->source);
+    }
     if (error && !first) {
         error->destroy(error);
     }
@@ -264,7 +301,7 @@ const struct message *channel_error(struct channel *channel)
 {
     lock_acquire(&channel->lock);
     const struct message *error = channel->error;
-    lock_release(&channel->lock);
+    unlock(channel);
     return error;
 }
 
@@ -272,6 +309,14 @@ size_t channel_length(struct channel *channel)
 {
     lock_acquire(&channel->lock);
     size_t length = channel->length;
-    lock_release(&channel->lock);
+    unlock(channel);
     return length;
+}
+
+bool channel_is_closed(struct channel *channel)
+{
+    lock_acquire(&channel->lock);
+    bool closed = channel->closed;
+    unlock(channel);
+    return closed;
 }

@@ -26,8 +26,13 @@ struct listener {
     bool listening;
 };
 
-/* NULL when out of memory. */
-struct channel *channel_create(size_t capacity);
+/* A sender that is no task, so that a wait on its channel never counts as endless. */
+struct channel_source {
+    void (*closed)(struct channel_source *source); /* called once, with no lock held */
+};
+
+/* NULL when out of memory. `source` may be NULL. */
+struct channel *channel_create(size_t capacity, struct channel_source *source);
 void channel_retain(struct channel *channel);
 void channel_release(struct channel *channel);
 bool channel_inherited(const struct channel *channel);
@@ -49,3 +54,7 @@ void channel_close(struct channel *channel, struct message *error);
 const struct message *channel_error(struct channel *channel);
 
 size_t channel_length(struct channel *channel);
+bool channel_is_closed(struct channel *channel);
+
+/* Readable while a receive would not block. -1, with errno set, on failure. */
+int channel_descriptor(struct channel *channel);

@@ -292,9 +292,10 @@ static bool pack_named_table(struct packer *packer, int index, enum position pos
 static bool pack_known_class(struct packer *packer, int index, enum position position)
 {
     bool is_sure;
-    uint64_t number = packer->received || packer->map_classes
-                          ? class_known_as(packer, index, position, &is_sure)
-                          : 0;
+    uint64_t number =
+        packer->received || packer->map_classes || packer->walk.sending->route == TO_ITSELF
+            ? class_known_as(packer, index, position, &is_sure)
+            : 0;
     if (number == 0) {
         return false;
     }

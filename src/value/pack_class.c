@@ -94,6 +94,11 @@ uint64_t class_known_as(struct packer *packer, int table, enum position position
         lua_rawget(L, packer->map_classes);
         number = (uint64_t)lua_tointeger(L, -1);
         lua_pop(L, 1);
+    } else if (route == TO_ITSELF) {
+        bool keeps_identity = shape_of(L, table).has_metamethod ||
+                              (position == AS_METATABLE && is_tag(L, table, position)) ||
+                              is_sentinel(packer, table);
+        number = keeps_identity ? class_number(L, table) : 0;
     } else if (packer->received && (route == TO_ANYONE || route == AS_MAP_RESULT)) {
         number = class_received_as(L, packer->received, table, position == AS_METATABLE, is_sure);
         *is_sure &= route == AS_MAP_RESULT;

@@ -26,10 +26,10 @@ struct parcel {
     };
 };
 
-/* How values are being handed over, for the rules and for the wording of errors. */
 /* See classes.h. */
-enum route { TO_ANYONE, TO_TASK, AS_MAP_FUNCTION, AS_MAP_ITEM, AS_MAP_RESULT };
+enum route { TO_ANYONE, TO_TASK, TO_ITSELF, AS_MAP_FUNCTION, AS_MAP_ITEM, AS_MAP_RESULT };
 
+/* How values are being handed over, for the rules and for the wording of errors. */
 struct sending {
     const char *role;        /* "argument" */
     const char *destination; /* "sent to a task" */

@@ -1,5 +1,6 @@
 #include "vm/failure.h"
 
+#include "base/refcount.h"
 #include "guard/guard.h"
 #include "stdlib/globals.h"
 #include "value/error.h"
@@ -10,7 +11,7 @@ static const char traceback_key, suspects_key;
 
 static bool is_stopping(void)
 {
-    return guard_is_stopping(guard_current);
+    return guard_current && guard_is_stopping(guard_current);
 }
 
 int failure_note_traceback(lua_State *L)
@@ -18,6 +19,8 @@ int failure_note_traceback(lua_State *L)
     if (!is_stopping()) {
         error_push_traceback(L, 1);
         lua_rawsetp(L, LUA_REGISTRYINDEX, &traceback_key);
+    }
+    if (guard_current && !is_stopping()) {
         globals_push_suspects(L, 1);
         lua_rawsetp(L, LUA_REGISTRYINDEX, &suspects_key);
     }
@@ -54,7 +57,8 @@ static struct failure *create(lua_State *L, enum outcome kind, int message, cons
     if (!failure) {
         return NULL;
     }
-    *failure = (struct failure){.kind = kind, .message_size = size};
+    *failure = (struct failure){1, is_stopping() && kind != OUTCOME_ERROR, .kind = kind,
+                                .message_size = size};
     char *end = (char *)memcpy(failure->message, text, size + 1) + size + 1;
     failure->traceback = end;
     end = stpcpy(end, traceback) + 1;
@@ -68,6 +72,7 @@ static struct failure *create(lua_State *L, enum outcome kind, int message, cons
 static int capture(lua_State *L)
 {
     struct failure **failure = lua_touserdata(L, 2);
+    enum route route = (enum route)lua_tointeger(L, 3);
     enum outcome kind = error_kind(L, 1);
     const char *traceback = take_note(L, &traceback_key);
     const char *suspects = take_note(L, &suspects_key);
@@ -85,13 +90,15 @@ static int capture(lua_State *L)
     *failure = create(L, is_own ? OUTCOME_ERROR : kind, -1, traceback, suspects);
     if (*failure) {
         lua_pushvalue(L, value);
-        parcel_pack(L, 1, &(struct sending){"value", "raised", .from_sandbox = in_sandbox()},
-                    &(*failure)->value);
+        parcel_pack(
+            L, 1,
+            &(struct sending){"value", "raised", .from_sandbox = in_sandbox(), .route = route},
+            &(*failure)->value);
     }
     return 0;
 }
 
-enum outcome failure_capture(lua_State *L, int status, struct failure **failure)
+enum outcome failure_capture(lua_State *L, int status, enum route route, struct failure **failure)
 {
     if (is_stopping()) {
         /* Whatever a <close> handler raised on top of it, the stop is what happened. */
@@ -104,13 +111,22 @@ enum outcome failure_capture(lua_State *L, int status, struct failure **failure)
     lua_pushcfunction(L, capture);
     lua_insert(L, -2);
     lua_pushlightuserdata(L, failure);
-    lua_pcall(L, 2, 0, 0);
+    lua_pushinteger(L, route);
+    lua_pcall(L, 3, 0, 0);
     return *failure ? (*failure)->kind : OUTCOME_MEMORY;
 }
 
-void failure_free(struct failure *failure)
+struct failure *failure_retain(struct failure *failure)
 {
     if (failure) {
+        refcount_add(&failure->references);
+    }
+    return failure;
+}
+
+void failure_release(struct failure *failure)
+{
+    if (failure && refcount_drop(&failure->references)) {
         parcel_clear(&failure->value);
         free(failure);
     }

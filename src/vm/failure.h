@@ -4,7 +4,12 @@
 #include "base/outcome.h"
 #include "value/parcel.h"
 
+#include <stdatomic.h>
+
+/* Immutable once it is made. */
 struct failure {
+    atomic_uint references;
+    bool is_stop; /* its message only says why the task was stopped */
     enum outcome kind;
     struct parcel value; /* empty if it could not travel */
     const char *traceback;
@@ -18,6 +23,8 @@ struct failure {
 int failure_note_traceback(lua_State *L);
 
 /* Records the error on top of the stack. `failure` stays NULL when out of memory. */
-enum outcome failure_capture(lua_State *L, int status, struct failure **failure);
+enum outcome failure_capture(lua_State *L, int status, enum route route, struct failure **failure);
 
-void failure_free(struct failure *failure);
+/* These accept NULL. */
+struct failure *failure_retain(struct failure *failure);
+void failure_release(struct failure *failure);

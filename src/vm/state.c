@@ -125,7 +125,7 @@ enum outcome state_call(struct state *state, lua_CFunction function, void *argum
     enum outcome outcome = OUTCOME_OK;
     if (status != LUA_OK) {
         guard_limit_memory(guard, guard->meter->used, guard->allowance);
-        outcome = failure_capture(L, status, state->failure);
+        outcome = failure_capture(L, status, TO_ANYONE, state->failure);
         lua_settop(L, FUNCTION_SLOT);
     } else if (returns) {
         lua_replace(L, slot);

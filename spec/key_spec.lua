@@ -1,0 +1,219 @@
+local helpers = require "spec.helpers"
+local tidepool = require "tidepool"
+
+describe("key", function()
+  it("holds tasks in the queue, with no worker, while other keys go ahead", function()
+    local pool <close> = tidepool.new { max_workers = 4 }
+    local gate <close> = helpers.gate()
+    pool:with({ key = 1 }):submit(gate.pass)
+    local held = pool:with({ key = 1.0, priority = 9 }):submit(math.abs, -1)
+    assert.equal(2, pool:with({ key = "1" }):submit(math.abs, -2):get())
+    assert.equal("queued", held:status())
+    helpers.has_counts(pool, { active = 1, queued = 1 })
+    assert.is_false(pool:wait_idle(0))
+    gate.open()
+    assert.equal(1, held:get())
+  end)
+
+  it("keeps the order of submission through retries, delays, inputs and cancels", function()
+    local pool <close> = tidepool.new { max_workers = 4, retries = 2, retry_delay = 1e-4 }
+    local log, store, expected = tidepool.channel(), tidepool.store(), { {}, {}, {} }
+    local function work(key, id)
+      assert(store:add(key) == 1, "two at once")
+      log:send { key, id }
+      store:add(key, -1)
+      assert(id % 5 > 0 or store:add("tries " .. id) == 3)
+    end
+    math.randomseed(12)
+    for id = 1, 300 do
+      local key, choice = math.random(3), math.random(10)
+      local view = pool:with { key = key, priority = math.random(3) }
+      if choice == 1 then
+        view:after(1000, work, key, id):cancel()
+      else
+        local _ = choice == 2 and view:after(0.001, work, key, id)
+          or choice == 3 and view:when({ pool:after(0.001, math.abs, key) }, work, id)
+          or view:submit(work, key, id)
+        for _ = 1, id % 5 == 0 and 3 or 1 do
+          table.insert(expected[key], id)
+        end
+      end
+    end
+    pool:close()
+    local actual = { {}, {}, {} }
+    for _, entry in ipairs(helpers.drain(log)) do
+      table.insert(actual[entry[1]], entry[2])
+    end
+    assert.same(expected, actual)
+    helpers.has_counts(pool, { failed = 0 })
+  end)
+
+  it("may be a function of a map's item, which the submitter calls", function()
+    local pool <close> = tidepool.new { max_workers = 4 }
+    local last, calls = tidepool.store(), 0
+    local function parity(item)
+      calls = calls + 1
+      return "parity " .. item % 2
+    end
+    local function step(item) return last:add(item % 2) == (item + 1) // 2 end
+    for _, is_in_order in ipairs(pool:with({ key = parity }):map(step, helpers.range(2000))) do
+      assert.is_true(is_in_order)
+    end
+    assert.equal(2000, calls)
+    local view = pool:with { key = function() end }
+    helpers.refuses("must return a string or a number (got nil)", view.map, view, type, { 1 })
+    helpers.refuses("may be a function only for a map", view.submit, view, type, 1)
+    helpers.refuses("option 'key' must be", pool.with, pool, { key = 0 / 0 })
+    helpers.refuses("option 'key' must be", pool.with, pool, { key = true })
+  end)
+
+  it("lets others have a turn between the runs of a repeating task", function()
+    local pool <close> = tidepool.new()
+    local view, ticks = pool:with { key = "k" }, tidepool.channel()
+    view:every(0.001, function() ticks:send(true) end)
+    for _ = 1, 3 do
+      assert.is_true(ticks:receive(60))
+      assert.equal(1, view:submit(math.abs, -1):get(60))
+    end
+  end)
+
+  it("counts against queue_limit, and never lets the caller jump the line", function()
+    local pool <close> = tidepool.new { max_workers = 2, queue_limit = 1, on_full = "reject" }
+    local gate <close>, view = helpers.gate(), pool:with { key = "k" }
+    view:submit(gate.pass)
+    local oldest = view:submit(math.abs, 1)
+    assert.equal("rejected", helpers.raised(view.submit, view, math.abs, 2).kind)
+    pool:configure { on_full = "drop_oldest" }
+    local newest = view:submit(math.abs, 3)
+    assert.equal("rejected", helpers.failure(oldest).kind)
+    pool:configure { on_full = "caller" }
+    local outside <close> = tidepool.single()
+    local late = outside:submit(function()
+      return view:submit(function() return newest:status() end):get()
+    end)
+    gate.open()
+    assert.equal("done", late:get())
+  end)
+
+  it("waits without limit in a pool that has no queue", function()
+    local pool <close> = tidepool.cached()
+    local gate <close>, view = helpers.gate(), pool:with { key = "k" }
+    for _ = 1, 3 do
+      view:submit(gate.pass)
+    end
+    helpers.has_counts(pool, { workers = 1, queued = 2 })
+  end)
+
+  it("makes progress inside a task of a pool with one worker", function()
+    local pool <close> = tidepool.single()
+    local view = pool:with { key = "k" }
+    local future = pool:submit(function()
+      view:submit(math.abs, 1)
+      local second = view:submit(math.abs, 2):get()
+      view:submit(math.abs, 1)
+      return second + #view:map(math.abs, { 1, 2, 3 })
+    end)
+    assert.equal(5, future:get(60))
+  end)
+
+  it("stays with a stuck task until that returns", function()
+    local run = helpers.script [[
+      local pool = tidepool.new { max_workers = 2 }
+      local view, fifo = pool:with { key = "k" }, os.tmpname()
+      os.execute(("rm %s; mkfifo %s"):format(fifo, fifo))
+      view:with({ timeout = 0.01 }):submit(io.open, fifo):result()
+      local next = view:submit(math.abs, -1)
+      print(next:status(), pool:stats().stuck)
+      io.open(fifo, "w"):close()
+      print(next:get())
+      os.remove(fifo)
+    ]]
+    assert.equal("queued\t1\n1\n", run.out)
+  end)
+
+  it("does not hang a close on a task that waits for its own key", function()
+    local run = helpers.script [[
+      local pool = tidepool.new()
+      local view = pool:with { key = "k" }
+      view:submit(function() view:submit(print, "never"):get() end)
+      print(pool:close())
+    ]]
+    assert.equal("false\n", run.out)
+    helpers.contains(run.err, "a wait that nothing can end")
+  end)
+end)
+
+describe("rate", function()
+  -- A start is noted a little after it happens, so only the time since the first submit is sure.
+  local function check_spacing(began, times, interval)
+    table.sort(times)
+    for index, time in ipairs(times) do
+      assert.is_true(time - began >= (index - 1) * interval)
+    end
+  end
+
+  it("spaces every start, of retries too, and saves none up in a pause", function()
+    local pool <close> = tidepool.new { rate = 200, max_workers = 4, retries = 1 }
+    local starts = tidepool.channel()
+    for _ = 1, 2 do
+      local began = tidepool.now()
+      for _ in pool:imap(function() error(starts:send(tidepool.now())) end, helpers.range(10)) do
+      end
+      assert.equal(20, #starts)
+      check_spacing(began, helpers.drain(starts), 0.005)
+      tidepool.sleep(0.05)
+    end
+  end)
+
+  it("saves none up behind busy workers", function()
+    local pool <close> = tidepool.single { rate = 40 }
+    local gate <close>, futures = helpers.gate(), {}
+    pool:submit(gate.pass)
+    for i = 1, 4 do
+      futures[i] = pool:submit(tidepool.now)
+    end
+    tidepool.sleep(0.15)
+    local began = tidepool.now()
+    gate.open()
+    check_spacing(began, tidepool.all(futures), 0.025)
+  end)
+
+  it("holds no worker, keeps priorities, and follows configure", function()
+    local pool <close> = tidepool.single { rate = 0.001 }
+    local log = tidepool.channel()
+    pool:submit(type, 1):get()
+    pool:submit(function() log:send "low" end)
+    pool:with({ priority = 1 }):submit(function() log:send "high" end)
+    helpers.has_counts(pool, { active = 0, queued = 2 })
+    assert.equal(0.001, pool:options().rate)
+    pool:configure { rate = math.huge }
+    pool:wait_idle()
+    assert.same({ "high", "low" }, helpers.drain(log))
+    pool:configure { rate = 0.001 }
+    local future = pool:submit(type, 1)
+    assert.equal("queued", future:status())
+    assert.equal(1, pool:shutdown_now())
+  end)
+
+  it("binds subtasks that run in place, and callers of a full pool", function()
+    local pool <close> = tidepool.single { rate = 200, queue_limit = 1, on_full = "caller" }
+    local began = tidepool.now()
+    local times = pool:submit(function()
+      local all = pool:map(tidepool.now, { 1, 2, 3 })
+      all[4] = pool:submit(tidepool.now):get()
+      return all
+    end)
+    check_spacing(began + 0.005, times:get(60), 0.005)
+    local futures = {}
+    began = tidepool.now()
+    for i = 1, 6 do
+      futures[i] = pool:submit(tidepool.now)
+    end
+    check_spacing(began, tidepool.all(futures), 0.005)
+  end)
+
+  it("must be more than 0", function()
+    helpers.refuses("option 'rate' must be", tidepool.new, { rate = 0 })
+    helpers.refuses("option 'rate' must be", tidepool.new, { rate = 0 / 0 })
+  end)
+end)

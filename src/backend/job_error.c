@@ -1,0 +1,70 @@
+#include "backend/job_error.h"
+
+#include "guard/guard.h"
+#include "value/error.h"
+
+/* Says so if a global that the task missed is one that the reader has. */
+static void add_global_hint(lua_State *L, const struct failure *failure)
+{
+    lua_pushglobaltable(L);
+    for (const char *name = failure->suspects; *name; name = strchr(name, ' ') + 1) {
+        const char *global = lua_pushlstring(L, name, strcspn(name, " "));
+        lua_pushvalue(L, -1);
+        if (lua_rawget(L, -3) != LUA_TNIL) {
+            lua_pushfstring(L,
+                            " ('%s' is a global of the submitting script, and globals do not "
+                            "travel to a task: make it local)",
+                            global);
+            lua_replace(L, -4);
+            lua_pop(L, 2);
+            lua_concat(L, 2);
+            return;
+        }
+        lua_pop(L, 2);
+    }
+    lua_pop(L, 1);
+}
+
+static void push_explanation(lua_State *L, const struct task *task, enum outcome outcome)
+{
+    char storage[EXPLANATION_SIZE];
+    struct buffer text = BUFFER_OVER(storage);
+    task_explain(task, outcome, &text);
+    if (task->kind->report != job_report) {
+        task->kind->report(task, outcome, &text);
+    }
+    lua_pushlstring(L, text.data, text.size);
+}
+
+void job_push_error(lua_State *L, struct task *task, enum outcome outcome,
+                    const struct failure *failure)
+{
+    const struct task *source = task_finished(task) ? task_failure_source(task) : task;
+    if (failure) {
+        lua_pushlstring(L, failure->message, failure->message_size);
+        add_global_hint(L, failure);
+    } else {
+        push_explanation(L, source, outcome);
+    }
+    error_wrap(L, outcome);
+    int error = lua_gettop(L);
+    if (failure && strchr(failure->traceback, '\n')) {
+        lua_pushstring(L, failure->traceback);
+    } else {
+        lua_pushfstring(L, "stack traceback:\n\t%s: in the task's function",
+                        source->kind->default_name(source));
+    }
+    lua_setfield(L, error, "traceback");
+    if (source != task) {
+        lua_pushinteger(L, (lua_Integer)task->plan->request.gate->failed_index);
+        lua_setfield(L, error, "index");
+    }
+    if (failure && failure->value.count > 0) {
+        if (parcel_try_unpack(L, &failure->value, in_sandbox()) == LUA_OK) {
+            lua_setfield(L, error, "value");
+        } else {
+            error_pass_on_stop(L);
+        }
+    }
+    lua_settop(L, error);
+}
