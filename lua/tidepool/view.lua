@@ -7,6 +7,7 @@ local core = ...
 ---@field settings tidepool.TaskOptions
 ---@field request? userdata
 ---@field is_inline boolean
+---@field is_unusual boolean it is inline, or has a function for a key
 
 ---Kept out of the views themselves, which then have only a pool's methods.
 ---@type table<table, tidepool.ViewFields>
@@ -21,7 +22,8 @@ local function fields_of(target)
   local own = fields[target]
   if own then return own end
   core.check_pool(target)
-  return { pool = target, settings = {}, is_inline = core.is_inline(target) }
+  local is_inline = core.is_inline(target)
+  return { pool = target, settings = {}, is_inline = is_inline, is_unusual = is_inline }
 end
 
 ---@param target tidepool.Pool
@@ -36,6 +38,7 @@ function methods.with(target, given)
     settings = settings,
     request = core.request(base.pool, settings),
     is_inline = base.is_inline,
+    is_unusual = base.is_inline or type(settings.key) == "function",
   }
   return view
 end
@@ -43,13 +46,14 @@ end
 for _, name in ipairs { "submit", "after", "every", "when" } do
   local submit = core[name]
   methods[name] = function(view, ...)
-    local own = fields_of(view)
+    local own = fields[view] or fields_of(view)
+    if not own.is_unusual then return submit(own.pool, own.request, ...) end
     if type(own.settings.key) == "function" then
       core.raise_at_caller(
         ("option 'key' may be a function only for a map, not for %s"):format(name)
       )
     end
-    return (own.is_inline and core.import("inline")[name] or submit)(own.pool, own.request, ...)
+    return core.import("inline")[name](own.pool, own.request, ...)
   end
 end
 

@@ -47,7 +47,7 @@ struct pool_options {
 tidepool_status read_options(const tidepool_options *given, struct pool_options *options,
                              tidepool_pool *existing); /* or NULL */
 tidepool_status read_task_options(const tidepool_task_options *given, struct task_request *request,
-                                  tidepool_task *task);
+                                  struct key *key, tidepool_task *task);
 void copy_out(void *to, size_t to_size, const void *from, size_t from_size);
 
 /* task.c: takes over `task`, whatever the result. */

@@ -208,7 +208,7 @@ tidepool_status tidepool_task_options_init(tidepool_pool *pool, tidepool_task_op
 }
 
 tidepool_status read_task_options(const tidepool_task_options *given, struct task_request *request,
-                                  tidepool_task *task)
+                                  struct key *key, tidepool_task *task)
 {
     tidepool_task_options own = {0};
     if (given->size < FIRST_TASK_OPTIONS_SIZE || !copy_in(&own, sizeof own, given, given->size)) {
@@ -223,7 +223,8 @@ tidepool_status read_task_options(const tidepool_task_options *given, struct tas
                                      .delayed = own.delay > 0,
                                      .delay = span_from_seconds(own.delay)};
     if (own.key) {
-        request->key = key_of(KEY_STRING, own.key, strlen(own.key));
+        *key = key_of(KEY_STRING, own.key, strlen(own.key));
+        request->key = key;
     }
     const char *problem = read_task_settings(&own, &request->settings);
     task->done = own.done;

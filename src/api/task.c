@@ -37,7 +37,9 @@ tidepool_status submit_task(tidepool_pool *pool, tidepool_task *task,
                             const tidepool_task_options *options, tidepool_task **handle)
 {
     struct task_request request;
-    tidepool_status status = options ? read_task_options(options, &request, task) : TIDEPOOL_OK;
+    struct key key;
+    tidepool_status status =
+        options ? read_task_options(options, &request, &key, task) : TIDEPOOL_OK;
     if (task->done) {
         task_mark_read(task_of(task));
     }

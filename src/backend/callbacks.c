@@ -151,9 +151,9 @@ static bool submit(const struct callback *callback, const struct call *wanted)
     task_init(&call->job.task, &kind);
     job_use_function(&call->job, callback->function);
     task_mark_read(&call->job.task);
-    struct task_request request = {.name = callback_role_names[call->role],
-                                   .key = key_of((int)call->role, "", 0),
-                                   .is_independent = true};
+    struct key key = key_of((int)call->role, "", 0);
+    struct task_request request = {
+        .name = callback_role_names[call->role], .key = &key, .is_independent = true};
     if (pool_submit(hidden, &call->job.task, &request, true) == ADMITTED) {
         return true;
     }

@@ -11,7 +11,6 @@ enum { OCTAVE_BITS = 3, OCTAVE_STEPS = 1 << OCTAVE_BITS, BUCKETS = 61 * OCTAVE_S
 
 struct histogram {
     int64_t max;
-    double sum;
     uint64_t counts[BUCKETS];
 };
 
@@ -20,7 +19,6 @@ static inline void histogram_add(struct histogram *histogram, int64_t span)
     uint64_t value = span > 0 ? (uint64_t)span : 0;
     int shift = 63 - OCTAVE_BITS - __builtin_clzll(value | OCTAVE_STEPS);
     histogram->counts[(uint64_t)shift * OCTAVE_STEPS + (value >> shift)]++;
-    histogram->sum += (double)(int64_t)value;
     if (span > histogram->max) {
         histogram->max = span;
     }

@@ -66,10 +66,18 @@ int core_configure(lua_State *L);
 int pool_options(lua_State *L);
 
 /* request.c */
+struct keyed_request {
+    struct task_request request;
+    struct key key;
+    union key_bytes key_bytes;
+};
 int core_request(lua_State *L);
 const struct task_request *to_request(lua_State *L, int index);       /* NULL for nil */
 int push_request_option(lua_State *L, int request, const char *name); /* gives its type */
-void check_key(lua_State *L, int index, union key_bytes *storage, struct key *key);
+
+/* The request at `index`, or a copy in `keyed` with the key of the item on top of the stack. It
+ * puts one value beneath the item, which keeps that key alive. */
+const struct task_request *request_for_item(lua_State *L, int index, struct keyed_request *keyed);
 
 /* future.c */
 extern const struct handle_type future_type;

@@ -101,30 +101,12 @@ static int pack_item(lua_State *L)
     return 0;
 }
 
-/* Gives `keyed` the key of the item on top of the stack, if a function is to choose it. Whatever it
- * puts beneath the item keeps that key alive. */
-static bool choose_key(lua_State *L, struct task_request *keyed, union key_bytes *storage)
-{
-    bool is_chosen = push_request_option(L, REQUEST, "key") == LUA_TFUNCTION;
-    if (is_chosen) {
-        lua_pushvalue(L, -2);
-        lua_call(L, 1, 1);
-        *keyed = *to_request(L, REQUEST);
-        check_key(L, -1, storage, &keyed->key);
-    }
-    lua_insert(L, -2);
-    return is_chosen;
-}
-
 /* Pops the item. False, with an error pushed, if it alone was not accepted. */
 static bool try_submit(lua_State *L, struct batch *batch)
 {
-    const struct task_request *request = to_request(L, REQUEST);
-    struct task_request keyed;
-    union key_bytes storage;
-    if (request && choose_key(L, &keyed, &storage)) {
-        request = &keyed;
-    }
+    struct keyed_request keyed;
+    const struct task_request *request =
+        to_request(L, REQUEST) ? request_for_item(L, REQUEST, &keyed) : NULL;
     let_go(batch);
     struct job *job = batch->held = job_create();
     if (!job) {

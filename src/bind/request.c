@@ -3,17 +3,22 @@
 
 enum { OPTIONS = 1, RETRY_IF }; /* its user values */
 
-struct kept_request {
-    struct task_request request;
-    union key_bytes key;
-};
-
-void check_key(lua_State *L, int index, union key_bytes *storage, struct key *key)
+const struct task_request *request_for_item(lua_State *L, int index, struct keyed_request *keyed)
 {
-    if (lua_isboolean(L, index) || !read_key(L, index, storage, key)) {
-        raise_at_caller(L, "the function of option 'key' must return a string or a number (got %s)",
-                        lua_type(L, index) == LUA_TNUMBER ? "NaN" : luaL_typename(L, index));
+    if (push_request_option(L, index, "key") != LUA_TFUNCTION) {
+        lua_insert(L, -2);
+        return to_request(L, index);
     }
+    lua_pushvalue(L, -2);
+    lua_call(L, 1, 1);
+    if (lua_isboolean(L, -1) || !read_key(L, -1, &keyed->key_bytes, &keyed->key)) {
+        raise_at_caller(L, "the function of option 'key' must return a string or a number (got %s)",
+                        lua_type(L, -1) == LUA_TNUMBER ? "NaN" : luaL_typename(L, -1));
+    }
+    lua_insert(L, -2);
+    keyed->request = *to_request(L, index);
+    keyed->request.key = &keyed->key;
+    return &keyed->request;
 }
 
 /* (pool, options) Returns nothing if the tasks are plain ones. */
@@ -28,13 +33,13 @@ int core_request(lua_State *L)
         !read_flag(L, 2, "name") && !read_flag(L, 2, "key") && !read_flag(L, 2, "retry_if")) {
         return 0;
     }
-    struct kept_request *kept = lua_newuserdatauv(L, sizeof *kept, 2);
+    struct keyed_request *kept = lua_newuserdatauv(L, sizeof *kept, 2);
     lua_pushvalue(L, 2);
     lua_setiuservalue(L, -2, OPTIONS);
     lua_getfield(L, 2, "name");
     request.name = lua_tostring(L, -1);
     lua_getfield(L, 2, "key");
-    read_key(L, -1, &kept->key, &request.key);
+    request.key = read_key(L, -1, &kept->key_bytes, &kept->key) ? &kept->key : NULL;
     lua_pop(L, 2);
     if (backend_of(pool)->isolation != ISOLATION_NONE) {
         lua_getfield(L, 2, "retry_if");

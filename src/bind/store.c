@@ -82,7 +82,7 @@ static void push_number(lua_State *L, struct number number)
     }
 }
 
-static struct key check_store_key(lua_State *L, union key_bytes *storage)
+static struct key check_key(lua_State *L, union key_bytes *storage)
 {
     struct key key;
     if (!read_key(L, 2, storage, &key)) {
@@ -122,7 +122,7 @@ static struct item *create_item(lua_State *L, const struct key *key)
 static int method_get(lua_State *L)
 {
     struct store *store = check_store(L);
-    struct key key = check_store_key(L, &(union key_bytes){0});
+    struct key key = check_key(L, &(union key_bytes){0});
     lock_acquire(&store->lock);
     struct item *item = item_of(hash_table_find(&store->items, &key));
     struct number number = item ? item->number : (struct number){LUA_TNIL};
@@ -146,7 +146,7 @@ static int method_get(lua_State *L)
 static int method_set(lua_State *L)
 {
     struct store *store = check_store(L);
-    struct key key = check_store_key(L, &(union key_bytes){0});
+    struct key key = check_key(L, &(union key_bytes){0});
     lua_settop(L, 3);
     struct item *item = lua_isnil(L, 3) ? NULL : create_item(L, &key);
     lock_acquire(&store->lock);
@@ -165,7 +165,7 @@ static int method_set(lua_State *L)
 static int method_claim(lua_State *L)
 {
     struct store *store = check_store(L);
-    struct key key = check_store_key(L, &(union key_bytes){0});
+    struct key key = check_key(L, &(union key_bytes){0});
     luaL_argcheck(L, !lua_isnoneornil(L, 3), 3, "nil cannot claim a key");
     lua_settop(L, 3);
     struct item *item = create_item(L, &key);
@@ -217,7 +217,7 @@ static struct number add(struct store *store, const struct key *key, struct numb
 static int method_add(lua_State *L)
 {
     struct store *store = check_store(L);
-    struct key key = check_store_key(L, &(union key_bytes){0});
+    struct key key = check_key(L, &(union key_bytes){0});
     lua_settop(L, 3);
     if (lua_isnil(L, 3)) {
         lua_pushinteger(L, 1);

@@ -74,8 +74,8 @@ void attempt_conclude(struct attempt *attempt)
 {
     struct task *task = attempt->task;
     if (!task->is_warm_up) {
-        histogram_add(&task->pool->counters.waits, attempt->waited);
-        histogram_add(&task->pool->counters.runs, attempt->ended - attempt->began);
+        counters_add_attempt(&task->pool->counters, attempt->waited,
+                             attempt->ended - attempt->began);
     }
     if (task_stop_reason(task) != OUTCOME_OK) {
         interrupt_flush(thread_current);

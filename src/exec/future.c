@@ -43,7 +43,7 @@ void task_unwatch(struct task *task, struct watcher *watcher)
 void watcher_cancel_subtask(const struct task *task, struct task *subtask)
 {
     subtasks_cancel_later(subtask);
-    task->pool->effects.cancels_subtasks = true;
+    task->pool->rare.cancels_subtasks = true;
 }
 
 void task_complete(struct task *task, enum outcome outcome)
@@ -51,7 +51,7 @@ void task_complete(struct task *task, enum outcome outcome)
     struct pool *pool = task->pool;
     pool_lock(pool);
     if (!task_finished(task)) {
-        histogram_add(&pool->counters.runs, clock_now() - task->waiting_since);
+        counters_add_attempt(&pool->counters, 0, clock_now() - task->waiting_since);
         scheduler_detach(task);
         scheduler_finish(task, outcome, CAUSE_NONE);
     }

@@ -6,7 +6,7 @@ struct turn *keys_first(struct hash_table *keys, const struct key *key)
     return node ? CONTAINER_OF(node, struct turn, node) : NULL;
 }
 
-void keys_join(struct hash_table *keys, struct turn *turn)
+bool keys_join(struct hash_table *keys, struct turn *turn)
 {
     struct turn *first = keys_first(keys, &turn->node.key);
     turn->place = first ? TURN_WAITING : TURN_FIRST;
@@ -16,6 +16,7 @@ void keys_join(struct hash_table *keys, struct turn *turn)
         list_init(&turn->line);
         hash_table_add(keys, &turn->node);
     }
+    return !first;
 }
 
 struct turn *keys_leave(struct hash_table *keys, struct turn *turn)

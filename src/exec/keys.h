@@ -14,8 +14,8 @@ struct turn {
 /* The first in the line for `key`, or NULL. */
 struct turn *keys_first(struct hash_table *keys, const struct key *key);
 
-/* For a turn whose node has its key. */
-void keys_join(struct hash_table *keys, struct turn *turn);
+/* For a turn whose node has its key. True if it is the first. */
+bool keys_join(struct hash_table *keys, struct turn *turn);
 
 /* Returns the turn that has now become the first, or NULL. */
 struct turn *keys_leave(struct hash_table *keys, struct turn *turn);

@@ -54,11 +54,10 @@ struct pool *pool_create(const struct pool_config *config, const struct pool_set
                           .submit_stack = &submit_stack_closed,
                           .timers.starves_at = FOREVER};
     pool->config.name = name;
-    struct list *lists[] = {
-        &pool->tasks.running,    &pool->tasks.scheduled,   &pool->tasks.repeating,
-        &pool->effects.finished, &pool->effects.unstarted, &pool->workers.idle,
-        &pool->waiters,          &pool->submitters,        &pool->helpers,
-        &pool->tasks.held,       &pool->effects.gates,     &pool->effects.paused};
+    struct list *lists[] = {&pool->tasks.running,    &pool->tasks.scheduled, &pool->tasks.repeating,
+                            &pool->effects.finished, &pool->rare.unstarted,  &pool->workers.idle,
+                            &pool->waiters,          &pool->submitters,      &pool->helpers,
+                            &pool->tasks.held,       &pool->rare.gates,      &pool->rare.paused};
     for (size_t i = 0; i < sizeof lists / sizeof(struct list *); i++) {
         list_init(lists[i]);
     }

@@ -189,35 +189,50 @@ static void move_list(struct list *to, struct list *from)
     list_splice(to, from);
 }
 
+/* False, and `taken` is left alone, if there are none. */
+static bool take_rare_effects(struct rare_effects *taken, struct rare_effects *noted)
+{
+    if (list_empty(&noted->unstarted) && list_empty(&noted->gates) && list_empty(&noted->paused) &&
+        !noted->cancels_subtasks) {
+        return false;
+    }
+    move_list(&taken->unstarted, &noted->unstarted);
+    move_list(&taken->gates, &noted->gates);
+    move_list(&taken->paused, &noted->paused);
+    taken->cancels_subtasks = noted->cancels_subtasks;
+    noted->cancels_subtasks = false;
+    return true;
+}
+
+static void apply_rare_effects(struct pool *pool, struct rare_effects *effects)
+{
+    start_workers(pool, &effects->unstarted);
+    if (effects->cancels_subtasks) {
+        pool_cancel_pending_subtasks();
+    }
+    open_gates(&effects->gates);
+    for (struct list *link; (link = list_pop(&effects->paused));) {
+        follow_up_failed_run(CONTAINER_OF(link, struct task_plan, paused));
+    }
+}
+
 void pool_unlock(struct pool *pool)
 {
     bool ended = pool_update(pool);
-    struct effects effects;
-    move_list(&effects.finished, &pool->effects.finished);
-    move_list(&effects.unstarted, &pool->effects.unstarted);
-    move_list(&effects.gates, &pool->effects.gates);
-    move_list(&effects.paused, &pool->effects.paused);
-    effects.cancels_subtasks = pool->effects.cancels_subtasks;
-    pool->effects.cancels_subtasks = false;
+    struct list finished;
+    struct rare_effects rare;
+    move_list(&finished, &pool->effects.finished);
+    bool has_rare = take_rare_effects(&rare, &pool->rare);
     if (pool_is_observed(pool)) {
         release_and_report_counts(pool);
     } else {
         lock_release(&pool->lock);
     }
 
-    if (!list_empty(&effects.unstarted)) {
-        start_workers(pool, &effects.unstarted);
+    if (has_rare) {
+        apply_rare_effects(pool, &rare);
     }
-    if (effects.cancels_subtasks) {
-        pool_cancel_pending_subtasks();
-    }
-    if (!list_empty(&effects.gates)) {
-        open_gates(&effects.gates);
-    }
-    for (struct list *link; (link = list_pop(&effects.paused));) {
-        follow_up_failed_run(CONTAINER_OF(link, struct task_plan, paused));
-    }
-    for (struct list *link; (link = list_pop(&effects.finished));) {
+    for (struct list *link; (link = list_pop(&finished));) {
         settle(CONTAINER_OF(link, struct task, link));
     }
     if (ended) {

@@ -38,6 +38,7 @@ struct worker_hooks {
 #define DECLARE_COUNT(name) uint64_t name;
 struct pool_stats {
     struct latency wait, run;
+    double wait_sum, run_sum;
     POOL_COUNTS(DECLARE_COUNT)
 };
 

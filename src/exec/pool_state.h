@@ -23,8 +23,17 @@ enum phase { POOL_OPEN, POOL_DRAINING, POOL_ABORTING, POOL_SPENT, POOL_ENDED };
 
 struct counters {
     uint64_t submitted, completed, failed, cancelled, rejected, cut_short;
+    double wait_sum, run_sum; /* here, on a cache line that every task writes anyway */
     struct histogram waits, runs;
 };
+
+static inline void counters_add_attempt(struct counters *counters, int64_t wait, int64_t run)
+{
+    histogram_add(&counters->waits, wait);
+    histogram_add(&counters->runs, run);
+    counters->wait_sum += (double)time_max(wait, 0);
+    counters->run_sum += (double)run;
+}
 
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): cache lines are kept apart
 struct pool {
@@ -50,6 +59,7 @@ struct pool {
     struct tasks tasks;
 
     _Alignas(CACHE_LINE) struct pool_settings settings;
+    struct rare_effects rare;
     enum phase phase;
     bool refuses_outsiders;
     struct list waiters;    /* for something to be true of the pool */

@@ -45,7 +45,7 @@ static void pause_after_failure(struct task *task, enum outcome outcome, bool as
     task->plan->asks_to_retry = asks_to_retry;
     pool->in_transit++;
     pool->tasks.calling_back += !asks_to_retry && pool->config.on_error;
-    list_append(&pool->effects.paused, &task_retain(task)->plan->paused);
+    list_append(&pool->rare.paused, &task_retain(task)->plan->paused);
     scheduler_suspend(task);
 }
 

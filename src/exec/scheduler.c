@@ -33,7 +33,7 @@ void scheduler_accept(struct task *task)
         pool->tasks.ranked += queue_priority(task) != 0;
         if (task->plan->request.repeats) {
             list_append(&pool->tasks.repeating, &task->plan->repeating);
-        } else if (task->plan->request.key.bytes) {
+        } else if (task_has_key(task)) {
             keys_join(&pool->tasks.keys, &task->plan->turn);
         }
         pool->tasks.external += task->plan->request.is_external;
@@ -91,7 +91,7 @@ static struct worker *find_worker(struct pool *pool, const struct pool_counts *n
     struct worker *worker = NULL;
     if (may_spawn && policy_place(now, limits) == PLACE_ON_NEW &&
         (worker = workers_reserve(pool))) {
-        list_append(&pool->effects.unstarted, &worker->link);
+        list_append(&pool->rare.unstarted, &worker->link);
     }
     return worker || !policy_may_use_idle(now, limits) ? worker : workers_claim_idle(pool);
 }
@@ -121,7 +121,7 @@ static void enqueue_or_hold(struct task *task, int64_t now)
     struct pool *pool = task->pool;
     struct task_plan *plan = task->plan;
     task->waiting_since = now;
-    if (plan && plan->request.key.bytes && plan->turn.place == TURN_NONE) {
+    if (task_has_key(task) && plan->turn.place == TURN_NONE) {
         keys_join(&pool->tasks.keys, &plan->turn);
     }
     if (plan && plan->turn.place == TURN_WAITING) {
@@ -167,7 +167,7 @@ struct task *scheduler_blocker(struct task *task)
 {
     if (task_status(task) == TASK_HELD) {
         struct task *first =
-            task_of_turn(keys_first(&task->pool->tasks.keys, &task->plan->request.key));
+            task_of_turn(keys_first(&task->pool->tasks.keys, task->plan->request.key));
         return task_finished(first) ? NULL : first;
     }
     struct task_gate *gate = task->plan ? task->plan->request.gate : NULL;
@@ -263,7 +263,7 @@ void gate_decide(struct task_gate *gate, const struct task *finished)
 {
     if (atomic_fetch_add(&gate->steps, 1) == 1) {
         task_retain(gate->task)->pool->in_transit++;
-        list_append(&finished->pool->effects.gates, &gate->link);
+        list_append(&finished->pool->rare.gates, &gate->link);
     }
 }
 

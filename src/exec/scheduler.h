@@ -14,20 +14,24 @@ struct tasks {
     struct queue queue;
     struct list scheduled;
     size_t scheduled_count;
-    size_t external; /* of those */
-    struct list held;
-    struct hash_table keys;
+    size_t external;       /* of those */
     struct list repeating; /* their plans */
     size_t ranked;         /* those with a priority */
     size_t calling_back; /* callbacks that are due, or under way on threads that are not its own */
+    struct list held;
+    struct hash_table keys;
 };
 
 struct effects {
-    struct list finished;  /* tasks, to be settled */
+    struct list finished; /* tasks, to be settled */
+    size_t dispatches;    /* tasks that no worker has been sought for; done before the release */
+};
+
+/* Those that most tasks never cause. They are apart, so that looking at them writes nothing. */
+struct rare_effects {
     struct list unstarted; /* workers, whose threads are to be started */
     struct list gates;     /* of any pools, to be opened */
     struct list paused;    /* plans, whose failed runs are to be judged or reported */
-    size_t dispatches;     /* tasks that no worker has been sought for; done before the release */
     bool cancels_subtasks;
 };
 

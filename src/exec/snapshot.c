@@ -20,6 +20,8 @@ void pool_stats(struct pool *pool, struct pool_stats *stats)
                                  .failed = counters->failed,
                                  .cancelled = counters->cancelled,
                                  .rejected = counters->rejected,
+                                 .wait_sum = counters->wait_sum,
+                                 .run_sum = counters->run_sum,
                                  .wait = histogram_summary(&counters->waits),
                                  .run = histogram_summary(&counters->runs)};
     pool_unlock(pool);

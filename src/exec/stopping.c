@@ -78,7 +78,7 @@ bool scheduler_stop(struct task *task, enum outcome outcome)
     atomic_store(&task->stop, (uint8_t)outcome);
     if (atomic_load(&task->in_tree)) {
         subtasks_cancel_all_later(task);
-        task->pool->effects.cancels_subtasks = true;
+        task->pool->rare.cancels_subtasks = true;
     }
     if (task_status(task) != TASK_RUNNING) {
         scheduler_detach(task);

@@ -26,7 +26,8 @@ static struct task_plan *plan_create(struct task *task, const struct task_reques
     static const struct task_request plain;
     request = request ? request : &plain;
     size_t name_size = request->name ? strlen(request->name) + 1 : 0;
-    struct task_plan *plan = malloc(sizeof *plan + name_size + request->key.size);
+    struct task_plan *plan =
+        malloc(sizeof *plan + name_size + (request->key ? request->key->size : 0));
     if (!plan) {
         return NULL;
     }
@@ -35,10 +36,11 @@ static struct task_plan *plan_create(struct task *task, const struct task_reques
     if (request->name) {
         plan->request.name = memcpy(plan->text, request->name, name_size);
     }
-    if (request->key.bytes) {
-        plan->request.key.bytes =
-            memcpy(plan->text + name_size, request->key.bytes, request->key.size);
-        plan->turn.node.key = plan->request.key;
+    if (request->key) {
+        struct key *key = &plan->turn.node.key;
+        *key = *request->key;
+        key->bytes = memcpy(plan->text + name_size, key->bytes, key->size);
+        plan->request.key = key;
     }
     plan->request.retry_if = request->retry_if ? request->retry_if : retry_if;
     if (plan->request.retry_if) {
@@ -54,6 +56,13 @@ static void fill_in(struct task_settings *settings, const struct task_settings *
     TASK_OPTIONS(FILL_IN)
 }
 
+static bool needs_timer(const struct task_request *request)
+{
+    const struct task_settings *settings = &request->settings;
+    return request->delayed || settings->timeout != FOREVER ||
+           (settings->retries > 0 && settings->retry_delay > 0);
+}
+
 /* Takes now all that the task can need later. */
 static enum admission provide_for(struct pool *pool, struct task *task)
 {
@@ -64,11 +73,7 @@ static enum admission provide_for(struct pool *pool, struct task *task)
         !heap_reserve(&pool->tasks.queue.ranks, pool->tasks.ranked + 1)) {
         return REFUSED_NO_MEMORY;
     }
-    if (request->delayed || settings->timeout != FOREVER ||
-        (settings->retries > 0 && settings->retry_delay > 0)) {
-        return scheduler_reserve_timer(pool, task);
-    }
-    return ADMITTED;
+    return needs_timer(request) ? scheduler_reserve_timer(pool, task) : ADMITTED;
 }
 
 static bool starts_scheduled(const struct task *task)
@@ -79,9 +84,8 @@ static bool starts_scheduled(const struct task *task)
 
 static bool waits_for_key_or_rate(struct pool *pool, const struct task *task)
 {
-    const struct key *key = task->plan ? &task->plan->request.key : NULL;
     return (pool->rate.interval > 0 && (pool->rate.is_throttled || pool->counts.queued > 0)) ||
-           (key && key->bytes && keys_first(&pool->tasks.keys, key));
+           (task_has_key(task) && keys_first(&pool->tasks.keys, task->plan->request.key));
 }
 
 static bool is_full(struct pool *pool, const struct task *task)
@@ -243,13 +247,22 @@ static void take_back(struct task *task, bool detach)
     task->plan = NULL;
 }
 
+/* For a task with a plan, in a pool that has no defaults. */
+static bool needs_nothing(struct task *task)
+{
+    struct task_request *request = &task->plan->request;
+    fill_in(&request->settings, &PLAIN_SETTINGS);
+    return !starts_scheduled(task) && !needs_timer(request) && request->settings.priority == 0;
+}
+
 enum admission pool_submit(struct pool *pool, struct task *task, const struct task_request *request,
                            bool detach)
 {
     if (pool_inherited(pool)) {
         return REFUSED_INHERITED;
     }
-    if (request || atomic_load_explicit(&pool->has_defaults, memory_order_relaxed)) {
+    bool has_defaults = atomic_load_explicit(&pool->has_defaults, memory_order_relaxed);
+    if (request || has_defaults) {
         task->plan = plan_create(task, request, pool->config.retry_if);
         if (!task->plan) {
             return REFUSED_NO_MEMORY;
@@ -262,7 +275,8 @@ enum admission pool_submit(struct pool *pool, struct task *task, const struct ta
     task->borrows_pool = borrows_pool;
     task->pool = borrows_pool ? pool : pool_retain(pool);
     add_references(task, !detach);
-    if (is_plain && submit_stack_push(pool, task)) {
+    if ((is_plain || (!has_defaults && !current_task() && needs_nothing(task))) &&
+        submit_stack_push(pool, task)) {
         return ADMITTED;
     }
 

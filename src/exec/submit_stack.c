@@ -33,19 +33,40 @@ bool submit_stack_push(struct pool *pool, struct task *task)
     return false;
 }
 
+/* Takes out those that must wait for their key, and returns how many. */
+static size_t hold_back(struct pool *pool, struct list *arrivals)
+{
+    size_t count = 0;
+    for (struct list *link = arrivals->next, *next; link != arrivals; link = next) {
+        struct task *task = CONTAINER_OF(link, struct task, link);
+        next = link->next;
+        if (task_has_key(task) && !keys_join(&pool->tasks.keys, &task->plan->turn)) {
+            list_remove(link);
+            list_append(&pool->tasks.held, link);
+            atomic_store_explicit(&task->status, TASK_HELD, memory_order_release);
+            count++;
+        }
+    }
+    return count;
+}
+
 void submit_stack_absorb(struct pool *pool, bool then_close)
 {
     struct list *link = atomic_exchange_explicit(
         &pool->submit_stack, then_close ? &submit_stack_closed : NULL, memory_order_acquire);
     struct list arrivals;
     size_t count = 0;
+    bool has_keys = false;
     list_init(&arrivals);
     for (struct list *older; link; link = older, count++) {
         older = link->previous;
         list_prepend(&arrivals, link);
+        has_keys |= task_has_key(CONTAINER_OF(link, struct task, link));
     }
+    size_t held = has_keys ? hold_back(pool, &arrivals) : 0;
     list_splice(&pool->tasks.queue.plain, &arrivals);
-    pool->counts.queued += count;
+    pool->counts.queued += count - held;
+    pool->counts.held += held;
     pool->tasks.unfinished += count;
     pool->counters.submitted += count;
     pool->submit_stack_is_open = !then_close;

@@ -1,10 +1,10 @@
 /* A way into the queue without the lock, open only while the decision is foregone.
  *
- * When every worker is busy, the pool is at its cap and the queue has no limit, a plain task can
- * only be queued. Such tasks are pushed on a lock-free stack, which counts as the queue's tail.
- * Whoever locks the pool closes it and absorbs them first, so no decision or snapshot can
- * tell the difference. The exception is a worker that goes straight on to its next task, which
- * changes none of the conditions. */
+ * When every worker is busy, the pool is at its cap and the queue has no limit, a task that needs
+ * no timer and has no priority can only be queued. Such tasks are pushed on a lock-free stack,
+ * which counts as the queue's tail. Whoever locks the pool closes it and absorbs them first, so no
+ * decision or snapshot can tell the difference. The exception is a worker that goes straight on to
+ * its next task, which changes none of the conditions. */
 #pragma once
 
 #include "exec/task.h"

@@ -72,7 +72,7 @@ void failure_handler_release(struct failure_handler *handler); /* NULL is harmle
 struct task_request {
     struct task_settings settings;
     const char *name;                 /* may be NULL */
-    struct key key;                   /* none if its bytes are NULL */
+    const struct key *key;            /* may be NULL */
     struct task_gate *gate;           /* may be NULL */
     struct failure_handler *retry_if; /* NULL for the pool's */
     int64_t delay;
@@ -180,6 +180,11 @@ static inline void task_mark_read(struct task *task)
 static inline bool task_repeats(const struct task *task)
 {
     return task->plan && task->plan->request.repeats;
+}
+
+static inline bool task_has_key(const struct task *task)
+{
+    return task->plan && task->plan->request.key;
 }
 
 static inline struct task_settings task_settings(const struct task *task)

@@ -75,10 +75,9 @@ static char *escape(const char *next)
     return label;
 }
 
-static struct durations summarize(const struct histogram *histogram)
+static struct durations summarize(const struct histogram *histogram, double sum)
 {
-    struct durations durations = {.count = histogram_count_below(histogram, 63),
-                                  .sum = histogram->sum};
+    struct durations durations = {.count = histogram_count_below(histogram, 63), .sum = sum};
     for (int i = 0; i < BOUNDS; i++) {
         durations.below[i] = histogram_count_below(histogram, FIRST_POWER + 2 * i);
     }
@@ -93,8 +92,8 @@ static void read_pool(struct series *series, struct pool *pool)
         (struct series){escape(pool_config(pool)->name), pool_number(pool), pool_has_ended(pool)};
     pool_stats(pool, &series->stats);
     pool_histograms(pool, &waits, &runs);
-    series->waits = summarize(&waits);
-    series->runs = summarize(&runs);
+    series->waits = summarize(&waits, series->stats.wait_sum);
+    series->runs = summarize(&runs, series->stats.run_sum);
 }
 
 /* By label; then living pools first, and the newest first. */
