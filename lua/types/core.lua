@@ -31,10 +31,22 @@
 ---@field configure fun(pool: tidepool.Pool, settings: tidepool.Settings)
 ---@field check_option fun(caller: string, name: any, value: any): ("unknown"|"place"|"value")?, string?
 ---@field option_names fun(caller: string): string[]
----@field request fun(options: tidepool.TaskOptions): userdata?
+---@field request fun(pool: tidepool.Pool, options: tidepool.TaskOptions): userdata?
 ---@field submit function
 ---@field after function
 ---@field every function
+---@field when function
+---@field leave_scope fun(pool: tidepool.Pool, err: any)
+---@field run fun(words: string[], input: string?, cwd: string?, env: table?): tidepool.RunResult
+---@field is_inline fun(pool: tidepool.Pool): boolean
+---@field number_of fun(pool: tidepool.Pool): integer
+---@field name_of fun(future: tidepool.Future): string
+---@field request_option fun(request: userdata?, name: string): any
+---@field check_delay fun(delay: any)
+---@field check_futures fun(futures: any)
+---@field open_job fun(pool: tidepool.Pool, request: userdata?, fn: function, futures: tidepool.Future[]?): tidepool.Future
+---@field attempt fun(future: tidepool.Future, fn: function, ...): tidepool.Error?
+---@field complete fun(future: tidepool.Future, succeeded: boolean)
 ---@field mark_read fun(future: tidepool.Future)
 ---@field inbox fun(decider: "success"|"failure"|nil): tidepool.Collector
 ---@field batch fun(pool: tidepool.Pool, fn: function, length: integer?, window: integer?, fails_fast: boolean): tidepool.Batch

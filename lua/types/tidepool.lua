@@ -11,7 +11,8 @@
 ---@field message string
 ---@field traceback string
 ---@field value any what the task raised, where that can travel
----@field index? integer of the item or future, from a map, `all` or `any`
+---@field index? integer of the item or future, from a map, `when`, `all` or `any`
+---@field name? string the task's, for `on_error` and `retry_if`
 
 ---@class tidepool.TaskLimits
 ---@field timeout? number from the start of a run
@@ -19,9 +20,14 @@
 ---@field priority? integer higher first
 ---@field retries? number after `error` or `timeout`
 ---@field retry_delay? number doubles each time
+---@field max_retry_delay? number
+---@field retry_jitter? number from 0 to 1
 
 ---@class tidepool.TaskOptions: tidepool.TaskLimits
 ---@field name? string
+---@field key? string|number|fun(item: any): string|number tasks with one key run one at a time
+---@field retry_if? fun(err: tidepool.Error): any
+---@field keep_going? boolean for every: go on after a failure
 ---@field ordered? boolean for imap
 ---@field window? integer most items of a map in flight
 ---@field progress? boolean|fun(done: integer, total: integer?)
@@ -34,12 +40,28 @@
 ---@field growth? tidepool.Growth
 ---@field queue_limit? number
 ---@field on_full? tidepool.OnFull
+---@field rate? number most attempts started in a second
 
 ---@class tidepool.Options: tidepool.Settings
 ---@field name? string
 ---@field init? fun() prepares the state that each task starts from
 ---@field reuse_state? boolean|"until_error"
 ---@field sandbox? boolean
+---@field isolation? "state"|"none"
+---@field on_error? fun(err: tidepool.Error)
+---@field retry_if? fun(err: tidepool.Error): any
+
+---@class tidepool.RunOptions
+---@field input? string
+---@field cwd? string
+---@field env? table<string, string|number> added to the present variables
+
+---@class tidepool.RunResult
+---@field ok boolean
+---@field code? integer
+---@field signal? integer
+---@field stdout string
+---@field stderr string
 
 ---@alias tidepool.Latency { p50: number, p99: number, max: number }
 
@@ -128,6 +150,13 @@ function pool:after(delay, fn, ...) end
 ---@return tidepool.Future
 function pool:every(period, fn, ...) end
 
+---Runs `fn` on the first result of each future, and then `...`.
+---@param futures tidepool.Future[]
+---@param fn function
+---@param ... any
+---@return tidepool.Future
+function pool:when(futures, fn, ...) end
+
 ---@param settings tidepool.Settings
 function pool:configure(settings) end
 
@@ -153,7 +182,9 @@ function pool:shutdown_now() end
 ---@return boolean ended
 function pool:join(timeout) end
 
-function pool:close() end
+---@param timeout? number after which the rest is cancelled
+---@return boolean nothing_was_cancelled
+function pool:close(timeout) end
 
 ---@class tidepool.Channel
 ---@operator len: integer
@@ -174,6 +205,12 @@ function channel:each() end
 
 ---@param err? any raised as `closed` in senders, and in receivers once it is drained
 function channel:close(err) end
+
+---@return integer descriptor
+function channel:pollfd() end
+
+---@return "r"
+function channel:events() end
 
 ---@alias tidepool.StoreKey string|number|boolean
 
@@ -288,6 +325,23 @@ function tidepool.store() end
 ---@param file_or_socket file*|userdata
 ---@return userdata
 function tidepool.move(file_or_socket) end
+
+---@param options? tidepool.Options
+---@return tidepool.Options former
+function tidepool.defaults(options) end
+
+---Runs a command with no shell.
+---@param argv (string|number)[]
+---@param options? tidepool.RunOptions
+---@return tidepool.RunResult
+function tidepool.run(argv, options) end
+
+---@param ... "TERM"|"INT"|"HUP"|"USR1"|"USR2"
+---@return tidepool.Channel
+function tidepool.signals(...) end
+
+---@return string text in Prometheus's format
+function tidepool.metrics() end
 
 ---@param path string|false
 function tidepool.trace(path) end
