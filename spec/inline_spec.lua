@@ -89,6 +89,30 @@ describe('isolation = "none"', function()
     assert.same({ 1, "job", "failed" }, { #on_error.calls, err.name, err.message })
   end)
 
+  it("treats a task's use of its own pool as a worker's", function()
+    local pool <close> = inline()
+    helpers.contains(helpers.failure(pool:submit(pool.close, pool)), "its own pool")
+    local future = pool:submit(function()
+      pool:shutdown()
+      return pool:submit(math.abs, -1):get()
+    end)
+    assert.equal(1, future:get())
+  end)
+
+  for name, interpreter in pairs(helpers.interpreters) do
+    it("leaves Ctrl-C to the script, in " .. name, function()
+      local source = [[
+        tidepool.new({ isolation = "none", retries = 1 }):submit(function()
+          print "once"
+          require("probe").signal(2)
+          tidepool.sleep(1000)
+        end)
+        print "never"
+      ]]
+      assert.equal("once\n", helpers.script(source, interpreter).out)
+    end)
+  end
+
   it("reports an unread failure, and lets a task end the process", function()
     local run = helpers.script [[
       local pool = tidepool.new { isolation = "none" }

@@ -103,6 +103,28 @@ describe("pool:when", function()
     assert.equal(501, pool:submit(chain, function(last) return tidepool.any { last } end):get(60))
   end)
 
+  it("lets such a task run any input that is free, whenever it becomes so", function()
+    local pool <close>, other = tidepool.single(), tidepool.cached()
+    local future = pool:submit(function()
+      local first, second = tidepool.channel(), tidepool.channel()
+      local listener = other:submit(function() return first:receive() end)
+      pool:when({ listener, pool:submit(function() first:send(1) end) }, increment):get()
+      local never = pool:when({ other:submit(function() second:receive() end) }, increment)
+      local _ <close> = second
+      return tidepool.any { never, pool:when({ pool:after(0.01, increment, 0) }, increment) }
+    end)
+    assert.equal(2, future:get(60))
+  end)
+
+  it("is spared at the script's end if cancelling another task frees its input", function()
+    local run = helpers.script [[
+      local source, pool, never = tidepool.single(), tidepool.new(), tidepool.channel()
+      source:submit(function() never:receive() end)
+      pool:when({ source:submit(tostring, "freed") }, print)
+    ]]
+    assert.equal("freed\n", run.out)
+  end)
+
   it("still runs after a shutdown, and is refused once there has been one", function()
     local pool <close> = tidepool.new()
     local gate <close> = helpers.gate()

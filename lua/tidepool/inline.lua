@@ -33,7 +33,7 @@ local function call_back(pool, role, callback, err, future)
   local ok, answer = pcall(callback, err)
   if not ok then
     local both = "%s failed: %s\nit was called because task '%s' failed: %s"
-    core.warn(pool, both:format(role, answer, err.name, err))
+    core.warn(pool, both:format(role, answer, err.name, err), true)
   end
   return ok and answer
 end

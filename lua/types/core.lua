@@ -26,7 +26,7 @@
 ---@field has_terminal fun(): boolean
 ---@field set_bar fun(text: string?)
 ---@field caller fun(): string the script's file and line
----@field warn fun(pool: tidepool.Pool, message: string)
+---@field warn fun(pool: tidepool.Pool, message: string, is_a_failure: boolean?)
 ---@field create fun(options: tidepool.Options): tidepool.Pool
 ---@field configure fun(pool: tidepool.Pool, settings: tidepool.Settings)
 ---@field check_option fun(caller: string, name: any, value: any): ("unknown"|"place"|"value")?, string?

@@ -42,7 +42,9 @@ static int call_with_error(lua_State *L)
 
 static enum outcome run(struct task *task, void **local)
 {
-    return job_run_body(job_of(task), local, call_with_error);
+    const struct call *call = call_of(task);
+    bool is_moot = call->role == CALLBACK_RETRY_IF && task_finished(call->failed);
+    return is_moot ? OUTCOME_OK : job_run_body(job_of(task), local, call_with_error);
 }
 
 /* `own` is the call's task, or NULL if that could not be submitted. */
@@ -76,13 +78,11 @@ static void conclude(struct call *call, const struct task *own)
         report_both(call, own);
         group_count_unread(pool_config(pool)->group);
     }
-    if (call->role == CALLBACK_RETRY_IF) {
-        task_resume(call->failed, has_run && call->answer);
-    } else {
-        if (call->is_final) {
-            task_mark_read(call->failed);
-        }
+    if (call->is_final) {
+        task_mark_read(call->failed);
         pool_end_callback(pool);
+    } else {
+        task_resume(call->failed, has_run && call->answer);
     }
     pool_release(pool);
 }
@@ -154,12 +154,14 @@ static bool submit(const struct callback *callback, const struct call *wanted)
     struct key key = key_of((int)call->role, "", 0);
     struct task_request request = {
         .name = callback_role_names[call->role], .key = &key, .is_independent = true};
-    if (pool_submit(hidden, &call->job.task, &request, true) == ADMITTED) {
-        return true;
+    /* Both pools may have ended before the submit returns. */
+    bool admitted = pool_submit(pool_retain(hidden), &call->job.task, &request, true) == ADMITTED;
+    pool_release(hidden);
+    if (!admitted) {
+        job_clear(&call->job);
+        free(call);
     }
-    job_clear(&call->job);
-    free(call);
-    return false;
+    return admitted;
 }
 
 static void handle(struct failure_handler *handler, struct task *task, enum outcome outcome)

@@ -10,6 +10,7 @@ struct thread_backend {
     struct worker_hooks hooks;
     struct state_config config;
     enum isolation isolation;
+    int inline_depth; /* tasks that are running in the one state that may submit them */
     struct failure_handler *on_error, *retry_if; /* references; may be NULL */
     struct pool *_Atomic callback_pool;          /* owned from its first use until the pool ends */
     char apart[CACHE_LINE];     /* workers read the above while a script writes the next */

@@ -93,6 +93,9 @@ static int core_caller(lua_State *L)
 static int core_warn(lua_State *L)
 {
     pool_warn(check_pool(L, 1), luaL_checkstring(L, 2));
+    if (lua_toboolean(L, 3)) {
+        group_count_unread(pool_config(check_pool(L, 1))->group);
+    }
     return 0;
 }
 

@@ -3,6 +3,7 @@
 #include "bind/bind.h"
 
 #include "backend/job_error.h"
+#include "base/words.h"
 #include "value/code.h"
 #include "value/error.h"
 
@@ -12,7 +13,9 @@ int core_open_job(lua_State *L)
 {
     struct pool *pool = check_pool(L, 1);
     const struct task_request *given = to_request(L, 2);
-    struct task_request request = {.name = given ? given->name : NULL, .has_no_runner = true};
+    struct task_request request = {.name = given ? given->name : NULL,
+                                   .has_no_runner = true,
+                                   .is_from_inside = backend_of(pool)->inline_depth > 0};
     int futures = lua_isnoneornil(L, 4) ? 0 : 4;
     lua_settop(L, 4);
     struct handle *future = handle_new(L, &future_type);
@@ -35,6 +38,15 @@ static int call_and_keep_results(lua_State *L)
     return 0;
 }
 
+/* What lua5.4 and the command raise for Ctrl-C is meant for the script. Only its text tells. */
+static bool is_interruption(lua_State *L)
+{
+    const char *text = lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : "";
+    const char *word = strstr(text, "interrupted");
+    return word &&
+           is_among(word, (const char *[]){"interrupted!", "interrupted by a signal", NULL});
+}
+
 /* (future, function, ...) Returns the error, if it fails. */
 int core_attempt(lua_State *L)
 {
@@ -45,11 +57,17 @@ int core_attempt(lua_State *L)
     lua_pushcfunction(L, call_and_keep_results);
     lua_pushlightuserdata(L, job);
     lua_rotate(L, 2, 3);
+    backend_of(job->task.pool)->inline_depth++;
     int status = lua_pcall(L, lua_gettop(L) - 3, 0, 2);
+    backend_of(job->task.pool)->inline_depth--;
     if (status == LUA_OK) {
         return 0;
     }
     error_pass_on_stop(L);
+    if (is_interruption(L)) {
+        task_cancel(&job->task);
+        return lua_error(L);
+    }
     enum outcome outcome = failure_capture(L, status, TO_ITSELF, &job->failure);
     job_push_error(L, &job->task, outcome, job->failure);
     return 1;

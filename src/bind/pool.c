@@ -147,7 +147,7 @@ static int method_stats(lua_State *L)
 
 static void check_not_own_pool(lua_State *L, const struct pool *pool, int64_t deadline)
 {
-    if (deadline == FOREVER && pool_is_current(pool)) {
+    if (deadline == FOREVER && (pool_is_current(pool) || backend_of(pool)->inline_depth > 0)) {
         raise_at_caller(L, "a task cannot wait for its own pool '%s': it would wait for itself",
                         pool_label(pool));
     }

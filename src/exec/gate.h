@@ -9,8 +9,8 @@ struct task;
 
 /* Embedded by whoever watches those tasks. An accepted task owns its gate. */
 struct task_gate {
-    /* Under the pool's lock, while the task waits: an unfinished task that it needs, or NULL. */
-    struct task *(*blocker)(struct task_gate *gate);
+    /* Under the pool's lock, while the task waits: its inputs from 0 up, and then NULL. */
+    struct task *(*input)(struct task_gate *gate, size_t index);
     void (*settled)(struct task_gate *gate); /* the task has finished; no lock is held */
     void (*destroy)(struct task_gate *gate);
 

@@ -4,18 +4,18 @@
 
 #include "exec/task.h"
 
-/* Wakes its thread when helping may work again. Zeroed, it is ready for use. */
+/* Lasts from the first try until the end of the sleep that follows. Zeroed, it is ready for use. */
 struct helper {
+    struct pool
+        *pool; /* if set, it wakes the thread when a task there may have become free to run */
     struct thread *thread;
-    struct watcher watcher;
-    struct task *watched;   /* what was in the way, and could not be run */
-    struct pool *throttled; /* the pool whose rate was in the way */
-    struct list link;       /* among that pool's helpers */
-    bool has_run_a_task;
+    struct list link;          /* among that pool's helpers */
+    struct hash_table visited; /* the tasks that were found to be held back */
+    bool has_nothing_to_run;   /* so other tasks need not be tried */
 };
 
 enum help {
-    HELP_GIVEN,
+    HELP_GIVEN,      /* something has run: reset the helper, and look again */
     HELP_NOT_NEEDED, /* a watcher of the task is told if that changes */
     HELP_LATER       /* the helper wakes the thread */
 };
@@ -23,5 +23,4 @@ enum help {
 /* Runs only tasks that are queued in the pool of the current task. */
 enum help task_help(struct task *task, struct helper *helper);
 
-/* Call it after the wait. */
 void helper_reset(struct helper *helper);

@@ -191,6 +191,9 @@ static const char *why_none_can_start(const struct pool *pool)
     if (pool->counts.queued > 0) {
         return pool->rate.is_throttled ? "its rate is too low" : "its workers are stuck";
     }
+    if (pool->counts.held > 0 && pool->counts.stuck > 0) {
+        return "a task that is stuck has their key";
+    }
     return pool->timers.heap.count > 0 ? "their delay is endless"
                                        : "the tasks that they wait for cannot end";
 }
@@ -203,7 +206,7 @@ void pool_cancel_repeating(struct pool *pool)
 }
 
 /* Running tasks go first: the queued ones behind them may then run after all. */
-void pool_break_deadlock(struct pool *pool)
+bool pool_break_deadlock(struct pool *pool, bool cancels_waiting)
 {
     char message[512] = "";
     pool_lock(pool);
@@ -216,7 +219,7 @@ void pool_break_deadlock(struct pool *pool)
                  "more, such as on a channel that nobody closes; the first is '%s'",
                  running, pool_label(pool), label_of(task_name(first_task(&tasks->running))).text);
         cancel_running(pool);
-    } else if (tasks->unfinished > 0) {
+    } else if (tasks->unfinished > 0 && cancels_waiting) {
         snprintf(message, sizeof message,
                  "cancelled %zu task(s) of pool '%s' that could never start: %s", tasks->unfinished,
                  pool_label(pool), why_none_can_start(pool));
@@ -226,6 +229,7 @@ void pool_break_deadlock(struct pool *pool)
     if (*message) {
         pool_warn(pool, message);
     }
+    return *message;
 }
 
 static enum wait_result wait_for(struct pool *pool, pool_condition *satisfied, int64_t deadline)

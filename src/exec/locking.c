@@ -31,12 +31,14 @@ void pool_wake_line(struct list *line)
     }
 }
 
-static void wake_if_satisfied(struct pool *pool, struct list *link)
+static bool wake_if_satisfied(struct pool *pool, struct list *link)
 {
     const struct waiter *waiter = CONTAINER_OF(link, struct waiter, link);
-    if (waiter->satisfied(pool, waiter->task)) {
+    bool is_satisfied = waiter->satisfied(pool, waiter->task);
+    if (is_satisfied) {
         thread_wake(waiter->thread);
     }
+    return is_satisfied;
 }
 
 /* The one place that draws conclusions from the counts, so that no change can forget to. True
@@ -63,8 +65,10 @@ static bool pool_update(struct pool *pool)
     LIST_EACH(link, &pool->waiters) {
         wake_if_satisfied(pool, link);
     }
-    if (!list_empty(&pool->submitters)) {
-        wake_if_satisfied(pool, pool->submitters.next);
+    LIST_EACH(link, &pool->submitters) { /* only a key makes one differ from the next */
+        if (wake_if_satisfied(pool, link) || pool->tasks.keys.count == 0) {
+            break;
+        }
     }
     if (pool->workers.blocked + pool->counts.stuck > 0 || pool->timers.starves_at != FOREVER) {
         timers_watch_starvation(pool);
@@ -150,12 +154,10 @@ static void follow_up_failed_run(struct task_plan *plan)
     const struct pool_config *config = &task->pool->config;
     if (plan->asks_to_retry) {
         plan->request.retry_if->call(plan->request.retry_if, task, plan->run_outcome);
+    } else if (config->on_error) {
+        config->on_error->call(config->on_error, task, plan->run_outcome);
     } else {
-        if (config->on_error) {
-            config->on_error->call(config->on_error, task, plan->run_outcome);
-        } else {
-            config->observer->run_failed(task, plan->run_outcome);
-        }
+        config->observer->run_failed(task, plan->run_outcome);
         task_resume(task, false);
     }
     task_release(task);
@@ -210,7 +212,6 @@ static void apply_rare_effects(struct pool *pool, struct rare_effects *effects)
     if (effects->cancels_subtasks) {
         pool_cancel_pending_subtasks();
     }
-    open_gates(&effects->gates);
     for (struct list *link; (link = list_pop(&effects->paused));) {
         follow_up_failed_run(CONTAINER_OF(link, struct task_plan, paused));
     }
@@ -234,6 +235,9 @@ void pool_unlock(struct pool *pool)
     }
     for (struct list *link; (link = list_pop(&finished));) {
         settle(CONTAINER_OF(link, struct task, link));
+    }
+    if (has_rare) { /* only now, so that a failure is reported before those that follow from it */
+        open_gates(&rare.gates);
     }
     if (ended) {
         pool->config.hooks->ended(pool->config.hooks);

@@ -144,8 +144,9 @@ size_t pool_shutdown_now(struct pool *pool);
 /* Counts the tasks that pool_shutdown_now and pool_break_deadlock have cancelled. */
 uint64_t pool_cut_short(struct pool *pool);
 
-/* For when nothing can happen any more: cancels the tasks that are in the way, and says so. */
-void pool_break_deadlock(struct pool *pool);
+/* For when nothing can happen any more: cancels the tasks that are in the way, and says so. False
+ * if there were none. */
+bool pool_break_deadlock(struct pool *pool, bool cancels_waiting);
 
 enum wait_result pool_wait_idle(struct pool *pool, int64_t deadline);
 enum wait_result pool_wait_finished(struct pool *pool, int64_t deadline); /* scheduled tasks too */

@@ -61,10 +61,10 @@ struct pool {
     _Alignas(CACHE_LINE) struct pool_settings settings;
     struct rare_effects rare;
     enum phase phase;
-    bool refuses_outsiders;
+    bool refuses_outsiders, has_warned_of_own_key;
     struct list waiters;    /* for something to be true of the pool */
     struct list submitters; /* for room, in turn */
-    struct list helpers;    /* for the rate */
+    struct list helpers;    /* tasks that wait for others, which they could not yet run */
     struct rate rate;
     struct workers workers;
     struct timers timers;
@@ -77,6 +77,13 @@ struct pool {
 static inline bool pool_is_spent(const struct pool *pool)
 {
     return pool->phase != POOL_OPEN && pool->tasks.unfinished == 0;
+}
+
+static inline void pool_wake_helpers(struct pool *pool)
+{
+    LIST_EACH(link, &pool->helpers) {
+        thread_wake(CONTAINER_OF(link, struct helper, link)->thread);
+    }
 }
 
 static inline bool pool_is_observed(const struct pool *pool)

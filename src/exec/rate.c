@@ -17,9 +17,7 @@ static void lift(struct timer *timer, int64_t now)
     timer_clear(pool, timer);
     pool->rate.is_throttled = false;
     pool->effects.dispatches = UNLIMITED;
-    LIST_EACH(link, &pool->helpers) {
-        thread_wake(CONTAINER_OF(link, struct helper, link)->thread);
-    }
+    pool_wake_helpers(pool);
 }
 
 static void update(struct pool *pool, int64_t now)

@@ -44,7 +44,6 @@ static void pause_after_failure(struct task *task, enum outcome outcome, bool as
     task->plan->run_outcome = (uint8_t)outcome;
     task->plan->asks_to_retry = asks_to_retry;
     pool->in_transit++;
-    pool->tasks.calling_back += !asks_to_retry && pool->config.on_error;
     list_append(&pool->rare.paused, &task_retain(task)->plan->paused);
     scheduler_suspend(task);
 }

@@ -62,6 +62,7 @@ static struct task *dequeue(struct pool *pool)
 /* A waiter that is a task of the same pool may now run it in place, or what holds it back. */
 static void announce_queued(struct task *task)
 {
+    pool_wake_helpers(task->pool);
     LIST_EACH(link, &task->watchers) {
         struct watcher *watcher = CONTAINER_OF(link, struct watcher, link);
         watcher->notify(watcher, task);
@@ -163,15 +164,14 @@ void scheduler_pass_key(struct task *task)
     }
 }
 
-struct task *scheduler_blocker(struct task *task)
+struct task *scheduler_blocker(struct task *task, size_t *cursor)
 {
-    if (task_status(task) == TASK_HELD) {
-        struct task *first =
-            task_of_turn(keys_first(&task->pool->tasks.keys, task->plan->request.key));
-        return task_finished(first) ? NULL : first;
+    struct task_plan *plan = task->plan;
+    if (*cursor == 0 && ++*cursor && plan->turn.place == TURN_WAITING) {
+        return task_of_turn(CONTAINER_OF(plan->turn.line.previous, struct turn, line));
     }
-    struct task_gate *gate = task->plan ? task->plan->request.gate : NULL;
-    return gate && task_status(task) == TASK_SCHEDULED ? gate->blocker(gate) : NULL;
+    struct task_gate *gate = task_status(task) == TASK_SCHEDULED ? plan->request.gate : NULL;
+    return gate ? gate->input(gate, (*cursor)++ - 1) : NULL;
 }
 
 struct task *scheduler_next(struct worker *worker, int64_t now)

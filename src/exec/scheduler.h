@@ -60,8 +60,9 @@ void scheduler_open_gate(struct task *task);
 /* Lets the next task with its key go ahead. */
 void scheduler_pass_key(struct task *task);
 
-/* An unfinished task that must end before this one can start, or NULL. */
-struct task *scheduler_blocker(struct task *task);
+/* For a task with a plan: those that must end before it can start, one for each call, and then
+ * NULL. `cursor` starts at 0. */
+struct task *scheduler_blocker(struct task *task, size_t *cursor);
 
 /* Takes an unfinished task out of wherever its status has put it. */
 void scheduler_detach(struct task *task);

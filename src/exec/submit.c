@@ -112,14 +112,14 @@ static bool need_not_block(struct pool *pool, const struct task *task)
 /* Sets `overflows` when the task is to be accepted although there is no room for it. */
 static enum admission await_room(struct pool *pool, const struct task *task, bool *overflows)
 {
-    bool from_inside = pool_is_current(pool);
+    bool from_inside = pool_is_current(pool) || (task->plan && task->plan->request.is_from_inside);
     for (;;) {
         bool is_subtask_of_accepted_work =
             from_inside && pool->phase == POOL_DRAINING && !task_repeats(task);
         if (pool->phase != POOL_OPEN && !is_subtask_of_accepted_work) {
             return REFUSED_SHUT_DOWN;
         }
-        if (pool->refuses_outsiders && (!current_task() || task_repeats(task))) {
+        if (pool->refuses_outsiders && (!(current_task() || from_inside) || task_repeats(task))) {
             return REFUSED_SHUT_DOWN;
         }
         enum admission admission = pool->rate.interval > 0 ? rate_prepare(pool) : ADMITTED;

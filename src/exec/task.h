@@ -59,7 +59,7 @@ struct task_kind {
 };
 
 /* An `on_error` or a `retry_if`. It is called with no lock held, and must not block. In its own
- * time, the first then calls pool_end_callback, and the second task_resume. */
+ * time, it then calls pool_end_callback if the task had finished, and otherwise task_resume. */
 struct failure_handler {
     atomic_uint references;
     void (*call)(struct failure_handler *handler, struct task *task, enum outcome outcome);
@@ -81,6 +81,7 @@ struct task_request {
     bool fixed_delay;
     bool keep_going;
     bool is_independent; /* it is not a subtask of the task that submits it */
+    bool is_from_inside; /* it counts as submitted by one of the pool's tasks */
     bool has_no_runner;  /* it stays scheduled until task_complete */
     bool is_external;    /* something outside its group may end its being scheduled */
     bool calls_back;     /* closing the pool waits for its kind's `settled` */
@@ -215,5 +216,5 @@ void task_unwatch(struct task *task, struct watcher *watcher);
 /* For a watcher that is being told of `task`: cancels `subtask` once the lock is released. */
 void watcher_cancel_subtask(const struct task *task, struct task *subtask);
 
-/* locking.c: the answer of a `retry_if`. */
+/* locking.c: for a task that was paused after a failed run. */
 void task_resume(struct task *task, bool retries);

@@ -28,16 +28,10 @@ static void notify(struct watcher *watcher, struct task *input)
     atomic_store_explicit(&dependency->was_told, true, memory_order_release);
 }
 
-static struct task *find_blocker(struct task_gate *gate)
+static struct task *input_at(struct task_gate *gate, size_t index)
 {
     struct dependencies *all = CONTAINER_OF(gate, struct dependencies, gate);
-    for (; all->first_unfinished < all->count; all->first_unfinished++) {
-        struct task *input = all->inputs[all->first_unfinished].input;
-        if (!task_finished(input)) {
-            return input;
-        }
-    }
-    return NULL;
+    return index < all->count ? all->inputs[index].input : NULL;
 }
 
 static void let_go(struct dependencies *all)
@@ -78,7 +72,7 @@ struct dependencies *dependencies_create(size_t count)
     struct dependencies *all = malloc(size_for(count));
     if (all) {
         external_add((ptrdiff_t)size_for(count));
-        *all = (struct dependencies){{find_blocker, settled, destroy}, count, .count = count};
+        *all = (struct dependencies){{input_at, settled, destroy}, count, .count = count};
     }
     return all;
 }
@@ -94,6 +88,9 @@ void dependencies_watch(struct dependencies *all, const struct pool *pool,
         struct task *input = task_retain(all->inputs[i].input);
         all->inputs[i] = (struct dependency){{.notify = notify}, all, input};
         request->is_external |= pool_config(input->pool)->group != pool_config(pool)->group;
+        if (task_repeats(input)) {
+            request->key = NULL; /* it can never run, and must not keep its input from running */
+        }
         task_watch(input, &all->inputs[i].watcher);
     }
 }

@@ -14,7 +14,6 @@ struct dependencies {
     struct task_gate gate;
     atomic_size_t left; /* inputs that have yet to succeed */
     atomic_bool has_failed;
-    size_t first_unfinished; /* under the lock of the waiting task's pool */
     size_t count;
     struct dependency inputs[];
 };

@@ -51,9 +51,11 @@ static enum wait_result await_closed(struct pool *pool, struct pool_group *close
         if (result != WAIT_TIMED_OUT || clock_now() >= deadline) {
             return result;
         }
-        if (!pool_progress(pool).is_possible && is_deadlocked(pool_config(pool)->group) &&
+        struct progress own = pool_progress(pool);
+        bool may_yet_return = own.has_stuck && deadline != FOREVER;
+        if (!own.is_possible && !may_yet_return && is_deadlocked(pool_config(pool)->group) &&
             (!closer || is_deadlocked(closer))) {
-            pool_break_deadlock(pool);
+            pool_break_deadlock(pool, true);
         }
     }
 }
@@ -127,6 +129,16 @@ static void explain_wait(struct pool_group *group)
     buffer_free(&line);
 }
 
+/* Running tasks go first in every pool, since a task in any other may be waiting behind them. */
+static bool break_deadlocks(struct pool_group *group, bool cancels_waiting)
+{
+    bool has_cancelled = false;
+    for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
+        has_cancelled |= !iter.guest && pool_break_deadlock(iter.pool, cancels_waiting);
+    }
+    return has_cancelled;
+}
+
 void group_finish(struct pool_group *group, bool explains)
 {
     if (group_inherited(group)) {
@@ -139,13 +151,8 @@ void group_finish(struct pool_group *group, bool explains)
             explains_at = FOREVER;
             explain_wait(group);
         }
-        if (!is_deadlocked(group)) {
-            continue;
-        }
-        for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
-            if (!iter.guest) {
-                pool_break_deadlock(iter.pool);
-            }
+        if (is_deadlocked(group) && !break_deadlocks(group, false)) {
+            break_deadlocks(group, true);
         }
     }
     for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {

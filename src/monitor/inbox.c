@@ -108,8 +108,9 @@ static void help_a_candidate(struct inbox *inbox, struct helper *helper)
     inbox->helped = entry;
     lock_release(&inbox->lock);
     enum help help = task_help(entry->task, helper);
-    list_append(help == HELP_LATER ? &inbox->blocked : &inbox->pending, &entry->link);
-    if (helper->has_run_a_task) { /* whose own waits may have taken the helper's wake-up */
+    bool is_worth_a_try = help != HELP_NOT_NEEDED && !task_finished(entry->task);
+    list_append(is_worth_a_try ? &inbox->blocked : &inbox->pending, &entry->link);
+    if (help == HELP_GIVEN) {
         try_blocked_again(inbox, helper);
     }
     lock_acquire(&inbox->lock);
@@ -124,7 +125,7 @@ static enum wait_result await_news(struct inbox *inbox, int64_t deadline, size_t
     deadline = deadline_if_external(deadline, inbox->has_foreign);
     lock_acquire(&inbox->lock);
     for (read_news(inbox); list_empty(&inbox->ready) && result == WAIT_DONE; read_news(inbox)) {
-        if (helps && !list_empty(&inbox->candidates) && !helper.throttled) {
+        if (helps && !list_empty(&inbox->candidates) && !helper.has_nothing_to_run) {
             help_a_candidate(inbox, &helper);
             continue;
         }
