@@ -19,6 +19,8 @@ LUA_LIBS ?= $(shell pkg-config --libs $(LUA_PC))
 # Lua runs about a tenth faster linked into the command, as it is into Debian's lua5.4.
 LUA_ARCHIVE ?= $(wildcard $(shell pkg-config --silence-errors --variable=libdir $(LUA_PC))/lib$(LUA_PC).a)
 WHOLE_LUA = -Wl,-E,--whole-archive $(LUA_ARCHIVE) -Wl,--no-whole-archive
+# Only the command uses it, as a sandboxed worker process. Empty, it is built without.
+SECCOMP_LIBS ?= $(shell pkg-config --silence-errors --libs libseccomp)
 OBJCOPY ?= objcopy
 CFLAGS ?= -O2 -g
 
@@ -33,16 +35,17 @@ FLAGS_coverage := --coverage -fprofile-update=atomic -O0
 
 WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wformat=2 \
 	-Wno-missing-field-initializers -Wno-format-nonliteral
-PROJECT_FLAGS = -std=c11 -D_XOPEN_SOURCE=700 -Isrc $(patsubst -I%,-isystem %,$(LUA_CFLAGS)) $(WARNINGS)
+PROJECT_FLAGS = -std=c11 -D_XOPEN_SOURCE=700 -Isrc $(patsubst -I%,-isystem %,$(LUA_CFLAGS)) $(WARNINGS) \
+	$(if $(SECCOMP_LIBS),-DTIDEPOOL_SECCOMP)
 COMPILE = $(CC) $(PROJECT_FLAGS) $(CPPFLAGS) $(CFLAGS) $(FLAGS_$(VARIANT)) -pthread \
 	-fPIC -fno-plt -fvisibility=hidden -MMD -MP
 LINK = $(CC) $(CFLAGS) $(FLAGS_$(VARIANT)) $(LDFLAGS) -pthread
 SYSTEM_LIBS := -ldl -lm
 
 OTHER_ARENA := $(if $(filter reference,$(VARIANT)),%/arena.c %/slabs.c,%/arena_reference.c)
-SOURCES := $(filter-out src/cli/% $(OTHER_ARENA),$(wildcard src/*/*.c))
+SOURCES := $(filter-out src/cli/% src/worker/% $(OTHER_ARENA),$(wildcard src/*/*.c))
 OBJECTS := $(SOURCES:%.c=$(BUILD)/obj/%.o) $(BUILD)/obj/built_ins.o
-HOST_OBJECTS := $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard src/cli/*.c))
+HOST_OBJECTS := $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard src/cli/*.c src/worker/*.c))
 
 HOST := $(BUILD)/bin/tidepool
 MODULE := $(BUILD)/lua/tidepool.so
@@ -103,7 +106,7 @@ $(BUILD)/obj/built_ins.o: $(BUILD)/built_ins.c $(FLAGS_FILE) | $(AFTER_DEPS)
 
 $(HOST): $(HOST_OBJECTS) $(OBJECTS)
 	$(call say,LINK,$@)
-	$(LINK) $^ $(if $(LUA_ARCHIVE),$(WHOLE_LUA),$(LUA_LIBS)) $(SYSTEM_LIBS) -o $@
+	$(LINK) $^ $(if $(LUA_ARCHIVE),$(WHOLE_LUA),$(LUA_LIBS)) $(SECCOMP_LIBS) $(SYSTEM_LIBS) -o $@
 
 # The interpreter brings Lua. nodelete keeps our code mapped under a signal handler or stuck worker.
 $(MODULE): $(filter-out $(BUILD)/obj/src/api/%,$(OBJECTS))

@@ -1,6 +1,6 @@
 -- `make layers`: checks the objects' symbols. A folder may use only those before it, and at most two
 -- files may be in a circle of calls.
-local ORDER = "base sync exec monitor value guard stdlib vm backend bind api cli"
+local ORDER = "base sync exec monitor value wire guard stdlib vm backend bind api worker cli"
 local LARGEST_CIRCLE = 2
 
 local level, problems = {}, {}

@@ -91,7 +91,7 @@ $(BUILD)/spec/bench/tbb: spec/bench/tbb.cpp | $(AFTER_DEPS)
 $(BUILD)/spec/bench/timed_lock: spec/bench/timed_lock.c $(HOST_OBJECTS) $(OBJECTS)
 	$(call say,CC,$<)
 	$(TEST_COMPILE) $^ -Wl,--wrap=lock_acquire,--wrap=lock_release,--wrap=lock_release_inner \
-	  $(TEST_LIBS) -o $@
+	  $(SECCOMP_LIBS) $(TEST_LIBS) -o $@
 
 benchmarks: $(HOST) $(addprefix $(BUILD)/spec/bench/,native tbb timed_lock)
 

@@ -25,7 +25,7 @@ typedef struct tidepool_pool tidepool_pool;
 typedef struct tidepool_task tidepool_task;
 typedef struct tidepool_inbox tidepool_inbox;
 
-/* The result of a call, or the outcome of a task. Up to PENDING, these are Lua's error kinds. */
+/* The result of a call, or the outcome of a task. But for INVALID, these are Lua's error kinds. */
 typedef enum tidepool_status {
     TIDEPOOL_OK = 0,
     TIDEPOOL_ERROR = 1,     /* the task raised an error, or its C function did not return 0 */
@@ -36,7 +36,8 @@ typedef enum tidepool_status {
     TIDEPOOL_REJECTED = 6,  /* the pool is full, shut down, or from before a fork */
     TIDEPOOL_CLOSED = 7,    /* the task failed on a closed channel */
     TIDEPOOL_PENDING = 8,   /* the caller's own wait ended first */
-    TIDEPOOL_INVALID = 9    /* a bad argument or option */
+    TIDEPOOL_INVALID = 9,   /* a bad argument or option */
+    TIDEPOOL_CRASHED = 10   /* the task's worker process died */
 } tidepool_status;
 
 /* The version of the library, as TIDEPOOL_VERSION is of the header. Static. */
@@ -46,7 +47,7 @@ TIDEPOOL_API const char *tidepool_version(void);
 TIDEPOOL_API const char *tidepool_strerror(tidepool_status status);
 
 /* Which argument or option was wrong, or why the pool refused, in this thread's last call that
- * failed so. Static. */
+ * failed so. Static, but the reason why worker processes cannot work lasts only until the next. */
 TIDEPOOL_API const char *tidepool_detail(void);
 
 /* ---- Pools ---- */
@@ -64,6 +65,11 @@ typedef enum tidepool_on_full {
     TIDEPOOL_DROP_OLDEST = 3,
     TIDEPOOL_DROP_NEW = 4
 } tidepool_on_full;
+
+typedef enum tidepool_isolation {
+    TIDEPOOL_STATE = 0,  /* tasks run on threads */
+    TIDEPOOL_PROCESS = 1 /* in worker processes, which take only Lua tasks, and no `setup` */
+} tidepool_isolation;
 
 /* Start from tidepool_options_init. Later versions add fields only at the end. */
 typedef struct tidepool_options {
@@ -104,6 +110,11 @@ typedef struct tidepool_options {
     double rate; /* TIDEPOOL_FOREVER for no limit */
     double max_retry_delay;
     double retry_jitter;
+    size_t max_tasks;
+
+    /* These two are fixed at creation. */
+    tidepool_isolation isolation;
+    const char *worker_program; /* the tidepool command; NULL to look for it */
 } tidepool_options;
 
 /* Durations, with percentiles at most an eighth too high. */

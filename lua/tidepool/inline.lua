@@ -88,7 +88,7 @@ local function run(pool, request, future, fn, ...)
   while
     err
     and retries > 0
-    and (err.kind == "error" or err.kind == "timeout")
+    and (err.kind == "error" or err.kind == "timeout" or err.kind == "crashed")
     and (not retry_if or call_back(pool, "retry_if", retry_if, err, future))
   do
     retries, err = retries - 1, attempt(pool, future, fn, ...)

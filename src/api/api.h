@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/task_block.h"
-#include "backend/threads.h"
+#include "backend/backend.h"
 #include "monitor/drain.h"
 #include "tidepool.h"
 
@@ -42,7 +42,8 @@ struct pool_options {
     struct pool_environment environment;
     struct setup setup;
     const char *name;
-    bool sandbox, reuse_state;
+    const char *worker_program;
+    bool sandbox, reuse_state, has_processes;
 };
 tidepool_status read_options(const tidepool_options *given, struct pool_options *options,
                              tidepool_pool *existing); /* or NULL */

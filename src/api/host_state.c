@@ -37,8 +37,8 @@ tidepool_status tidepool_configure_state(lua_State *L, const tidepool_options *o
     }
     struct pool_options read;
     tidepool_status status = read_options(options, &read, NULL);
-    if (status == TIDEPOOL_OK && read.sandbox) {
-        return api_invalid("sandbox is an option of a pool, not of a state");
+    if (status == TIDEPOOL_OK && (read.sandbox || read.has_processes)) {
+        return api_invalid("sandbox is an option of a pool, not of a state, and so is isolation");
     }
     return status == TIDEPOOL_OK ? protect(L, configure_state, &read, 0) : status;
 }

@@ -3,10 +3,9 @@
 
 #include "backend/job.h"
 #include "guard/guard.h"
-#include "value/error.h"
 #include "value/format.h"
 #include "value/module_index.h"
-#include "value/paths.h"
+#include "wire/check.h"
 
 #include <stdlib.h>
 
@@ -27,93 +26,72 @@ static struct lua_task *lua_task_of(struct task *task)
     return CONTAINER_OF(task, struct lua_task, job.task);
 }
 
-static tidepool_value value_at(lua_State *L, int index, char **strings)
+/* A string is borrowed from the parcel, and has no NUL. */
+static tidepool_value value_at(const char *tag)
 {
-    switch (lua_type(L, index)) {
-    case LUA_TNIL:
+    tidepool_value value = {.type = TIDEPOOL_STRING};
+    switch (*tag & TAG_MASK) {
+    case TAG_NIL:
         return (tidepool_value){.type = TIDEPOOL_NIL};
-    case LUA_TBOOLEAN:
-        return (tidepool_value){TIDEPOOL_BOOLEAN, .boolean = lua_toboolean(L, index)};
-    case LUA_TNUMBER:
-        return lua_isinteger(L, index)
-                   ? (tidepool_value){TIDEPOOL_INTEGER, .integer = lua_tointeger(L, index)}
-                   : (tidepool_value){TIDEPOOL_NUMBER, .number = lua_tonumber(L, index)};
-    case LUA_TLIGHTUSERDATA:
-        return (tidepool_value){TIDEPOOL_POINTER, .pointer = lua_touserdata(L, index)};
-    case LUA_TSTRING: {
-        size_t length = lua_rawlen(L, index);
-        const char *copy = memcpy(*strings, lua_tostring(L, index), length + 1);
-        *strings += length + 1;
-        return (tidepool_value){TIDEPOOL_STRING, .string = copy, .length = length};
-    }
+    case TAG_FALSE:
+    case TAG_TRUE:
+        return (tidepool_value){TIDEPOOL_BOOLEAN, .boolean = *tag == TAG_TRUE};
+    case TAG_INT32:
+        return (tidepool_value){TIDEPOOL_INTEGER,
+                                .integer = *(int32_t *)memcpy(&(int32_t){0}, tag + 1, 4)};
+    case TAG_INT64:
+    case TAG_FLOAT:
+        value.type = *tag == TAG_INT64 ? TIDEPOOL_INTEGER : TIDEPOOL_NUMBER;
+        memcpy(&value.integer, tag + 1, sizeof value.integer);
+        return value;
+    case TAG_POINTER:
+        value.type = TIDEPOOL_POINTER;
+        memcpy(&value.pointer, tag + 1, sizeof value.pointer);
+        return value;
+    case TAG_SHORT_STRING:
+        return (tidepool_value){TIDEPOOL_STRING, .string = tag + 2, .length = (uint8_t)tag[1]};
+    case TAG_STRING:
+        value.string = tag + 1 + sizeof(uint64_t);
+        value.length = (size_t) * (uint64_t *)memcpy(&(uint64_t){0}, tag + 1, sizeof(uint64_t));
+        return value;
     default:
         return (tidepool_value){.type = TIDEPOOL_OTHER};
     }
 }
 
-static void keep_values(lua_State *L, struct lua_task *own)
+/* False when out of memory. */
+static bool keep_values(struct lua_task *own)
 {
-    int count = lua_gettop(L);
-    size_t size = ((size_t)count + 1) * sizeof(tidepool_value);
-    for (int i = 1; i <= count; i++) {
-        size += lua_type(L, i) == LUA_TSTRING ? lua_rawlen(L, i) + 1 : 0;
+    const struct parcel *parcel = &own->job.results;
+    size_t storage[16];
+    struct buffer found = BUFFER_OVER(storage);
+    bool is_whole = !parcel_check(parcel, TRUST_POINTERS, &found) && !found.failed;
+    const size_t *offsets = (const size_t *)found.data;
+    size_t size = (parcel->count + 1U) * sizeof(tidepool_value);
+    for (size_t i = 0; is_whole && i < parcel->count; i++) {
+        size += value_at(parcel_bytes(parcel) + offsets[i]).length + 1;
     }
     free(own->results);
-    own->results = malloc(size);
-    if (!own->results) {
-        error_raise_memory(L);
+    own->results = is_whole ? calloc(1, size) : NULL;
+    own->count = own->results ? parcel->count : 0;
+    for (size_t i = 0, used = own->count * sizeof(tidepool_value); i < own->count; i++) {
+        tidepool_value *value = &own->results[i];
+        *value = value_at(parcel_bytes(parcel) + offsets[i]);
+        if (value->type == TIDEPOOL_STRING) {
+            value->string = memcpy((char *)own->results + used, value->string, value->length);
+            used += value->length + 1;
+        }
     }
-    char *strings = (char *)(own->results + count);
-    for (int i = 0; i < count; i++) {
-        own->results[i] = value_at(L, i + 1, &strings);
-    }
-    own->count = (size_t)count;
-}
-
-/* Skips what luaL_loadfile does, so that a file's text runs as the file would. */
-static void compile_source(lua_State *L, const char *name)
-{
-    const char *source = lua_tostring(L, 1);
-    source += strncmp(source, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
-    source += *source == '#' ? strcspn(source, "\n") : 0;
-    if (luaL_loadbufferx(L, source, strlen(source), lua_pushfstring(L, "=%s", name), "t")) {
-        lua_error(L);
-    }
-    lua_replace(L, 1);
-    lua_pop(L, 1);
-}
-
-static void find_function(lua_State *L)
-{
-    const char *module = lua_tostring(L, 1);
-    const char *function = lua_tostring(L, 2);
-    paths_require(L, module, NULL);
-    if (!lua_istable(L, -1) || lua_getfield(L, -1, function) == LUA_TNIL) {
-        luaL_error(L, "module '%s' has no function '%s'", module, function);
-    }
-    lua_replace(L, 2);
-    lua_pop(L, 1);
-    lua_remove(L, 1);
-}
-
-static int call(lua_State *L)
-{
-    struct lua_task *own = lua_task_of(lua_touserdata(L, 1));
-    lua_pop(L, 1);
-    parcel_unpack(L, &own->job.input, in_sandbox());
-    if (own->is_source) {
-        compile_source(L, label_of(task_name(&own->job.task)).text);
-    } else {
-        find_function(L);
-    }
-    job_call(L, lua_gettop(L) - 1, LUA_MULTRET);
-    keep_values(L, own);
-    return job_keep_results(L, &own->job);
+    buffer_free(&found);
+    return own->results != NULL;
 }
 
 static enum outcome run(struct task *task, void **local)
 {
-    return job_run_body(job_of(task), local, call);
+    struct lua_task *own = lua_task_of(task);
+    enum outcome outcome =
+        job_run(&own->job, local, own->is_source ? BODY_SOURCE : BODY_MODULE_AND_NAME);
+    return outcome != OUTCOME_OK || keep_values(own) ? outcome : OUTCOME_MEMORY;
 }
 
 static void settled(struct task *task)

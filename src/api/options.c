@@ -1,7 +1,7 @@
 /* The option structs, which callers may have compiled shorter or longer than ours. */
 #include "api/api.h"
 
-#include "bind/key.h"
+#include "value/key.h"
 
 #include <signal.h>
 
@@ -99,6 +99,9 @@ tidepool_status tidepool_get_options(tidepool_pool *pool, tidepool_options *opti
     struct pool_settings settings = pool_settings(pool->pool);
     tidepool_options current = describe(&settings, size);
     current.name = pool_config(pool->pool)->name;
+    const struct launch *launch = backend_of(pool->pool)->launch;
+    current.isolation = launch ? TIDEPOOL_PROCESS : TIDEPOOL_STATE;
+    current.worker_program = launch ? launch->program : NULL;
     current.sandbox = config->sandbox;
     current.reuse_state = config->reuse_state;
     current.interrupt_signal = environment->interrupt_signal;
@@ -146,6 +149,9 @@ static const char *find_problem(const tidepool_options *given)
     if (given->interrupt_signal != 0 && !can_interrupt(given->interrupt_signal)) {
         return "interrupt_signal is not a signal that tidepool can use";
     }
+    if ((unsigned)given->isolation > TIDEPOOL_PROCESS) {
+        return "isolation is not a tidepool_isolation";
+    }
     if (given->stack_size != 0 && given->stack_size < MIN_STACK_SIZE) {
         return "stack_size must be 0, or at least 1 MiB";
     }
@@ -186,6 +192,8 @@ tidepool_status read_options(const tidepool_options *given, struct pool_options 
         (struct pool_environment){own.interrupt_signal, own.stack_size, own.warn, own.warn_data};
     options->setup = (struct setup){own.setup, own.setup_data};
     options->name = own.name;
+    options->has_processes = own.isolation == TIDEPOOL_PROCESS;
+    options->worker_program = own.worker_program;
     options->sandbox = own.sandbox;
     options->reuse_state = own.reuse_state;
     return TIDEPOOL_OK;

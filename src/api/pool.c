@@ -1,5 +1,8 @@
 #include "api/api.h"
 
+#include "backend/process.h"
+#include "bind/wire_types.h"
+
 #include <stdlib.h>
 
 static tidepool_status check_pool(const tidepool_pool *pool)
@@ -10,22 +13,33 @@ static tidepool_status check_pool(const tidepool_pool *pool)
     return pool_inherited(pool->pool) ? api_refused(REFUSED_INHERITED) : TIDEPOOL_OK;
 }
 
-static struct pool *create_in(struct pool_group *group, const struct pool_options *options)
+static tidepool_status create_backend(struct backend **made, const struct pool_options *options)
 {
-    struct thread_backend *backend =
-        thread_backend_create(&(struct host_config){luaopen_tidepool, options->setup});
+    static _Thread_local char detail[1024]; /* enough for any, so that the buffer owns no memory */
+    struct buffer problem = BUFFER_OVER(detail);
+    struct backend *backend =
+        backend_create(&(struct host_config){luaopen_tidepool, options->setup});
     if (!backend) {
-        return NULL;
+        return api_refused(REFUSED_NO_MEMORY);
     }
     backend->config.sandbox = options->sandbox;
     backend->config.reuse_state = options->reuse_state;
-    *group_environment(group) = options->environment;
-    struct pool *pool = group_create_pool(
-        group, (struct pool_config){options->name, .hooks = &backend->hooks}, &options->settings);
-    if (!pool) {
-        thread_backend_destroy(backend);
+    if (options->has_processes &&
+        !process_backend_start(backend, &bind_wire_types, options->worker_program, &problem)) {
+        backend_destroy(backend);
+        return api_fail(options->setup.function ? TIDEPOOL_INVALID : TIDEPOOL_REJECTED,
+                        buffer_text(&problem));
     }
-    return pool;
+    *made = backend;
+    return TIDEPOOL_OK;
+}
+
+static struct pool *create_in(struct pool_group *group, struct backend *backend,
+                              const struct pool_options *options)
+{
+    *group_environment(group) = options->environment;
+    struct pool_config config = {options->name, .hooks = &backend->hooks};
+    return group_create_pool(group, config, &options->settings);
 }
 
 tidepool_status tidepool_create(tidepool_pool **pool, const tidepool_options *options)
@@ -36,16 +50,18 @@ tidepool_status tidepool_create(tidepool_pool **pool, const tidepool_options *op
     *pool = NULL;
     struct pool_options read;
     tidepool_status status = read_options(options, &read, NULL);
-    if (status != TIDEPOOL_OK) {
+    struct backend *backend = NULL;
+    if (status != TIDEPOOL_OK || (status = create_backend(&backend, &read)) != TIDEPOOL_OK) {
         return status;
     }
     tidepool_pool *handle = malloc(sizeof *handle);
     struct pool_group *group = handle ? group_create() : NULL;
-    struct pool *created = group ? create_in(group, &read) : NULL;
+    struct pool *created = group ? create_in(group, backend, &read) : NULL;
     if (!created) {
         if (group) {
             group_dissolve(group);
         }
+        backend_destroy(backend);
         free(handle);
         return api_refused(REFUSED_NO_MEMORY);
     }
@@ -63,6 +79,9 @@ tidepool_status tidepool_configure(tidepool_pool *pool, const tidepool_options *
     }
     if (read.sandbox && !state_config_of(pool->pool)->sandbox) {
         return api_invalid("sandbox is fixed when a pool is created");
+    }
+    if (read.has_processes && !backend_of(pool->pool)->launch) {
+        return api_invalid("isolation is fixed when a pool is created");
     }
     enum admission admission;
     do {

@@ -1,6 +1,8 @@
 #include "api/api.h"
 
-_Static_assert((int)TIDEPOOL_PENDING == (int)OUTCOME_PENDING, "an outcome is a status");
+_Static_assert((int)TIDEPOOL_PENDING == (int)OUTCOME_PENDING &&
+                   (int)TIDEPOOL_CRASHED == (int)OUTCOME_CRASHED,
+               "an outcome is a status");
 
 static THREAD_LOCAL const char *last_detail;
 
@@ -20,8 +22,9 @@ const char *tidepool_strerror(tidepool_status status)
                                            "the pool rejected the task",
                                            "a channel was closed",
                                            "not finished yet",
-                                           "invalid argument"};
-    return (unsigned)status <= TIDEPOOL_INVALID ? messages[status] : "unknown status";
+                                           "invalid argument",
+                                           "the worker process crashed"};
+    return (unsigned)status <= TIDEPOOL_CRASHED ? messages[status] : "unknown status";
 }
 
 const char *tidepool_detail(void)

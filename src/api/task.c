@@ -106,6 +106,9 @@ tidepool_status tidepool_submit(tidepool_pool *pool, int (*function)(void *), vo
     if (pool_inherited(pool->pool)) {
         return api_refused(REFUSED_INHERITED);
     }
+    if (backend_of(pool->pool)->launch) {
+        return api_invalid("a C function cannot go to a worker process; put it in a Lua C module");
+    }
     struct task_block *block = NULL;
     struct c_task *own = task || options ? malloc(sizeof *own)
                                          : task_blocks_take(&pool->blocks, sizeof *own, &block);

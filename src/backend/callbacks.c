@@ -1,7 +1,7 @@
 #include "backend/callbacks.h"
 
+#include "backend/backend.h"
 #include "backend/job_error.h"
-#include "backend/threads.h"
 #include "guard/guard.h"
 
 #include <stdio.h>
@@ -35,7 +35,7 @@ static int call_with_error(lua_State *L)
     job_push_error(L, call->failed, call->outcome, call->failure);
     lua_pushstring(L, task_name(call->failed));
     lua_setfield(L, -2, "name");
-    job_call(L, 1, 1);
+    job_call(L, &call->job, 1, 1);
     call->answer = lua_toboolean(L, -1);
     return 0;
 }
@@ -44,7 +44,7 @@ static enum outcome run(struct task *task, void **local)
 {
     const struct call *call = call_of(task);
     bool is_moot = call->role == CALLBACK_RETRY_IF && task_finished(call->failed);
-    return is_moot ? OUTCOME_OK : job_run_body(job_of(task), local, call_with_error);
+    return is_moot ? OUTCOME_OK : job_run_here(job_of(task), local, call_with_error);
 }
 
 /* `own` is the call's task, or NULL if that could not be submitted. */
@@ -114,14 +114,14 @@ static struct pool *create_hidden_pool(struct pool *pool)
     settings.limits.max_workers = UNLIMITED; /* its two keys are the limit */
     settings.limits.keep_alive = SECOND;
     settings.defaults.timeout = CALLBACK_LIMIT;
-    struct thread_backend *backend = thread_backend_create(&state_config_of(pool)->host);
+    struct backend *backend = backend_create(&state_config_of(pool)->host);
     if (!backend) {
         return NULL;
     }
     struct pool_config config = {name, .hooks = &backend->hooks, .serves = pool};
     struct pool *hidden = group_create_pool(pool_config(pool)->group, config, &settings);
     if (!hidden) {
-        thread_backend_destroy(backend);
+        backend_destroy(backend);
     }
     return hidden;
 }

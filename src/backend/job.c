@@ -1,10 +1,8 @@
 #include "backend/job.h"
 
-#include "backend/threads.h"
+#include "backend/backend.h"
 #include "base/external.h"
 #include "guard/guard.h"
-#include "monitor/dependencies.h"
-#include "value/classes.h"
 
 #include <stdlib.h>
 
@@ -46,85 +44,6 @@ void job_use_function(struct job *job, struct map_function *function)
     job->paths = function->paths;
 }
 
-/* Packs the whole stack. */
-int job_keep_results(lua_State *L, struct job *job)
-{
-    guard_settle_memory(L);
-    if (guard_is_stopping(guard_current)) {
-        return 0;
-    }
-    struct sending sending = {"result", "returned from a task", true, .from_sandbox = in_sandbox(),
-                              .route = job->map_function ? AS_MAP_RESULT : TO_ANYONE};
-    parcel_pack(L, lua_gettop(L), &sending, &job->results);
-    return 0;
-}
-
-void job_call(lua_State *L, int arguments, int results)
-{
-    attempt_start_clock();
-    lua_call(L, arguments, results);
-}
-
-/* Replaces a body's arguments with the values of `parcel`, which start with the function. */
-static int unpack_function(lua_State *L, const struct parcel *parcel)
-{
-    lua_settop(L, 2);
-    lua_replace(L, 1);
-    return parcel_unpack_onto(L, parcel, in_sandbox());
-}
-
-size_t most_arguments_of(lua_State *L, int function)
-{
-    lua_Debug info;
-    lua_pushvalue(L, function);
-    lua_getinfo(L, ">u", &info);
-    return info.isvararg ? SIZE_MAX : info.nparams;
-}
-
-/* Puts the first result of each input before the arguments, as far as the function takes them. */
-static void insert_inputs(lua_State *L, const struct dependencies *all)
-{
-    size_t most = most_arguments_of(L, 1);
-    int before = lua_gettop(L);
-    for (size_t i = 0; i < all->count && i < most; i++) {
-        parcel_unpack(L, &job_in(all->inputs[i].input)->results, in_sandbox());
-        lua_settop(L, before + (int)i + 1);
-    }
-    if (before > 1) {
-        lua_rotate(L, 2, lua_gettop(L) - before);
-    }
-}
-
-static int call_function(lua_State *L)
-{
-    struct job *job = job_of(lua_touserdata(L, 1));
-    unpack_function(L, &job->input);
-    if (dependencies_of(&job->task)) {
-        insert_inputs(L, dependencies_of(&job->task));
-    }
-    job_call(L, lua_gettop(L) - 1, LUA_MULTRET);
-    if (task_repeats(&job->task)) {
-        lua_settop(L, 0); /* nobody could read them */
-    }
-    return job_keep_results(L, job);
-}
-
-static int call_map_function(lua_State *L)
-{
-    struct job *job = job_of(lua_touserdata(L, 1));
-    lua_remove(L, 1);
-    if (lua_gettop(L) == 0) {
-        classes_forget_map(L);
-        parcel_unpack(L, &job->map_function->function, in_sandbox());
-    }
-    job_call(L, parcel_unpack(L, &job->input, in_sandbox()), 2);
-    if (lua_isnil(L, 1) && !lua_isnil(L, 2)) {
-        return lua_error(L);
-    }
-    lua_pop(L, 1);
-    return job_keep_results(L, job);
-}
-
 /* A map's function needs its modules first, and then the item those of its own. */
 static void list_needs(const struct job *job, struct image_key *needs, struct buffer *both)
 {
@@ -146,13 +65,8 @@ static void list_needs(const struct job *job, struct image_key *needs, struct bu
     needs->map = job->map_function->ticket;
 }
 
-enum outcome job_run_body(struct job *job, void **local, lua_CFunction body)
+enum outcome job_run_here(struct job *job, void **local, lua_CFunction body)
 {
-    if (job->task.plan) { /* there may have been an attempt before */
-        parcel_clear(&job->results);
-        failure_release(job->failure);
-        job->failure = NULL;
-    }
     struct run_request request = {.config = state_config_of(job->task.pool),
                                   .stop = stop_current(),
                                   .memory_limit = task_settings(&job->task).memory_limit,
@@ -172,10 +86,21 @@ enum outcome job_run_body(struct job *job, void **local, lua_CFunction body)
     return outcome;
 }
 
+enum outcome job_run(struct job *job, void **local, enum job_body body)
+{
+    const struct backend *backend = backend_of(job->task.pool);
+    if (job->task.plan) { /* there may have been an attempt before */
+        parcel_clear(&job->results);
+        failure_release(job->failure);
+        job->failure = NULL;
+    }
+    return backend->run ? backend->run(job, local, body)
+                        : job_run_here(job, local, job_body_of(job, body));
+}
+
 static enum outcome run(struct task *task, void **local)
 {
-    struct job *job = job_of(task);
-    return job_run_body(job, local, job->map_function ? call_map_function : call_function);
+    return job_run(job_of(task), local, BODY_FUNCTION);
 }
 
 /* A small input waits for the job's own end, which usually comes on the submitter's thread. */

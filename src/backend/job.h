@@ -1,6 +1,7 @@
 /* A task that runs Lua. */
 #pragma once
 
+#include "backend/backend.h"
 #include "base/blob.h"
 #include "exec/task.h"
 #include "vm/run.h"
@@ -42,13 +43,16 @@ static inline struct job *job_of(struct task *task)
 /* For any task that has finished, or is paused, with `outcome`. NULL if it recorded nothing. */
 struct failure *job_failure(const struct task *task, enum outcome outcome);
 
-/* SIZE_MAX for a function that takes any number. */
-size_t most_arguments_of(lua_State *L, int function);
+/* bodies.c */
+size_t most_arguments_of(lua_State *L, int function); /* SIZE_MAX if it takes any number */
+lua_CFunction job_body_of(const struct job *job, enum job_body body);
+void job_call(lua_State *L, const struct job *job, int arguments,
+              int results); /* the timeout counts from here */
 
-/* The parts of a job's kind, for kinds that run something other than a copied function. */
-enum outcome job_run_body(struct job *job, void **local, lua_CFunction body);
-void job_call(lua_State *L, int arguments, int results); /* the timeout counts from here */
-int job_keep_results(lua_State *L, struct job *job);
+/* The parts of a job's kind, for other kinds. */
+enum outcome job_run(struct job *job, void **local,
+                     enum job_body body); /* wherever its pool says */
+enum outcome job_run_here(struct job *job, void **local, lua_CFunction body); /* on this thread */
 void job_settled(struct task *task);
 const char *job_label(const struct task *task);
 void job_report(const struct task *task, enum outcome outcome, struct buffer *text);

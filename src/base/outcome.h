@@ -13,17 +13,19 @@ enum outcome {
     OUTCOME_REJECTED,
     OUTCOME_CLOSED,
     OUTCOME_PENDING,
+    OUTCOME_CRASHED = 10, /* as in the C API, where 9 is no outcome */
     OUTCOME_COUNT
 };
 
 static inline const char *outcome_name(enum outcome outcome)
 {
-    static const char *const names[] = {"ok",       "error",    "timeout", "cancelled", "memory",
-                                        "transfer", "rejected", "closed",  "pending"};
+    static const char *const names[] = {"ok",      "error",    "timeout",  "cancelled",
+                                        "memory",  "transfer", "rejected", "closed",
+                                        "pending", "",         "crashed"};
     return names[outcome];
 }
 
 static inline bool outcome_is_retried(enum outcome outcome)
 {
-    return outcome == OUTCOME_ERROR || outcome == OUTCOME_TIMEOUT;
+    return outcome == OUTCOME_ERROR || outcome == OUTCOME_TIMEOUT || outcome == OUTCOME_CRASHED;
 }

@@ -3,6 +3,8 @@
 
 #include "base/clock.h"
 
+#include <dirent.h>
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -10,6 +12,7 @@
 #include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -18,6 +21,7 @@
 #include <sys/prctl.h>
 #include <sys/random.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -50,7 +54,7 @@ size_t platform_cores(void)
 static void read_numbers(const char *folder, const char *name, long *numbers, int count)
 {
     char path[PATH_MAX + 32];
-    char line[64];
+    char line[128];
     snprintf(path, sizeof path, "%s/%s", folder, name);
     FILE *file = fopen(path, "re");
     if (!file) {
@@ -131,19 +135,25 @@ long platform_thread_number(void)
     return syscall(SYS_gettid);
 }
 
-bool platform_thread_is_runnable(long number)
+/* The letter after the name in a stat file, or 0. */
+static char read_state(const char *format, long number)
 {
     char text[64]; /* "number (name) state ..." */
-    snprintf(text, sizeof text, "/proc/self/task/%ld/stat", number);
+    snprintf(text, sizeof text, format, number);
     int file = open(text, O_RDONLY | O_CLOEXEC);
     if (file < 0) {
-        return false;
+        return 0;
     }
-    ssize_t size = read(file, text, sizeof text - 1);
+    ssize_t size = read(file, text, sizeof text - 3);
     close(file);
-    text[size > 0 ? size : 0] = '\0';
+    memset(text + (size > 0 ? size : 0), 0, 3);
     const char *name_end = strrchr(text, ')');
-    return name_end && strncmp(name_end, ") R", 3) == 0;
+    return (char)(name_end ? name_end[2] : 0);
+}
+
+bool platform_thread_is_runnable(long number)
+{
+    return read_state("/proc/self/task/%ld/stat", number) == 'R';
 }
 
 long platform_thread_sleeps(void)
@@ -302,11 +312,8 @@ void platform_flag_lower(int flag)
     eventfd_read(flag, &count);
 }
 
-bool platform_pipe(int ends[2])
+static bool both_above_standard_streams(int ends[2])
 {
-    if (pipe2(ends, O_CLOEXEC) != 0) {
-        return false;
-    }
     ends[0] = above_standard_streams(ends[0]);
     ends[1] = above_standard_streams(ends[1]);
     if (ends[0] < 0 || ends[1] < 0) {
@@ -315,6 +322,17 @@ bool platform_pipe(int ends[2])
         return false;
     }
     return true;
+}
+
+bool platform_pipe(int ends[2])
+{
+    return pipe2(ends, O_CLOEXEC) == 0 && both_above_standard_streams(ends);
+}
+
+bool platform_socket_pair(int ends[2])
+{
+    return socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0 &&
+           both_above_standard_streams(ends);
 }
 
 // NOLINTBEGIN(bugprone-reserved-identifier): glibc exports these, and declares them nowhere
@@ -339,6 +357,48 @@ void platform_each_idle_stream(void (*visit)(FILE *stream))
 int platform_open_process(pid_t id)
 {
     return above_standard_streams((int)syscall(SYS_pidfd_open, id, 0));
+}
+
+struct process_memory platform_process_memory(pid_t id)
+{
+    char folder[32];
+    long pages[6] = {0};
+    snprintf(folder, sizeof folder, "/proc/%ld", (long)id);
+    read_numbers(folder, "statm", pages, 6);
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    return (struct process_memory){(size_t)pages[1] * page, (size_t)pages[5] * page};
+}
+
+void platform_die_with_parent(void)
+{
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+}
+
+size_t platform_kill_session(void)
+{
+    size_t count = 0;
+    pid_t session = getsid(0);
+    DIR *processes = opendir("/proc");
+    for (const struct dirent *entry; processes && (entry = readdir(processes));) {
+        pid_t id = (pid_t)strtol(entry->d_name, NULL, 10);
+        if (id > 0 && id != getpid() && id != session && getsid(id) == session) {
+            count += read_state("/proc/%ld/stat", id) != 'Z' && kill(id, SIGKILL) == 0;
+        }
+    }
+    if (processes) {
+        closedir(processes);
+    }
+    return count;
+}
+
+const char platform_own_program[] = "/proc/self/exe";
+
+const char *platform_file_of(const void *address, uintptr_t *offset)
+{
+    Dl_info info = {0};
+    bool found = dladdr(address, &info) != 0;
+    *offset = (uintptr_t)address - (uintptr_t)info.dli_fbase;
+    return found ? info.dli_fname : NULL;
 }
 
 int platform_spawn_in_folder(posix_spawn_file_actions_t *actions, const char *folder)

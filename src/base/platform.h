@@ -92,6 +92,28 @@ void platform_each_idle_stream(void (*visit)(FILE *stream));
 /* A descriptor that is readable once the child has ended. -1 on failure. */
 int platform_open_process(pid_t id);
 
+/* A connected pair of local stream sockets, as platform_pipe. */
+bool platform_socket_pair(int ends[2]);
+
+/* Bytes of a process's memory. Zeros if it cannot be read. */
+struct process_memory {
+    size_t resident, allocated;
+};
+struct process_memory platform_process_memory(pid_t id);
+
+/* Has this process killed when the thread that started it ends. */
+void platform_die_with_parent(void);
+
+/* Kills the other processes of this one's session, but for its leader. Gives how many were alive.
+ */
+size_t platform_kill_session(void);
+
+/* A path that starts this program, even after its file has been replaced. */
+extern const char platform_own_program[];
+
+/* The file that `address` was loaded from, or NULL, and its offset in that. */
+const char *platform_file_of(const void *address, uintptr_t *offset);
+
 /* Makes a child start in `folder`. Returns 0 or an errno value. */
 int platform_spawn_in_folder(posix_spawn_file_actions_t *actions, const char *folder);
 

@@ -2,9 +2,10 @@
  * file uses only those before it here, but for pool.c and built_in.c, which use each other. */
 #pragma once
 
+#include "backend/backend.h"
 #include "backend/callbacks.h"
-#include "backend/threads.h"
-#include "bind/key.h"
+#include "bind/wire_types.h"
+#include "value/key.h"
 
 struct channel;
 struct message;
@@ -38,6 +39,7 @@ int64_t check_span(lua_State *L, int index, const char *what);
 int64_t check_deadline(lua_State *L, int index); /* from an optional timeout */
 void check_task_function(lua_State *L, int index);
 void check_not_sandboxed(lua_State *L, const char *what);
+void check_reachable(lua_State *L, bool is_remote); /* for a channel or a store */
 struct pool *check_pool(lua_State *L, int index);
 void push_refusal(lua_State *L, struct pool *pool, enum admission admission);
 _Noreturn void raise_inherited(lua_State *L);
@@ -86,11 +88,11 @@ int core_mark_read(lua_State *L);
 
 /* channel.c */
 extern const struct handle_type channel_type;
-struct message *message_create(const struct parcel *parcel); /* takes it over, unless NULL */
 int channel_new(lua_State *L);
 int channel_select(lua_State *L);
 
 /* store.c, signals.c and run.c */
+extern const struct handle_type store_type;
 int store_new(lua_State *L);
 int signals_new(lua_State *L);
 int core_run(lua_State *L);
@@ -133,3 +135,6 @@ int call_built_in(lua_State *L, const char *module, const char *function);
         return call_built_in(L, #module, #function);                                               \
     }
 int module_now(lua_State *L);
+
+/* module.c: set only in a worker process, where it asks the parent. */
+extern void (*module_write_metrics)(struct buffer *text);

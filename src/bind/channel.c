@@ -2,55 +2,31 @@
 #include "sync/channel.h"
 #include "bind/bind.h"
 
-#include "base/external.h"
 #include "guard/guard.h"
 #include "value/error.h"
+#include "value/message.h"
 
 #include <errno.h>
 #include <math.h>
-#include <stdlib.h>
 
-struct lua_message {
-    struct message message;
-    struct parcel parcel; /* one value; for a channel's error, its text and perhaps its value */
-};
-
-static struct lua_message *lua_message_of(const struct message *message)
+static bool is_remote(const struct channel *channel)
 {
-    return CONTAINER_OF(message, struct lua_message, message);
-}
-
-static void destroy_message(struct message *message)
-{
-    parcel_clear(&lua_message_of(message)->parcel);
-    external_add(-(ptrdiff_t)sizeof(struct lua_message));
-    free(lua_message_of(message));
-}
-
-struct message *message_create(const struct parcel *parcel)
-{
-    struct lua_message *packed = malloc(sizeof *packed);
-    if (!packed) {
-        return NULL;
-    }
-    external_add(sizeof *packed);
-    *packed = (struct lua_message){.message.destroy = destroy_message, .parcel = *parcel};
-    return &packed->message;
+    return channel_ops(channel) != &local_channel;
 }
 
 /* Pops the values. */
-static struct lua_message *pack_message(lua_State *L, int count)
+static struct message *pack_message(lua_State *L, const struct channel *channel, int count)
 {
     struct parcel parcel = {0};
-    parcel_pack(L, count,
-                &(struct sending){"message", "sent on a channel", .from_sandbox = in_sandbox()},
-                &parcel);
+    struct sending sending = {"message", "sent on a channel", .from_sandbox = in_sandbox(),
+                              .to_process = is_remote(channel)};
+    parcel_pack(L, count, &sending, &parcel);
     struct message *message = message_create(&parcel);
     if (!message) {
         parcel_clear(&parcel);
         error_raise_memory(L);
     }
-    return lua_message_of(message);
+    return message;
 }
 
 static struct channel *check_channel(lua_State *L)
@@ -59,17 +35,18 @@ static struct channel *check_channel(lua_State *L)
     if (channel_inherited(channel)) {
         raise_inherited(L);
     }
+    check_reachable(L, is_remote(channel));
     return channel;
 }
 
 static _Noreturn void raise_closed(lua_State *L, struct channel *channel)
 {
-    const struct message *error = channel_error(channel);
+    const struct message *error = channel_ops(channel)->error(channel);
     if (!error) {
         error_raise(L, OUTCOME_CLOSED, "the channel is closed");
     }
     int text = lua_gettop(L) + 1; /* above the handle, which keeps the error alive */
-    if (parcel_try_unpack(L, &lua_message_of(error)->parcel, in_sandbox()) != LUA_OK) {
+    if (parcel_try_unpack(L, message_parcel(error), in_sandbox()) != LUA_OK) {
         const char *reason = error_push_text(L, text);
         error_raise(L, OUTCOME_CLOSED, "the channel was closed by an error: %s", reason);
     }
@@ -87,18 +64,18 @@ static int method_send(lua_State *L)
     luaL_argcheck(L, !lua_isnoneornil(L, 2), 2, "nil cannot be sent");
     int64_t deadline = check_deadline(L, 3);
     lua_settop(L, 2);
-    struct lua_message *packed = pack_message(L, 1);
+    struct message *packed = pack_message(L, channel, 1);
     enum wait_result result;
     bool sent;
     do {
-        result = channel_send(channel, &packed->message, deadline, &sent);
-    } while (wait_goes_on(L, result, &packed->message));
+        result = channel_ops(channel)->send(channel, packed, deadline, &sent);
+    } while (wait_goes_on(L, result, packed));
     if (sent) {
         lua_pushboolean(L, true);
         return 1;
     }
-    parcel_recall(&packed->parcel);
-    destroy_message(&packed->message);
+    parcel_recall(message_parcel(packed));
+    packed->destroy(packed);
     if (result == WAIT_DONE) {
         raise_closed(L, channel);
     }
@@ -113,15 +90,20 @@ static int receive(lua_State *L, struct listener *listeners, size_t count, int64
 {
     struct message *message;
     enum wait_result result;
+    const struct channel_ops *ops = &local_channel;
+    for (size_t i = 0; i < count; i++) {
+        ops = is_remote(listeners[i].channel) ? channel_ops(listeners[i].channel) : ops;
+    }
+    check_reachable(L, ops != &local_channel);
     do {
-        result = channel_receive(listeners, count, deadline, &message, index);
+        result = ops->receive(listeners, count, deadline, &message, index);
     } while (wait_goes_on(L, result, NULL));
     if (message) {
-        int status = parcel_try_unpack(L, &lua_message_of(message)->parcel, in_sandbox());
-        destroy_message(message);
+        int status = parcel_try_unpack(L, message_parcel(message), in_sandbox());
+        message->destroy(message);
         return status == LUA_OK ? 1 : lua_error(L);
     }
-    if (result == WAIT_DONE && count > 0 && channel_error(listeners[*index].channel)) {
+    if (result == WAIT_DONE && count > 0 && ops->error(listeners[*index].channel)) {
         raise_closed(L, listeners[*index].channel);
     }
     luaL_pushfail(L);
@@ -178,7 +160,7 @@ int channel_select(lua_State *L)
 static int close_with_error(lua_State *L)
 {
     struct channel *channel = lua_touserdata(L, 1);
-    channel_close(channel, &pack_message(L, lua_gettop(L) - 1)->message);
+    channel_ops(channel)->close(channel, pack_message(L, channel, lua_gettop(L) - 1));
     return 0;
 }
 
@@ -188,8 +170,9 @@ static int method_close(lua_State *L)
     if (channel_inherited(channel)) {
         return 0;
     }
+    check_reachable(L, is_remote(channel));
     if (lua_isnoneornil(L, 2)) {
-        channel_close(channel, NULL);
+        channel_ops(channel)->close(channel, NULL);
         return 0;
     }
     lua_settop(L, 2);
@@ -210,7 +193,7 @@ static int method_close(lua_State *L)
     }
     if (lua_pcall(L, 3, 0, 0) != LUA_OK) {
         lua_pushvalue(L, text); /* the value cannot travel, but the text can */
-        channel_close(channel, &pack_message(L, 1)->message);
+        channel_ops(channel)->close(channel, pack_message(L, channel, 1));
         error_pass_on_stop(L);
     }
     return 0;
@@ -218,7 +201,8 @@ static int method_close(lua_State *L)
 
 static int length(lua_State *L)
 {
-    lua_pushinteger(L, (lua_Integer)channel_length(check_channel(L)));
+    struct channel *channel = check_channel(L);
+    lua_pushinteger(L, (lua_Integer)channel_ops(channel)->length(channel));
     return 1;
 }
 
@@ -226,7 +210,7 @@ static int method_pollfd(lua_State *L)
 {
     struct channel *channel = check_channel(L);
     check_not_sandboxed(L, "opening a descriptor");
-    int descriptor = channel_descriptor(channel);
+    int descriptor = channel_ops(channel)->descriptor(channel);
     if (descriptor < 0) {
         raise_at_caller(L, "cannot open a descriptor for the channel: %s", strerror(errno));
     }
@@ -279,4 +263,5 @@ const struct handle_type channel_type = {
     .metamethods = (const luaL_Reg[]){{"__close", method_close}, {"__len", length}, {NULL, NULL}},
     .retain = retain,
     .release = release,
+    .crossing = CROSSES_AS_CHANNEL,
     .enters_sandbox = true};

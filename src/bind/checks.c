@@ -60,6 +60,17 @@ void check_not_sandboxed(lua_State *L, const char *what)
     }
 }
 
+/* A worker process has one link to its parent, which only the task's own thread may use. */
+void check_reachable(lua_State *L, bool is_remote)
+{
+    if (is_remote && thread_self()->is_worker) {
+        error_raise(
+            L, OUTCOME_TRANSFER,
+            "a pool that was made inside a worker process cannot reach that process's parent, "
+            "nor a channel or store that has crossed to or from it");
+    }
+}
+
 void push_refusal(lua_State *L, struct pool *pool, enum admission admission)
 {
     lua_pushfstring(L, "pool '%s' refuses: %s", pool_label(pool), admission_reason(admission));

@@ -23,7 +23,7 @@ static void warn_of_each(lua_State *L, const struct pool_environment *environmen
 }
 
 /* A script may change a module at any time, but cannot pay for a look at every submit. */
-static bool is_time_to_look_again(struct thread_backend *backend)
+static bool is_time_to_look_again(struct backend *backend)
 {
     unsigned count = atomic_load_explicit(&backend->script_submits, memory_order_relaxed) + 1;
     atomic_store_explicit(&backend->script_submits, count, memory_order_relaxed);
@@ -58,7 +58,7 @@ static void prune_signal_channels(struct host_context *context, bool closes)
     size_t kept = 0;
     for (size_t i = 0; i < context->signal_channels.size / sizeof(struct channel *); i++) {
         if (closes && !channel_inherited(channels[i])) {
-            channel_close(channels[i], NULL);
+            local_channel.close(channels[i], NULL);
         }
         if (channel_inherited(channels[i]) || channel_is_closed(channels[i])) {
             channel_release(channels[i]);

@@ -19,6 +19,8 @@ BUILT_IN(combinators, any)
 BUILT_IN(combinators, as_completed)
 BUILT_IN(inbox, inbox)
 
+void (*module_write_metrics)(struct buffer *text);
+
 static int module_sleep(lua_State *L)
 {
     int64_t deadline = deadline_after(check_span(L, 1, "time to sleep"));
@@ -36,6 +38,9 @@ static int module_cpus(lua_State *L)
 static int module_trace(lua_State *L)
 {
     check_not_sandboxed(L, "tracing");
+    if (module_write_metrics) {
+        raise_at_caller(L, "a trace cannot be started or finished from a worker process");
+    }
     bool finishes = lua_isboolean(L, 1) && !lua_toboolean(L, 1);
     luaL_argexpected(L, finishes || lua_type(L, 1) == LUA_TSTRING, 1, "a path or false");
     int error = trace_finish();
@@ -67,8 +72,9 @@ static int push_text(lua_State *L)
 static int module_metrics(lua_State *L)
 {
     check_not_sandboxed(L, "reading metrics");
+    check_reachable(L, module_write_metrics != NULL);
     struct buffer text = {0};
-    metrics_write(&text);
+    (module_write_metrics ? module_write_metrics : metrics_write)(&text);
     lua_pushcfunction(L, push_text);
     lua_pushlightuserdata(L, &text);
     int status = lua_pcall(L, 1, 1, 0);

@@ -37,7 +37,7 @@ enum { POOL_NEW = 1, CONFIGURE = 2, WITH = 4, RUN = 8, DEFAULTS = 16, NEW = POOL
 static const char *const callers[] = {"tidepool.new", "pool:configure",    "pool:with",
                                       "tidepool.run", "tidepool.defaults", NULL};
 
-const char *const isolation_names[] = {"state", "none", NULL};
+const char *const isolation_names[] = {"state", "process", "none", NULL};
 
 struct option {
     const char *name;

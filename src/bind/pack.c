@@ -13,6 +13,7 @@ void pack_for_task(lua_State *L, struct pool *pool, int count, struct sending se
     sending.destination = "sent to a task";
     sending.numbered = sending.leads_with_function = origin != NULL;
     sending.to_sandbox = state_config_of(pool)->sandbox;
+    sending.to_process = backend_of(pool)->isolation == ISOLATION_PROCESS;
     if (origin) {
         lua_pushvalue(L, first); /* a function that travels by name brings no label */
         lua_insert(L, first);

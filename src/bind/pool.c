@@ -1,6 +1,7 @@
 /* Making a pool, and its methods. */
 #include "bind/bind.h"
 
+#include "backend/process.h"
 #include "monitor/drain.h"
 #include "value/error.h"
 
@@ -15,7 +16,7 @@ BUILT_IN(view, when)
 
 static void release_backend(void *backend)
 {
-    thread_backend_destroy(backend);
+    backend_destroy(backend);
 }
 
 static struct failure_handler *take_callback(lua_State *L, enum callback_role role)
@@ -30,15 +31,28 @@ static struct failure_handler *take_callback(lua_State *L, enum callback_role ro
     return handler;
 }
 
-static void pack_functions(lua_State *L, struct thread_backend *backend)
+static void pack_functions(lua_State *L, struct backend *backend)
 {
     if (lua_getfield(L, 1, "init") != LUA_TNIL) {
         struct sending sending = {"init", "sent to a task", .to_sandbox = backend->config.sandbox,
+                                  .to_process = backend->isolation == ISOLATION_PROCESS,
                                   .route = TO_TASK};
         parcel_pack(L, 1, &sending, &backend->config.init);
     }
     backend->on_error = take_callback(L, CALLBACK_ON_ERROR);
     backend->retry_if = take_callback(L, CALLBACK_RETRY_IF);
+}
+
+const struct wire_types bind_wire_types = {&channel_type, &store_type};
+
+static void start_processes(lua_State *L, struct backend *backend)
+{
+    char storage[1024]; /* enough for any, so that the buffer owns no memory */
+    struct buffer problem = BUFFER_OVER(storage);
+    if (!process_backend_start(backend, &bind_wire_types, NULL, &problem)) {
+        error_raise(L, OUTCOME_REJECTED, "isolation = \"process\" cannot work: %s",
+                    buffer_text(&problem));
+    }
 }
 
 int core_create(lua_State *L)
@@ -53,7 +67,7 @@ int core_create(lua_State *L)
     struct host_config host;
     struct pool_group *group = group_for_state(L, &host);
     struct handle *unfinished = handle_new(L, &backend_type);
-    struct thread_backend *backend = handle_hold(L, unfinished, thread_backend_create(&host));
+    struct backend *backend = handle_hold(L, unfinished, backend_create(&host));
     struct state_config *config = &backend->config;
     config->reuse_state = read_flag(L, 1, "reuse_state");
     config->discards_on_error = lua_getfield(L, 1, "reuse_state") == LUA_TSTRING;
@@ -64,6 +78,9 @@ int core_create(lua_State *L)
         pack_functions(L, backend);
     } else if (config->sandbox) {
         raise_at_caller(L, "option 'sandbox' cannot work with isolation = \"none\"");
+    }
+    if (backend->isolation == ISOLATION_PROCESS) {
+        start_processes(L, backend);
     }
     struct pool_config made = {name, .hooks = &backend->hooks, backend->on_error,
                                backend->retry_if};

@@ -5,6 +5,7 @@
 #include "sync/channel.h"
 #include "value/error.h"
 #include "value/format.h"
+#include "value/message.h"
 
 #include <signal.h>
 #include <stdlib.h>
@@ -34,7 +35,7 @@ static void deliver(struct subscription *subscription, int signal_number)
         CONTAINER_OF(subscription, struct signal_source, subscription)->channel;
     struct message *message = message_create(&parcel);
     bool sent = false;
-    if (message && (channel_send(channel, message, FOREVER, &sent), !sent)) {
+    if (message && (local_channel.send(channel, message, FOREVER, &sent), !sent)) {
         message->destroy(message);
     }
 }

@@ -11,6 +11,7 @@
 #include "stdlib/shell.h"
 #include "tidepool.h"
 #include "value/error.h"
+#include "worker/worker.h"
 
 #include <lualib.h>
 #include <signal.h>
@@ -223,6 +224,13 @@ static int run(lua_State *L)
 
 int main(int count, char **words)
 {
+    launch_own_program();
+    if (count == 3 && strcmp(words[1], WORKER_FLAG) == 0) {
+        return worker_program_main((int)strtol(words[2], NULL, 10));
+    }
+    if (count == 2 && strcmp(words[1], REAPER_FLAG) == 0) {
+        return reaper_main();
+    }
     struct action actions[count + 1];
     command = (struct command){.count = count, .words = words, .actions = actions};
     int status = command_parse(&command);

@@ -1,6 +1,6 @@
 #include "cli/report.h"
 
-#include "backend/threads.h"
+#include "backend/backend.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,4 +1,5 @@
 #include "exec/locking.h"
+#include "exec/subtasks.h"
 #include "sync/interrupt.h"
 
 #include <signal.h>
@@ -11,6 +12,26 @@ static void request_stop(struct stop_token *token, enum outcome reason)
 static void explain_stop(const struct stop_token *token, struct buffer *text)
 {
     task_explain(CONTAINER_OF(token, struct attempt, stop)->task, stop_reason(token), text);
+}
+
+static void mark_stop(struct stop_token *token, enum outcome reason)
+{
+    struct task *task = CONTAINER_OF(token, struct attempt, stop)->task;
+    atomic_compare_exchange_strong(&task->stop, &(uint8_t){OUTCOME_OK}, (uint8_t)reason);
+    stop_deliver(token);
+}
+
+enum outcome attempt_run_unscheduled(struct task *task, void **local, bool *had_subtasks)
+{
+    static const struct stop_source source = {mark_stop, explain_stop};
+    struct attempt attempt = {{&source, &task->stop, task->kind->interrupt, FOREVER}, task};
+    struct stop_token *outer = stop_switch(&attempt.stop);
+    enum outcome outcome = task->kind->run(task, local);
+    stop_switch(outer);
+    if ((*had_subtasks = task->in_tree)) {
+        subtasks_leave(task);
+    }
+    return task_stop_reason(task) != OUTCOME_OK ? task_stop_reason(task) : outcome;
 }
 
 void attempt_run(struct attempt *attempt, void **local)

@@ -41,6 +41,10 @@ static inline void attempt_start_clock(void)
     }
 }
 
+/* Runs a task that has a pool and a plan, but that no scheduler knows: the real one is in another
+ * process. Storing its `stop`, and calling stop_deliver, stops it. Its subtasks are let go. */
+enum outcome attempt_run_unscheduled(struct task *task, void **local, bool *had_subtasks);
+
 /* The rest is for src/exec. */
 
 /* Without the lock. `task` and `began` are filled in. */

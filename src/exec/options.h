@@ -18,7 +18,8 @@
     X(keep_alive, SPAN, 60 * SECOND)              \
     X(growth, GROWTH, GROWTH_IDLE_FIRST)          \
     X(on_full, ON_FULL, ON_FULL_BLOCK)            \
-    X(rate, RATE, HUGE_VAL)
+    X(rate, RATE, HUGE_VAL)                       \
+    X(max_tasks, POSITIVE_LIMIT, UNLIMITED)
 
 #define TASK_OPTIONS(X)                           \
     X(timeout, POSITIVE_SPAN, FOREVER)            \

@@ -41,7 +41,12 @@ static void on_grace_step(struct timer *timer, int64_t now)
 {
     struct attempt *attempt = CONTAINER_OF(timer, struct attempt, timer);
     attempt->grace_left -= grace_used(attempt);
-    if (attempt->grace_left > 0) {
+    if (attempt->grace_left <= 0 && attempt->stop.can_kill) {
+        attempt->stop.must_kill = true;
+        interrupt_send(attempt->task->runner,
+                       attempt->task->pool->config.environment.interrupt_signal);
+    }
+    if (attempt->grace_left > 0 || attempt->stop.can_kill) {
         timer_set(attempt->task->pool, timer, now + GRACE_STEP, on_grace_step);
     } else {
         abandon(attempt->task);

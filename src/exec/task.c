@@ -81,6 +81,8 @@ void task_explain(const struct task *task, enum outcome outcome, struct buffer *
         buffer_format(text, "failed, since a task that it waited for was cancelled");
     } else if (outcome == OUTCOME_CANCELLED) {
         buffer_format(text, "was cancelled");
+    } else if (outcome == OUTCOME_CRASHED) {
+        buffer_format(text, "crashed");
     } else if (outcome == OUTCOME_MEMORY && settings.memory_limit != UNLIMITED) {
         buffer_format(text, "ran out of memory (memory_limit is %zu bytes)", settings.memory_limit);
     } else {

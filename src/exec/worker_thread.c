@@ -9,19 +9,32 @@
 enum { THREAD_NAME_LENGTH = 15 };
 
 /* A future resolves under the same hold of the lock that frees its worker, so whoever sees the
- * result also finds the worker available. */
-static void work(struct worker *worker, struct task *task)
+ * result also finds the worker available. False if the worker has had its max_tasks, and retired.
+ */
+static bool work(struct worker *worker, struct task *task)
 {
+    struct pool *pool = worker->pool;
     struct attempt attempt = {.ended = clock_now()};
     while (task) {
         attempt.task = task;
         attempt.began = attempt.ended;
+        worker->attempts += !task->is_warm_up;
         attempt_run(&attempt, &worker->local);
-        lock_acquire(&worker->pool->lock); /* leaves the submit stack open */
+        lock_acquire(&pool->lock); /* leaves the submit stack open */
         attempt_conclude(&attempt);
+        if (worker->attempts >= pool->settings.limits.max_tasks) {
+            if (pool->submit_stack_is_open) {
+                submit_stack_absorb(pool, true);
+            }
+            workers_retire(worker);
+            scheduler_dispatch_queue(pool, 1);
+            pool_unlock(pool);
+            return false;
+        }
         task = scheduler_next(worker, attempt.ended);
-        pool_unlock(worker->pool);
+        pool_unlock(pool);
     }
+    return true;
 }
 
 /* False if the worker has retired. Otherwise sets when it should ask again. */
@@ -110,9 +123,8 @@ void *worker_main(void *argument)
         pool_unlock(pool);
         task = take_handed(worker);
     }
-    do {
-        work(worker, task);
-    } while ((task = await_task(worker)));
+    while (work(worker, task) && (task = await_task(worker))) {
+    }
 
     pool->config.hooks->leave(worker->local);
     thread_current = NULL;

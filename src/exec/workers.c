@@ -54,8 +54,8 @@ void workers_add_idle(struct worker *worker, int64_t now)
 void workers_retire(struct worker *worker)
 {
     struct pool *pool = worker->pool;
+    pool->counts.idle -= !list_empty(&worker->link);
     list_remove(&worker->link);
-    pool->counts.idle--;
     pool->counts.workers--;
     pool->workers.retired++;
 }

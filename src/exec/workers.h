@@ -18,6 +18,7 @@ struct worker {
     struct pool *pool;
     uint64_t number;
     void *local;
+    size_t attempts;
 };
 
 struct workers {
@@ -50,7 +51,7 @@ struct task *workers_withdraw(struct worker *worker);
 struct worker *workers_claim_idle(struct pool *pool);
 
 void workers_add_idle(struct worker *worker, int64_t now);
-void workers_retire(struct worker *worker);
+void workers_retire(struct worker *worker); /* an idle one, or a busy one that is between tasks */
 void workers_wake_idle(struct pool *pool);
 void workers_set_blocked(struct worker *worker, bool blocked);
 

@@ -29,6 +29,7 @@ struct block {
 static struct block first_block;
 static atomic_int starting; /* commands that may exist and are not listed yet */
 static atomic_bool host_is_ending, has_started_any;
+static int (*prepare_session)(void); /* set before any thread starts */
 
 static const int fatal_signals[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 enum { FATAL_COUNT = sizeof fatal_signals / sizeof *fatal_signals };
@@ -181,12 +182,18 @@ bool commands_ignore_interrupts(bool ignore)
     return restores;
 }
 
+void commands_keep_in_session(int (*prepare)(void))
+{
+    prepare_session = prepare;
+}
+
 static void choose_signals(posix_spawnattr_t *attributes, const struct command_spec *spec)
 {
     sigset_t signals;
     sigemptyset(&signals);
     posix_spawnattr_setsigmask(attributes, &signals);
-    if (spec->owner) {
+    bool is_apart = spec->owner || spec->is_helper;
+    if (is_apart) {
         sigfillset(&signals);
         sigdelset(&signals, SIGHUP); /* nohup holds for children too */
     } else if (spec->restores_interrupts) {
@@ -194,7 +201,9 @@ static void choose_signals(posix_spawnattr_t *attributes, const struct command_s
         sigaddset(&signals, SIGQUIT);
     }
     posix_spawnattr_setsigdefault(attributes, &signals);
-    int flags = spec->owner ? POSIX_SPAWN_SETSIGMASK | platform_spawn_in_new_session : 0;
+    int grouping =
+        prepare_session && !spec->link ? POSIX_SPAWN_SETPGROUP : platform_spawn_in_new_session;
+    int flags = is_apart ? POSIX_SPAWN_SETSIGMASK | grouping : 0;
     posix_spawnattr_setflags(attributes, (short)(flags | POSIX_SPAWN_SETSIGDEF));
 }
 
@@ -216,7 +225,12 @@ static int spawn(pid_t *id, const struct command_spec *spec)
         if (!error && spec->folder) {
             error = platform_spawn_in_folder(&actions, spec->folder);
         }
-        if (!error && (error = descriptors_keep_only_original(&actions)) == 0) {
+        if (!error && spec->link) {
+            error = posix_spawn_file_actions_adddup2(&actions, spec->link, spec->link_number);
+        }
+        int end = spec->link ? spec->link_number : descriptors_first_free();
+        if (!error &&
+            (error = descriptors_keep_only_original(&actions, end, end + (spec->link != 0))) == 0) {
             error = posix_spawn(id, spec->path, &actions, &attributes, spec->arguments,
                                 spec->environment ? spec->environment : environ);
         }
@@ -232,13 +246,14 @@ struct command *command_start(const struct command_spec *spec)
     if (!command) {
         return NULL;
     }
-    if (spec->owner) {
+    int error = prepare_session && !spec->is_helper ? prepare_session() : 0;
+    if (spec->owner && !prepare_session) {
         has_started_any = true;
         install_forwarding();
     }
     pid_t id = 0;
     starting++;
-    int error = host_is_ending ? EINTR : spawn(&id, spec);
+    error = error ? error : host_is_ending ? EINTR : spawn(&id, spec);
     command->id = id;
     command->generation = process_generation();
     command->owner = error ? NULL : spec->owner;

@@ -17,11 +17,17 @@ struct command_spec {
     const void *owner; /* stands for its task. With NULL it stays in the host's process group */
     char *const *environment; /* NULL for ours */
     const char *folder;       /* likewise */
+    int link, link_number;    /* unless 0: a descriptor, and its number there, which is the last */
+    bool is_helper; /* one of our own: apart from the host like a task's, but never signalled */
     bool restores_interrupts; /* see commands_ignore_interrupts */
 };
 
 /* NULL, with errno set, on failure. */
 struct command *command_start(const struct command_spec *spec);
+
+/* For a worker process: commands get only a process group of their own, so that the whole session
+ * can be ended. `prepare` is called before each starts, and gives 0 or an errno value. */
+void commands_keep_in_session(int (*prepare)(void));
 
 /* Its number is not reused until command_reap, which waits for it and gives its status, or -1. */
 pid_t command_id(const struct command *command);

@@ -58,18 +58,23 @@ static bool is_original(int descriptor)
     return false;
 }
 
-int descriptors_keep_only_original(posix_spawn_file_actions_t *actions)
+int descriptors_first_free(void)
 {
     long limit = sysconf(_SC_OPEN_MAX); /* an action cannot name a descriptor beyond it */
     int last = STDERR_FILENO;
     for (size_t i = 0; i < count; i++) {
         int descriptor = originals[i].descriptor;
-        last = descriptor > last && descriptor + 1 < limit ? descriptor : last;
+        last = descriptor > last && descriptor + 2 < limit ? descriptor : last;
     }
+    return last + 1;
+}
+
+int descriptors_keep_only_original(posix_spawn_file_actions_t *actions, int end, int close_from)
+{
     int error = 0;
-    for (int descriptor = STDERR_FILENO + 1; descriptor <= last && !error; descriptor++) {
+    for (int descriptor = STDERR_FILENO + 1; descriptor < end && !error; descriptor++) {
         error =
             is_original(descriptor) ? 0 : posix_spawn_file_actions_addclose(actions, descriptor);
     }
-    return error ? error : platform_spawn_close_from(actions, last + 1);
+    return error ? error : platform_spawn_close_from(actions, close_from);
 }

@@ -8,6 +8,7 @@
 #include "stdlib/module_fields.h"
 #include "value/module_index.h"
 #include "value/weak_table.h"
+#include "wire/frame.h"
 
 #include <lauxlib.h>
 #include <stdlib.h>
@@ -96,23 +97,37 @@ static struct blob *describe(lua_State *L, const char *name)
     return blob;
 }
 
+/* NULL if there is none. */
+static struct module_note *find_note(struct left_behind *notes, const char *name, uint64_t pool)
+{
+    uint64_t hash = hash_bytes(name, strlen(name));
+    for (struct module_note *note = notes->modules; note < notes->modules + module_count(notes);
+         note++) {
+        if (note->name_hash == hash && note->pool == pool) {
+            return note;
+        }
+    }
+    return NULL;
+}
+
+static struct module_note *add_note(struct left_behind *notes, struct blob *loaded, uint64_t pool)
+{
+    struct module_note *note = &notes->modules[notes->modules_noted++ % MOST_MODULES];
+    clear_note(note);
+    *note = (struct module_note){pool, hash_bytes(loaded->label, strlen(loaded->label)), loaded};
+    return note;
+}
+
 static void note_module(struct left_behind *notes, lua_State *L, const char *name, uint64_t pool,
                         enum load_moment moment)
 {
-    uint64_t hash = hash_bytes(name, strlen(name));
-    struct module_note *note = notes->modules;
-    const struct module_note *end = note + module_count(notes);
-    while (note < end && (note->name_hash != hash || note->pool != pool)) {
-        note++;
-    }
-    if (note == end) {
+    struct module_note *note = find_note(notes, name, pool);
+    if (!note) {
         struct blob *loaded = moment == INIT_IS_OVER ? NULL : describe(L, name);
         if (!loaded) {
             return;
         }
-        note = &notes->modules[notes->modules_noted++ % MOST_MODULES];
-        clear_note(note);
-        *note = (struct module_note){pool, hash, loaded};
+        note = add_note(notes, loaded, pool);
     }
     if (!note->prepared && moment != LOADED_BY_INIT) {
         note->prepared = moment == INIT_IS_OVER ? describe(L, name) : blob_retain(note->loaded);
@@ -136,6 +151,73 @@ void left_behind_note_modules(struct left_behind *notes, lua_State *L, uint64_t 
         }
     }
     lua_settop(L, top);
+}
+
+/* ---- From a worker process to its parent ---- */
+
+enum { NO_MORE_NOTES, NOTE_OF_GLOBAL, NOTE_OF_MODULE };
+
+void left_behind_put(struct left_behind *notes, struct frame *frame)
+{
+    if (left_behind_has_news(notes)) {
+        process_lock(LOCK_LEFT_BEHIND);
+        notes->has_news = false;
+        while (notes->global_count > 0) {
+            frame_put(frame, NOTE_OF_GLOBAL);
+            frame_put_text(frame, notes->globals[--notes->global_count]);
+        }
+        for (struct module_note *note = notes->modules; note < notes->modules + module_count(notes);
+             note++) {
+            if (note->is_new) {
+                frame_put(frame, NOTE_OF_MODULE);
+                frame_put_text(frame, note->loaded->label);
+                frame_put_bytes(frame, note->loaded->bytes, note->loaded->size);
+                frame_put_bytes(frame, note->prepared ? note->prepared->bytes : "",
+                                note->prepared ? note->prepared->size : 0);
+                note->is_new = false;
+            }
+        }
+        process_unlock(LOCK_LEFT_BEHIND);
+    }
+    frame_put(frame, NO_MORE_NOTES);
+}
+
+/* NULL unless each key has a value, and both have their ends. */
+static struct blob *take_fields(struct frame *frame, const char *name)
+{
+    size_t size;
+    size_t ends = 0;
+    const char *bytes = frame_take_bytes(frame, &size);
+    for (size_t i = 0; i < size; i++) {
+        ends += bytes[i] == '\0';
+    }
+    return ends % 2 == 0 && (size == 0 || bytes[size - 1] == '\0') ? blob_create(name, bytes, size)
+                                                                   : NULL;
+}
+
+void left_behind_take(struct left_behind *notes, struct frame *frame, uint64_t pool,
+                      bool is_trusted)
+{
+    for (uint64_t kind; (kind = frame_take_below(frame, NOTE_OF_MODULE + 1)) != NO_MORE_NOTES;) {
+        const char *name = frame_take_text(frame);
+        if (kind == NOTE_OF_GLOBAL) {
+            if (strlen(name) < GLOBAL_NAME_SIZE) {
+                left_behind_note_global(notes, name);
+            }
+            continue;
+        }
+        struct blob *loaded = take_fields(frame, name);
+        struct blob *prepared = take_fields(frame, name);
+        process_lock(LOCK_LEFT_BEHIND);
+        if (is_trusted && loaded && prepared && !find_note(notes, name, pool)) {
+            struct module_note *note = add_note(notes, blob_retain(loaded), pool);
+            note->prepared = blob_retain(prepared);
+            notes->has_news = note->is_new = true;
+        }
+        process_unlock(LOCK_LEFT_BEHIND);
+        blob_release(loaded);
+        blob_release(prepared);
+    }
 }
 
 /* ---- The script's side. WARNINGS and WARNED are stack indices in compare_all. ---- */

@@ -25,6 +25,12 @@ enum load_moment { LOADED_BY_TASK, LOADED_BY_INIT, INIT_IS_OVER };
 void left_behind_note_modules(struct left_behind *notes, lua_State *L, uint64_t pool,
                               enum load_moment moment);
 
+/* A worker process passes on its new notes. Those of modules are taken only if `is_trusted`. */
+struct frame;
+void left_behind_put(struct left_behind *notes, struct frame *frame);
+void left_behind_take(struct left_behind *notes, struct frame *frame, uint64_t pool,
+                      bool is_trusted);
+
 /* In the script. */
 
 bool left_behind_has_news(const struct left_behind *notes);

@@ -6,6 +6,7 @@
 #include "sync/stop.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -22,6 +23,7 @@ struct channel {
     unsigned generation;
     size_t capacity;
     struct channel_source *source;
+    const struct channel_ops *_Atomic ops;
 
     struct lock lock; /* guards the rest */
     struct list messages;
@@ -43,6 +45,7 @@ struct channel *channel_create(size_t capacity, struct channel_source *source)
                                     .generation = process_generation(),
                                     .capacity = capacity,
                                     .source = source,
+                                    .ops = &local_channel,
                                     .flag = -1};
         list_init(&channel->messages);
         list_init(&channel->offers);
@@ -94,7 +97,7 @@ bool channel_inherited(const struct channel *channel)
 
 static void unlock(struct channel *channel)
 {
-    if (channel->flag >= 0) {
+    if (channel->flag >= 0 && channel_ops(channel) == &local_channel) {
         bool is_ready = channel->length > 0 || !list_empty(&channel->offers) || channel->closed;
         if (is_ready != channel->is_raised) {
             (is_ready ? platform_flag_raise : platform_flag_lower)(channel->flag);
@@ -104,7 +107,7 @@ static void unlock(struct channel *channel)
     lock_release(&channel->lock);
 }
 
-int channel_descriptor(struct channel *channel)
+static int channel_descriptor(struct channel *channel)
 {
     lock_acquire(&channel->lock);
     int flag = channel->flag = channel->flag >= 0 ? channel->flag : platform_flag_open();
@@ -151,8 +154,8 @@ static enum wait_result await_acceptance(struct channel *channel, struct offer *
     return !offer->message || (channel->closed && result == WAIT_TIMED_OUT) ? WAIT_DONE : result;
 }
 
-enum wait_result channel_send(struct channel *channel, struct message *message, int64_t deadline,
-                              bool *sent)
+static enum wait_result channel_send(struct channel *channel, struct message *message,
+                                     int64_t deadline, bool *sent)
 {
     *sent = false;
     if (channel_inherited(channel)) {
@@ -244,8 +247,8 @@ static bool look_at_all(struct listener *listeners, size_t count, bool then_list
     return closed == count;
 }
 
-enum wait_result channel_receive(struct listener *listeners, size_t count, int64_t deadline,
-                                 struct message **message, size_t *index)
+static enum wait_result channel_receive(struct listener *listeners, size_t count, int64_t deadline,
+                                        struct message **message, size_t *index)
 {
     *message = NULL;
     for (size_t i = 0; i < count; i++) {
@@ -274,7 +277,7 @@ enum wait_result channel_receive(struct listener *listeners, size_t count, int64
     return result;
 }
 
-void channel_close(struct channel *channel, struct message *error)
+static void channel_close(struct channel *channel, struct message *error)
 {
     lock_acquire(&channel->lock);
     bool first = !channel->closed;
@@ -297,7 +300,7 @@ void channel_close(struct channel *channel, struct message *error)
     }
 }
 
-const struct message *channel_error(struct channel *channel)
+static const struct message *channel_error(struct channel *channel)
 {
     lock_acquire(&channel->lock);
     const struct message *error = channel->error;
@@ -305,7 +308,7 @@ const struct message *channel_error(struct channel *channel)
     return error;
 }
 
-size_t channel_length(struct channel *channel)
+static size_t channel_length(struct channel *channel)
 {
     lock_acquire(&channel->lock);
     size_t length = channel->length;
@@ -319,4 +322,62 @@ bool channel_is_closed(struct channel *channel)
     bool closed = channel->closed;
     unlock(channel);
     return closed;
+}
+
+const struct channel_ops local_channel = {channel_send,  channel_receive, channel_close,
+                                          channel_error, channel_length,  channel_descriptor};
+
+const struct channel_ops *channel_ops(const struct channel *channel)
+{
+    return atomic_load_explicit(&channel->ops, memory_order_relaxed);
+}
+
+void channel_set_ops(struct channel *channel, const struct channel_ops *ops)
+{
+    channel->ops = ops;
+}
+
+size_t channel_capacity(const struct channel *channel)
+{
+    return channel->capacity;
+}
+
+bool channel_is_shared(const struct channel *channel)
+{
+    return channel->references > 1;
+}
+
+void channel_put_back(struct channel *channel, struct message *message)
+{
+    lock_acquire(&channel->lock);
+    list_prepend(&channel->messages, &message->link);
+    channel->length++;
+    rouse_listener(channel);
+    unlock(channel);
+}
+
+void channel_set_error(struct channel *channel, struct message *error)
+{
+    lock_acquire(&channel->lock);
+    channel->error = error;
+    unlock(channel);
+}
+
+int channel_adopt_descriptor(struct channel *channel, int descriptor)
+{
+    lock_acquire(&channel->lock);
+    if (channel->flag >= 0) {
+        dup2(descriptor, channel->flag);
+        fcntl(channel->flag, F_SETFD, FD_CLOEXEC);
+        close(descriptor);
+    } else {
+        channel->flag = descriptor;
+    }
+    unlock(channel);
+    return channel->flag;
+}
+
+bool channel_has_descriptor(const struct channel *channel)
+{
+    return channel->flag >= 0;
 }

@@ -37,24 +37,41 @@ void channel_retain(struct channel *channel);
 void channel_release(struct channel *channel);
 bool channel_inherited(const struct channel *channel);
 
-/* With WAIT_DONE, `sent` is false if the channel is closed. An unsent message stays the caller's.
- */
-enum wait_result channel_send(struct channel *channel, struct message *message, int64_t deadline,
-                              bool *sent);
+/* What can be done with a channel. One that stands for a channel of another process has its own. */
+struct channel_ops {
+    /* With WAIT_DONE, `sent` is false if the channel is closed. An unsent message stays the
+     * caller's. */
+    enum wait_result (*send)(struct channel *channel, struct message *message, int64_t deadline,
+                             bool *sent);
 
-/* Takes from one of `count` channels, and sets `index` to it. With WAIT_DONE, `message` is NULL if
- * all are closed and drained, or if that one is and has an error. */
-enum wait_result channel_receive(struct listener *listeners, size_t count, int64_t deadline,
-                                 struct message **message, size_t *index);
+    /* Takes from one of `count` channels, and sets `index` to it. With WAIT_DONE, `message` is NULL
+     * if all are closed and drained, or if that one is and has an error. */
+    enum wait_result (*receive)(struct listener *listeners, size_t count, int64_t deadline,
+                                struct message **message, size_t *index);
 
-/* Takes over `error`, which may be NULL. Only the first close counts. */
-void channel_close(struct channel *channel, struct message *error);
+    /* Takes over `error`, which may be NULL. Only the first close counts. */
+    void (*close)(struct channel *channel, struct message *error);
 
-/* Valid as long as the channel. */
-const struct message *channel_error(struct channel *channel);
+    const struct message *(*error)(struct channel *channel); /* valid as long as the channel */
+    size_t (*length)(struct channel *channel);
 
-size_t channel_length(struct channel *channel);
+    /* Readable while a receive would not block. -1, with errno set, on failure. */
+    int (*descriptor)(struct channel *channel);
+};
+
+extern const struct channel_ops local_channel;
+
+const struct channel_ops *channel_ops(const struct channel *channel);
+void channel_set_ops(struct channel *channel, const struct channel_ops *ops);
+size_t channel_capacity(const struct channel *channel);
+bool channel_is_shared(const struct channel *channel); /* it has more than one reference */
 bool channel_is_closed(struct channel *channel);
 
-/* Readable while a receive would not block. -1, with errno set, on failure. */
-int channel_descriptor(struct channel *channel);
+/* Returns a received message to the front, for a receiver that turned out to be gone. */
+void channel_put_back(struct channel *channel, struct message *message);
+
+/* For a channel that stands for another: it keeps that one's error and descriptor. The second gives
+ * the descriptor that it has, which is `descriptor` or a copy. */
+void channel_set_error(struct channel *channel, struct message *error);
+int channel_adopt_descriptor(struct channel *channel, int descriptor);
+bool channel_has_descriptor(const struct channel *channel);

@@ -12,6 +12,8 @@
 #define DEFAULT_SIGNAL SIGURG /* ignored by default, and hardly used */
 #endif
 
+const int interrupt_default_signal = DEFAULT_SIGNAL;
+
 enum { SIGNAL_COUNT = 65 };
 
 static struct sigaction displaced[SIGNAL_COUNT]; /* written under LOCK_SIGNALS, before use */

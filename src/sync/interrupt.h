@@ -4,6 +4,8 @@
 
 #include "sync/thread.h"
 
+extern const int interrupt_default_signal;
+
 /* 0 stands for the default. Returns the signal in use. */
 int interrupt_install(int signal_number);
 

@@ -26,6 +26,10 @@ struct stop_token {
     int64_t cleanup_deadline; /* FOREVER until the stop is delivered; then these are noted: */
     int64_t processor_time;
     long sleeps;
+
+    /* Set by code that can end the task by force. When the grace is over, it is then interrupted
+     * again with `must_kill`, instead of being given up. */
+    atomic_bool can_kill, must_kill;
 };
 
 /* NULL outside any task. */

@@ -88,7 +88,7 @@ void thread_note_signal(struct thread *self)
     atomic_store(&self->park, THREAD_WOKEN);
 }
 
-enum park_result thread_park(struct thread *self, int64_t deadline)
+static enum park_result park_once(struct thread *self, int64_t deadline)
 {
     enum park_result result = PARK_TIMED_OUT;
     unsigned awake = THREAD_AWAKE;
@@ -103,6 +103,17 @@ enum park_result thread_park(struct thread *self, int64_t deadline)
     }
     bool woken = atomic_exchange(&self->park, THREAD_AWAKE) == THREAD_WOKEN;
     return woken && result != PARK_SIGNALLED ? PARK_WOKEN : result;
+}
+
+enum park_result thread_park(struct thread *self, int64_t deadline)
+{
+    for (int64_t look; self->may_sleep_on && (look = deadline_after(SECOND / 10)) < deadline;) {
+        enum park_result result = park_once(self, look);
+        if (result != PARK_TIMED_OUT || !self->may_sleep_on()) {
+            return result == PARK_TIMED_OUT ? PARK_WOKEN : result;
+        }
+    }
+    return park_once(self, deadline);
 }
 
 bool thread_spin(struct thread *self, int64_t deadline)

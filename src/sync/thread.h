@@ -33,6 +33,9 @@ struct thread {
 
     /* If set, it parks for the rest of a wait that has no deadline and has lasted LONG_WAIT. */
     enum park_result (*wait_long)(struct thread *self);
+
+    /* If set, it is asked ten times a second during a sleep. False ends the sleep as a wake-up. */
+    bool (*may_sleep_on)(void);
 };
 
 #define LONG_WAIT SECOND

@@ -20,6 +20,13 @@ struct arrival {
     uint64_t number, digest, flags;
 };
 
+static atomic_uint_fast64_t last_number;
+
+void classes_number_after(uint64_t number)
+{
+    last_number = number;
+}
+
 static void push_registered(lua_State *L, const void *key, const char *mode)
 {
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, key) != LUA_TTABLE) {
@@ -60,13 +67,12 @@ bool class_has_number(lua_State *L, int table)
 
 uint64_t class_number(lua_State *L, int table)
 {
-    static atomic_uint_fast64_t last;
     push_registered(L, &numbers_key, "k");
     lua_pushvalue(L, table);
     lua_rawget(L, -2);
     uint64_t number = (uint64_t)lua_tointeger(L, -1);
     if (number == 0) {
-        number = ++last;
+        number = ++last_number;
         set_numbered(L, &tables_key, "v", number, table);
         lua_pushvalue(L, table);
         lua_pushinteger(L, (lua_Integer)number);

@@ -16,6 +16,9 @@ enum { CLASS_OF_MAP = 1, CLASS_IF_METATABLE = 2 };
 
 bool class_has_number(lua_State *L, int table);
 
+/* For a worker process, whose numbers must differ from those of every other. */
+void classes_number_after(uint64_t number);
+
 /* Gives the table a number, if it has none. */
 uint64_t class_number(lua_State *L, int table);
 

@@ -167,7 +167,7 @@ enum outcome error_kind(lua_State *L, int index)
     }
     const char *name = lua_getfield(L, index, "kind") == LUA_TSTRING ? lua_tostring(L, -1) : "";
     enum outcome kind = OUTCOME_COUNT - 1;
-    while (kind > OUTCOME_ERROR && strcmp(name, outcome_name(kind)) != 0) {
+    while (kind > OUTCOME_ERROR && (!*name || strcmp(name, outcome_name(kind)) != 0)) {
         kind--;
     }
     lua_pop(L, 1);

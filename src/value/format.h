@@ -1,9 +1,10 @@
-/* The bytes of a parcel, in native byte order. They are never stored.
+/* The bytes of a parcel, in native byte order. They are never stored. wire/check.c follows this
+ * too.
  *
  *   parcel   = value* fill* [modules u32:their-size] attachment*
  *   table    = TAG_TABLE|TAG_ENVIRONMENT  u32:items u32:pairs  table-body
  *            | TAG_RETURNED  u32:items u32:pairs u64:class  table-body
- *   function = TAG_FUNCTION  u32:attachment  function-body
+ *   function = TAG_FUNCTION  u32:attachment u8:upvalues  function-body
  *   fill     = TAG_FILL  u64:offset  body
  *   rebuilt  = fill*  TAG_REBUILD  u32:count  value*  fill*  TAG_END
  *
@@ -81,6 +82,15 @@ static inline void put_tagged(struct buffer *out, enum tag tag, const void *byte
 static inline void put_tag(struct buffer *out, enum tag tag)
 {
     put_tagged(out, tag, "", 0);
+}
+
+static inline void put_function(lua_State *L, struct buffer *out, int index, uint32_t attachment)
+{
+    lua_Debug info;
+    lua_pushvalue(L, index);
+    lua_getinfo(L, ">u", &info);
+    put_tagged(out, TAG_FUNCTION, &attachment, sizeof attachment);
+    buffer_append(out, &info.nups, 1);
 }
 
 static inline void put_integer(struct buffer *out, int64_t integer)

@@ -48,6 +48,7 @@ union cell {
 /* Owns the memory of a whole graph. */
 struct frozen {
     atomic_uint references;
+    atomic_uint exports; /* of those, how many only stand for a copy in a worker process */
     size_t size;
     struct frozen_block *blocks;
 };

@@ -5,6 +5,15 @@
 
 #include <lauxlib.h>
 
+/* How an object gets to another process. */
+enum crossing {
+    CROSSES_NEVER,
+    CROSSES_AS_CHANNEL,
+    CROSSES_AS_STORE,
+    CROSSES_AS_SHARED,
+    CROSSES_AS_MOVED
+};
+
 struct handle_type {
     const char *name; /* as "tidepool.channel"; a type is known by this very pointer */
     const luaL_Reg *methods;
@@ -18,6 +27,7 @@ struct handle_type {
     void (*unload)(void *object, bool was_sent); /* for a parcel, in place of `release` */
     const char *(*module)(const void *object);   /* that `deliver` needs, or NULL */
 
+    enum crossing crossing;
     int user_values;
     bool enters_sandbox;
 };

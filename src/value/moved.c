@@ -1,10 +1,12 @@
 #include "value/moved.h"
 
+#include "base/platform.h"
 #include "base/refcount.h"
 #include "value/error.h"
 #include "value/handle.h"
 #include "value/paths.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -12,13 +14,19 @@
  * LuaSocket's starts with the descriptor, and soon after has three pointers into itself. */
 enum { SELF_POINTERS = 3, SOCKET_HEADER_WORDS = 16 };
 
+/* For one from another process: where in the userdata its functions are, and its buffer. */
+enum { FIRST_FUNCTION_WORD = 2, FUNCTION_WORDS = 3, BUFFER_FIRST_WORD = 10, BUFFER_SIZE = 8192 };
+
 struct moved {
     atomic_uint references;
     atomic_uint parcels;
-    atomic_bool is_gone; /* delivered, or closed */
-    char type[32];       /* its metatable's name */
-    const char *module;  /* NULL for a file */
-    uintptr_t address;   /* of the userdata that it was */
+    atomic_bool is_gone;  /* delivered, or closed */
+    char type[32];        /* its metatable's name */
+    const char *module;   /* NULL for a file */
+    uintptr_t address;    /* of the userdata that it was */
+    bool is_foreign;      /* a socket of another process, whose pointers mean nothing here */
+    int descriptor;       /* of a file that has been made ready to cross; else -1 */
+    struct buffer unread; /* likewise */
     size_t size;
     _Alignas(void *) char bytes[];
 };
@@ -28,8 +36,8 @@ static void close_if_here(struct moved *moved)
     if (atomic_exchange(&moved->is_gone, true)) {
         return;
     }
-    if (moved->module) {
-        close(*(int *)moved->bytes);
+    if (moved->module || moved->descriptor >= 0) {
+        close(moved->module ? *(int *)moved->bytes : moved->descriptor);
     } else {
         fclose(((luaL_Stream *)moved->bytes)->f);
     }
@@ -40,6 +48,7 @@ static void release(void *object)
     struct moved *moved = object;
     if (refcount_drop(&moved->references)) {
         close_if_here(moved);
+        buffer_free(&moved->unread);
         free(moved);
     }
 }
@@ -77,6 +86,53 @@ static int relocate(char *bytes, size_t size, uintptr_t from, uintptr_t to)
     return found;
 }
 
+static int close_file(lua_State *L)
+{
+    const luaL_Stream *stream = luaL_checkudata(L, 1, LUA_FILEHANDLE);
+    return luaL_fileresult(L, fclose(stream->f) == 0, NULL);
+}
+
+static bool reopen_file(struct moved *moved)
+{
+    static const char *const modes[] = {[O_RDONLY] = "r", [O_WRONLY] = "w", [O_RDWR] = "r+"};
+    int flags = fcntl(moved->descriptor, F_GETFL);
+    FILE *file =
+        (flags & O_ACCMODE) <= O_RDWR ? fdopen(moved->descriptor, modes[flags & O_ACCMODE]) : NULL;
+    if (!file) {
+        return false;
+    }
+    if (flags & O_APPEND) {
+        setvbuf(file, NULL, _IOLBF, 0);
+    }
+    for (size_t left = moved->unread.size; left > 0; left--) {
+        ungetc((unsigned char)moved->unread.data[left - 1], file);
+    }
+    memcpy(moved->bytes, &(luaL_Stream){file, close_file}, sizeof(luaL_Stream));
+    return true;
+}
+
+/* Takes every pointer from a new socket of this process, and checks the rest against it. */
+static void adopt_socket(lua_State *L, const struct moved *moved, char *bytes)
+{
+    paths_require(L, moved->module, NULL);
+    lua_getfield(L, -1, strcmp(moved->module, "socket") == 0 ? "tcp" : "stream");
+    lua_call(L, 0, 1);
+    const uintptr_t *model = lua_touserdata(L, -1);
+    uintptr_t *words = (uintptr_t *)bytes;
+    if (!model || lua_rawlen(L, -1) != moved->size || words[BUFFER_FIRST_WORD + 1] > BUFFER_SIZE ||
+        words[BUFFER_FIRST_WORD] > words[BUFFER_FIRST_WORD + 1]) {
+        error_raise(L, OUTCOME_TRANSFER, "a moved socket cannot arrive: LuaSocket differs here");
+    }
+    memcpy(words + FIRST_FUNCTION_WORD, model + FIRST_FUNCTION_WORD,
+           FUNCTION_WORDS * sizeof *words);
+    for (size_t word = 1; word < BUFFER_FIRST_WORD; word++) {
+        if (model[word] - (uintptr_t)model < moved->size) {
+            words[word] = model[word] - (uintptr_t)model + (uintptr_t)bytes;
+        }
+    }
+    lua_pop(L, 2);
+}
+
 static void deliver(lua_State *L, void *object)
 {
     struct moved *moved = object;
@@ -90,13 +146,22 @@ static void deliver(lua_State *L, void *object)
         error_raise(L, OUTCOME_TRANSFER, "a moved %s cannot arrive: this state has no such type",
                     moved->type);
     }
+    if (moved->is_foreign) {
+        adopt_socket(L, moved, memcpy(bytes, moved->bytes, moved->size));
+    }
     if (atomic_exchange(&moved->is_gone, true)) {
         error_raise(L, OUTCOME_TRANSFER,
                     "a moved %s can be delivered only once, and this one is gone",
                     moved->module ? "socket" : "file");
     }
-    memcpy(bytes, moved->bytes, moved->size);
-    if (moved->module) {
+    if (moved->descriptor >= 0 && !reopen_file(moved)) {
+        close(moved->descriptor);
+        error_raise_memory(L);
+    }
+    if (!moved->is_foreign) {
+        memcpy(bytes, moved->bytes, moved->size);
+    }
+    if (moved->module && !moved->is_foreign) {
         relocate(bytes, moved->size, moved->address, (uintptr_t)bytes);
     }
     lua_setmetatable(L, -2);
@@ -107,12 +172,13 @@ static const char *module_of(const void *moved)
     return ((const struct moved *)moved)->module;
 }
 
-static const struct handle_type moved_type = {.name = "tidepool.moved",
-                                              .retain = load,
-                                              .release = release,
-                                              .deliver = deliver,
-                                              .unload = unload,
-                                              .module = module_of};
+const struct handle_type moved_type = {.name = "tidepool.moved",
+                                       .retain = load,
+                                       .release = release,
+                                       .deliver = deliver,
+                                       .unload = unload,
+                                       .module = module_of,
+                                       .crossing = CROSSES_AS_MOVED};
 
 static void check_file(lua_State *L, const luaL_Stream *stream)
 {
@@ -123,13 +189,19 @@ static void check_file(lua_State *L, const luaL_Stream *stream)
                   "a command's pipe stays with whoever started it");
 }
 
+static const char *module_of_socket(const char *type)
+{
+    if (strncmp(type, "unixstream{", 11) == 0 || strncmp(type, "unix{", 5) == 0) {
+        return "socket.unix";
+    }
+    return strncmp(type, "tcp{", 4) == 0 ? "socket" : NULL;
+}
+
 /* Returns its module. */
 static const char *check_socket(lua_State *L, const char *type)
 {
-    bool is_tcp = strncmp(type, "tcp{", 4) == 0;
-    luaL_argexpected(
-        L, is_tcp || strncmp(type, "unixstream{", 11) == 0 || strncmp(type, "unix{", 5) == 0, 1,
-        "a file, or a TCP or Unix stream socket of LuaSocket");
+    luaL_argexpected(L, module_of_socket(type), 1,
+                     "a file, or a TCP or Unix stream socket of LuaSocket");
     lua_getfield(L, 1, "getfd");
     lua_pushvalue(L, 1);
     lua_call(L, 1, 1);
@@ -141,7 +213,7 @@ static const char *check_socket(lua_State *L, const char *type)
                   size > SOCKET_HEADER_WORDS * sizeof(void *) && *(int *)bytes == descriptor &&
                       relocate(bytes, size, (uintptr_t)bytes, (uintptr_t)bytes) == SELF_POINTERS,
                   1, "this version of LuaSocket cannot be moved");
-    return is_tcp ? "socket" : "socket.unix";
+    return module_of_socket(type);
 }
 
 int moved_move(lua_State *L)
@@ -159,8 +231,11 @@ int moved_move(lua_State *L)
     struct handle *handle = handle_new(L, &moved_type);
     struct moved *moved = handle_hold(L, handle, malloc(sizeof *moved + size));
     char *bytes = lua_touserdata(L, 1);
-    *moved = (struct moved){
-        .references = 1, .module = module, .address = (uintptr_t)bytes, .size = size};
+    *moved = (struct moved){.references = 1,
+                            .module = module,
+                            .address = (uintptr_t)bytes,
+                            .descriptor = -1,
+                            .size = size};
     snprintf(moved->type, sizeof moved->type, "%s", stream ? LUA_FILEHANDLE : type);
     memcpy(moved->bytes, bytes, size);
     if (stream) {
@@ -169,4 +244,77 @@ int moved_move(lua_State *L)
         *(int *)bytes = -1;
     }
     return 1;
+}
+
+/* Parts a file from its FILE. Where it cannot seek back over what stdio has read ahead, those bytes
+ * are read out, with the descriptor replaced by one that has no more. */
+static bool detach_file(struct moved *moved)
+{
+    FILE *file = ((luaL_Stream *)moved->bytes)->f;
+    int empty = platform_open("/dev/null", O_RDONLY);
+    moved->descriptor = empty < 0 ? -1 : fcntl(fileno(file), F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    if (moved->descriptor >= 0) {
+        fflush(file);
+        dup2(empty, fileno(file));
+        for (int byte; (byte = getc(file)) != EOF;) {
+            buffer_append(&moved->unread, &(char){(char)byte}, 1);
+        }
+        fclose(file);
+    }
+    close(empty);
+    return moved->descriptor >= 0;
+}
+
+bool moved_lend(struct moved *moved, struct moved_form *form)
+{
+    if (atomic_exchange(&moved->is_gone, true)) {
+        return false;
+    }
+    if (moved->module) {
+        *form = (struct moved_form){moved->type, *(int *)moved->bytes, moved->bytes, moved->size};
+    } else if (moved->descriptor >= 0 || detach_file(moved)) {
+        *form = (struct moved_form){moved->type, moved->descriptor, moved->unread.data,
+                                    moved->unread.size};
+    } else {
+        return moved->is_gone = false;
+    }
+    refcount_add(&moved->references);
+    return true;
+}
+
+void moved_end_loan(struct moved *moved, bool has_crossed)
+{
+    if (has_crossed) {
+        close(moved->module ? *(int *)moved->bytes : moved->descriptor);
+    }
+    moved->is_gone = has_crossed;
+    release(moved);
+}
+
+struct moved *moved_adopt(const struct moved_form *form)
+{
+    const char *module = module_of_socket(form->type);
+    size_t size = module ? form->size : sizeof(luaL_Stream);
+    bool is_valid = module ? size > BUFFER_SIZE : strcmp(form->type, LUA_FILEHANDLE) == 0;
+    struct moved *moved = is_valid ? calloc(1, sizeof *moved + size) : NULL;
+    if (!moved) {
+        return NULL;
+    }
+    *moved = (struct moved){1,
+                            1,
+                            .module = module,
+                            .is_foreign = module != NULL,
+                            .descriptor = module ? -1 : form->descriptor,
+                            .size = size};
+    snprintf(moved->type, sizeof moved->type, "%s", form->type);
+    if (module) {
+        *(int *)memcpy(moved->bytes, form->bytes, size) = form->descriptor;
+    } else {
+        buffer_append(&moved->unread, form->bytes, form->size);
+    }
+    if (moved->unread.failed) {
+        free(moved);
+        return NULL;
+    }
+    return moved;
 }

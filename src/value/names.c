@@ -1,6 +1,7 @@
 #include "value/names.h"
 
 #include "base/hash.h"
+#include "base/platform.h"
 #include "base/words.h"
 #include "value/error.h"
 #include "value/module_index.h"
@@ -42,12 +43,30 @@ static int hash_piece(lua_State *L, const void *piece, size_t size, void *hash)
     return 0;
 }
 
+/* Its place in its library, which is the same in a worker process. Looking that up is slow, so each
+ * word of the cache holds an address and the low bits of its page there. */
+static uint64_t fingerprint_of_c(lua_CFunction function)
+{
+    enum { SLOTS = 256, PAGE_BITS = 12, KEPT_BITS = 16, KEPT = (1 << KEPT_BITS) - 1 };
+    static _Atomic uint64_t cache[SLOTS];
+    uint64_t address = (uintptr_t)function;
+    _Atomic uint64_t *slot = &cache[hash_mix(address) % SLOTS];
+    uint64_t word = atomic_load_explicit(slot, memory_order_relaxed);
+    if (word >> KEPT_BITS != address) {
+        uintptr_t offset;
+        platform_file_of((const void *)function, &offset);
+        word = address << KEPT_BITS | (offset >> PAGE_BITS & KEPT);
+        atomic_store_explicit(slot, word, memory_order_relaxed);
+    }
+    return (word & KEPT) << PAGE_BITS | address % (1 << PAGE_BITS);
+}
+
 /* Of the value on top of the stack: a function's code, and of anything else only its type. */
 static uint64_t fingerprint(lua_State *L)
 {
     uint64_t hash = (uint64_t)lua_type(L, -1);
     if (lua_iscfunction(L, -1)) {
-        return (uintptr_t)lua_tocfunction(L, -1);
+        return fingerprint_of_c(lua_tocfunction(L, -1));
     }
     if (lua_isfunction(L, -1)) {
         lua_dump(L, hash_piece, &hash, true);
@@ -175,6 +194,26 @@ bool names_prepare(lua_State *L, int index)
 const char *names_module(const char *sent)
 {
     return sent + FINGERPRINT_SIZE + 1;
+}
+
+bool names_are_well_formed(const char *sent, size_t size)
+{
+    const char *end = sent + size;
+    if (size <= FINGERPRINT_SIZE) {
+        return false;
+    }
+    for (const char *next = sent + FINGERPRINT_SIZE; next < end;) {
+        int parts = (unsigned char)*next++;
+        if (parts < 1 || parts > MAX_NAME_PARTS) {
+            return false;
+        }
+        for (; parts > 0; parts--, next++) {
+            if (!(next = memchr(next, '\0', (size_t)(end - next)))) {
+                return false;
+            }
+        }
+    }
+    return true;
 }
 
 bool names_need_paths(const char *sent, size_t size)

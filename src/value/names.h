@@ -21,3 +21,5 @@ bool names_need_paths(const char *sent, size_t size);
 
 /* Pushes the value, loading its module if need be, or raises `transfer`. */
 void names_resolve(lua_State *L, const char *sent, size_t size, const struct blob *paths);
+
+bool names_are_well_formed(const char *sent, size_t size);

@@ -199,7 +199,7 @@ static void pack_copy(struct packer *packer, int index, struct seen_entry *entry
     bool deferred = packer->depth >= MAX_RECURSION;
     size_t offset = place(packer, entry, deferred ? MARK_DEFERRED : MARK_COPIED);
     if (tag == TAG_FUNCTION) {
-        put_tagged(&packer->out, tag, &(uint32_t){(uint32_t)detail}, sizeof(uint32_t));
+        put_function(packer->L, &packer->out, index, (uint32_t)detail);
     } else if (tag == TAG_RETURNED) {
         put_tagged(&packer->out, tag, (uint64_t[]){0, detail}, 2 * sizeof(uint64_t));
     } else {
@@ -393,6 +393,9 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
         if (sending->to_sandbox && !handle->type->enters_sandbox) {
             pack_refuse(packer, index, NULL, " in a sandbox");
         }
+        if (sending->to_process && handle->type->crossing == CROSSES_NEVER) {
+            pack_refuse(packer, index, NULL, ": it cannot cross to another process");
+        }
         if (handle->type->deliver) {
             packer->met_moved = true;
             need_module(packer, handle->type->module(object));
@@ -426,6 +429,14 @@ void pack_object(struct packer *packer, int index, int type, enum position posit
 {
     lua_State *L = packer->L;
     const void *address = lua_topointer(L, index);
+    if (type == LUA_TLIGHTUSERDATA) {
+        if (packer->walk.sending->to_process) {
+            pack_refuse(packer, index, "a light userdata", ": it cannot cross to another process");
+        }
+        packer->met_pointer = true;
+        put_pointer(&packer->out, address);
+        return;
+    }
     if (address == packer->globals && !packer->walk.sending->from_sandbox) {
         put_tag(&packer->out, TAG_GLOBALS);
         return;

@@ -97,6 +97,7 @@ static void pack_objects(lua_State *L, int count, const struct sending *sending,
     bool sealed = parcel_seal(parcel, &packer.out, count,
                               packer.attachments.size / sizeof(struct attachment));
     if (sealed) {
+        parcel->has_pointer = packer.met_pointer;
         parcel->has_modules = has_modules;
         parcel->has_effects = packer.met_transfer || packer.met_moved;
     } else {
@@ -117,7 +118,9 @@ static void pack_objects(lua_State *L, int count, const struct sending *sending,
 static struct blob *put_simple_function(lua_State *L, struct buffer *out, int index)
 {
     struct blob *code = lua_checkstack(L, 3) ? code_recall(L, index) : NULL;
-    put_tagged(out, TAG_FUNCTION, &(uint32_t){0}, sizeof(uint32_t));
+    if (code) {
+        put_function(L, out, index, 0);
+    }
     for (int i = 1; code && lua_getupvalue(L, index, i); i++, lua_pop(L, 1)) {
         if (!put_scalar(L, out, -1, lua_type(L, -1))) {
             lua_pushglobaltable(L);

@@ -20,7 +20,7 @@ struct packer {
     int rebuilding; /* __transfer calls whose results are being written */
     int backlog;    /* stack index of the list of deferred objects; nil until needed */
     lua_Integer backlog_length;
-    bool met_transfer, met_moved;
+    bool met_transfer, met_moved, met_pointer;
     int pins; /* stack index of a list of every object met, in the walk that calls __transfer */
     lua_Integer pin_count;
     int names;                 /* stack index of the modules' index */
@@ -53,7 +53,7 @@ static inline bool is_metamethod(lua_State *L)
 /* pack_rebuilt.c: pops the object's __transfer. */
 void pack_rebuilt(struct packer *packer, int index);
 
-/* False for a value that has an identity. */
+/* False for a value that has an identity, or means nothing to another process. */
 static inline bool put_scalar(lua_State *L, struct buffer *out, int index, int type)
 {
     switch (type) {
@@ -79,8 +79,10 @@ static inline bool put_scalar(lua_State *L, struct buffer *out, int index, int t
         put_tag(out, lua_toboolean(L, index) ? TAG_TRUE : TAG_FALSE);
         return true;
     case LUA_TLIGHTUSERDATA:
-        put_pointer(out, lua_touserdata(L, index));
-        return true;
+        if (!lua_touserdata(L, index)) {
+            put_pointer(out, NULL);
+        }
+        return !lua_touserdata(L, index);
     default:
         return false;
     }

@@ -90,7 +90,7 @@ bool parcel_seal(struct parcel *parcel, struct buffer *bytes, int count, size_t 
     }
     if (sealed) {
         parcel->count = (unsigned)count & 0x1FFFFF;
-        parcel->attachments = (uint32_t)attachments;
+        parcel->attachments = (uint32_t)attachments & INT32_MAX;
     }
     buffer_free(bytes);
     return sealed;

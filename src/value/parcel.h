@@ -16,7 +16,8 @@ struct parcel {
     uint32_t
         has_effects : 1; /* unpacking it calls a __transfer's function, or takes a moved file */
     uint32_t inline_size : 8;
-    uint32_t attachments;
+    uint32_t attachments : 31;
+    uint32_t has_pointer : 1; /* a light userdata other than NULL */
     union {
         char inline_bytes[PARCEL_INLINE];
         struct {
@@ -37,6 +38,7 @@ struct sending {
     bool leads_with_function;
     bool from_sandbox;
     bool to_sandbox;
+    bool to_process;
 
     enum route route;
     int map_classes; /* for a map's function and items: the stack index of a table that it keeps */

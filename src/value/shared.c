@@ -20,11 +20,12 @@ static void release(void *table)
 
 static const struct handle_type owner_type = {
     .name = "tidepool.shared_owner", .retain = retain, .release = release};
-static const struct handle_type shared_type = {.name = "tidepool.shared",
-                                               .retain = retain,
-                                               .release = release,
-                                               .push_proxy = push_first_proxy,
-                                               .enters_sandbox = true};
+const struct handle_type shared_type = {.name = "tidepool.shared",
+                                        .retain = retain,
+                                        .release = release,
+                                        .push_proxy = push_first_proxy,
+                                        .crossing = CROSSES_AS_SHARED,
+                                        .enters_sandbox = true};
 
 static void push_bare_proxy(lua_State *L, const struct frozen_table *table,
                             const struct handle *owner)

@@ -7,3 +7,6 @@
 int shared_share(lua_State *L);
 int shared_copy(lua_State *L);
 bool shared_is(lua_State *L, int index);
+
+/* Its objects are frozen tables. */
+extern const struct handle_type shared_type;

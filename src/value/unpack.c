@@ -209,6 +209,7 @@ static void unpack_copy(struct unpacker *unpacker, const char *tag)
         lua_createtable(L, (int)first, (int)READ(unpacker, uint32_t));
     } else {
         const struct blob *code = parcel_attachment(unpacker->parcel, first).object;
+        unpacker->next++;
         if (luaL_loadbufferx(L, code->bytes, code->size, code->label, "b") != LUA_OK) {
             lua_error(L);
         }
@@ -343,7 +344,7 @@ int parcel_unpack_onto(lua_State *L, const struct parcel *parcel, unsigned flags
     if (has_function) {
         lua_pushnil(L);
         lua_insert(L, -2);
-        unpacker.next += 1 + sizeof(uint32_t);
+        unpacker.next += 2 + sizeof(uint32_t);
         remember(&unpacker, start);
         unpack_body(&unpacker, start);
     }

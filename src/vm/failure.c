@@ -47,18 +47,15 @@ static const char *join_tracebacks(lua_State *L, const char *own)
     return lua_pushfstring(L, "%s\n\t(raised again at)%s", inner, frames);
 }
 
-static struct failure *create(lua_State *L, enum outcome kind, int message, const char *traceback,
-                              const char *suspects)
+struct failure *failure_create(enum outcome kind, const char *text, size_t size,
+                               const char *traceback, const char *suspects)
 {
-    size_t size;
-    const char *text = lua_tolstring(L, message, &size);
     struct failure *failure =
         malloc(sizeof *failure + size + strlen(traceback) + strlen(suspects) + 3);
     if (!failure) {
         return NULL;
     }
-    *failure = (struct failure){1, is_stopping() && kind != OUTCOME_ERROR, .kind = kind,
-                                .message_size = size};
+    *failure = (struct failure){1, .kind = kind, .message_size = size};
     char *end = (char *)memcpy(failure->message, text, size + 1) + size + 1;
     failure->traceback = end;
     end = stpcpy(end, traceback) + 1;
@@ -85,10 +82,12 @@ static int capture(lua_State *L)
         lua_pushvalue(L, 1);
     }
     int value = lua_gettop(L) - 1;
-    error_push_text(L, -1);
+    const char *text = error_push_text(L, -1);
     bool is_own = kind == OUTCOME_OK || kind == OUTCOME_PENDING;
-    *failure = create(L, is_own ? OUTCOME_ERROR : kind, -1, traceback, suspects);
+    *failure =
+        failure_create(is_own ? OUTCOME_ERROR : kind, text, lua_rawlen(L, -1), traceback, suspects);
     if (*failure) {
+        (*failure)->is_stop = is_stopping() && (*failure)->kind != OUTCOME_ERROR;
         lua_pushvalue(L, value);
         parcel_pack(
             L, 1,

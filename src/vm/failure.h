@@ -19,6 +19,10 @@ struct failure {
     char message[];
 };
 
+/* `text` has a NUL after its size. NULL when out of memory. */
+struct failure *failure_create(enum outcome kind, const char *text, size_t size,
+                               const char *traceback, const char *suspects);
+
 /* The message handler of a task. */
 int failure_note_traceback(lua_State *L);
 

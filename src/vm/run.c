@@ -61,6 +61,13 @@ enum outcome state_run(const struct run_request *request, void **local, struct f
     return outcome;
 }
 
+bool states_are_past_init(const void *chain)
+{
+    const struct state *state = chain;
+    return state &&
+           (state->stage == STAGE_READY || (state->base.saved && state->base.stage == STAGE_READY));
+}
+
 /* Now, so that the next task need not wait for it, if it is like the last. */
 void states_idle(void *chain)
 {

@@ -25,6 +25,9 @@ struct run_request {
  * `failure` unless the result is OUTCOME_OK; it may be NULL even so. */
 enum outcome state_run(const struct run_request *request, void **local, struct failure **failure);
 
+/* True if the next task would start without running init. */
+bool states_are_past_init(const void *chain);
+
 /* For a worker that has no task, that is about to sleep, and that has retired. */
 void states_idle(void *chain);
 void states_rest(void *chain);

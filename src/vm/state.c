@@ -170,6 +170,9 @@ static int run_init(lua_State *L)
     if (config->sandbox) {
         sandbox_seal(L);
     }
+    if (config->after_init) {
+        config->after_init();
+    }
     return 0;
 }
 

@@ -26,6 +26,7 @@ struct state_config {
     bool reuse_state;
     bool discards_on_error; /* a reused state */
     bool sandbox;
+    void (*after_init)(void); /* may be NULL */
 
     atomic_bool init_per_task; /* set once init has left something that no image may hold */
     struct buffer verdicts;    /* of the modules that no image may hold; under LOCK_VERDICTS */

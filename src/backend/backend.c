@@ -1,4 +1,4 @@
-#include "backend/threads.h"
+#include "backend/backend.h"
 
 #include "vm/run.h"
 
@@ -6,20 +6,20 @@
 
 static void destroy(struct worker_hooks *hooks)
 {
-    thread_backend_destroy(CONTAINER_OF(hooks, struct thread_backend, hooks));
+    backend_destroy(CONTAINER_OF(hooks, struct backend, hooks));
 }
 
 static void ended(struct worker_hooks *hooks)
 {
-    struct pool *callback_pool = CONTAINER_OF(hooks, struct thread_backend, hooks)->callback_pool;
+    struct pool *callback_pool = CONTAINER_OF(hooks, struct backend, hooks)->callback_pool;
     if (callback_pool) {
         pool_disown(callback_pool);
     }
 }
 
-struct thread_backend *thread_backend_create(const struct host_config *host)
+struct backend *backend_create(const struct host_config *host)
 {
-    struct thread_backend *backend = calloc(1, sizeof *backend);
+    struct backend *backend = calloc(1, sizeof *backend);
     if (!backend || !state_config_init(&backend->config, host)) {
         free(backend);
         return NULL;
@@ -29,10 +29,11 @@ struct thread_backend *thread_backend_create(const struct host_config *host)
     return backend;
 }
 
-void thread_backend_destroy(struct thread_backend *backend)
+void backend_destroy(struct backend *backend)
 {
     failure_handler_release(backend->on_error);
     failure_handler_release(backend->retry_if);
+    launch_free(backend->launch);
     state_config_clear(&backend->config);
     free(backend);
 }

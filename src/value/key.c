@@ -1,4 +1,4 @@
-#include "bind/key.h"
+#include "value/key.h"
 
 #include <math.h>
 #include <string.h>

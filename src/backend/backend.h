@@ -1,0 +1,46 @@
+/* Where a pool's tasks run. Unless it is changed, that is on its workers' own threads. */
+#pragma once
+
+#include "backend/launch.h"
+#include "monitor/group.h"
+#include "vm/state_config.h"
+
+enum isolation { ISOLATION_STATE, ISOLATION_PROCESS, ISOLATION_NONE };
+
+/* What a job's input starts with. */
+enum job_body { BODY_FUNCTION, BODY_SOURCE, BODY_MODULE_AND_NAME };
+
+struct job;
+
+struct backend {
+    struct worker_hooks hooks;
+    struct state_config config;
+    enum isolation isolation;
+
+    /* For worker processes. */
+    struct launch *launch;
+    enum outcome (*run)(struct job *job, void **local, enum job_body body);
+
+    /* Inside a worker process. */
+    void (*before_call)(void); /* of the task's own function */
+
+    int inline_depth; /* tasks that are running in the one state that may submit them */
+    struct failure_handler *on_error, *retry_if; /* references; may be NULL */
+    struct pool *_Atomic callback_pool;          /* owned from its first use until the pool ends */
+    char apart[CACHE_LINE];     /* workers read the above while a script writes the next */
+    atomic_uint script_submits; /* see warn_of_left_behind */
+};
+
+/* NULL when out of memory. Fill in its config, and give its hooks to a pool, which frees it. */
+struct backend *backend_create(const struct host_config *host);
+void backend_destroy(struct backend *backend);
+
+static inline struct backend *backend_of(const struct pool *pool)
+{
+    return CONTAINER_OF(pool_config(pool)->hooks, struct backend, hooks);
+}
+
+static inline struct state_config *state_config_of(const struct pool *pool)
+{
+    return &backend_of(pool)->config;
+}

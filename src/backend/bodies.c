@@ -1,0 +1,144 @@
+/* What a job does in its Lua state. */
+#include "backend/job.h"
+
+#include "guard/guard.h"
+#include "monitor/dependencies.h"
+#include "value/classes.h"
+#include "value/paths.h"
+
+/* Packs the whole stack. */
+static int keep_results(lua_State *L, struct job *job)
+{
+    guard_settle_memory(L);
+    if (guard_is_stopping(guard_current)) {
+        return 0;
+    }
+    struct sending sending = {"result",
+                              "returned from a task",
+                              true,
+                              .from_sandbox = in_sandbox(),
+                              .to_process = backend_of(job->task.pool)->before_call != NULL,
+                              .route = job->map_function ? AS_MAP_RESULT : TO_ANYONE};
+    parcel_pack(L, lua_gettop(L), &sending, &job->results);
+    return 0;
+}
+
+void job_call(lua_State *L, const struct job *job, int arguments, int results)
+{
+    const struct backend *backend = backend_of(job->task.pool);
+    if (backend->before_call) {
+        backend->before_call();
+    }
+    attempt_start_clock();
+    lua_call(L, arguments, results);
+}
+
+size_t most_arguments_of(lua_State *L, int function)
+{
+    lua_Debug info;
+    lua_pushvalue(L, function);
+    lua_getinfo(L, ">u", &info);
+    return info.isvararg ? SIZE_MAX : info.nparams;
+}
+
+/* Puts the first result of each input before the arguments, as far as the function takes them. */
+static void insert_inputs(lua_State *L, const struct dependencies *all)
+{
+    size_t most = most_arguments_of(L, 1);
+    int before = lua_gettop(L);
+    for (size_t i = 0; i < all->count && i < most; i++) {
+        parcel_unpack(L, &job_of(all->inputs[i].input)->results, in_sandbox());
+        lua_settop(L, before + (int)i + 1);
+    }
+    if (before > 1) {
+        lua_rotate(L, 2, lua_gettop(L) - before);
+    }
+}
+
+static int call_function(lua_State *L)
+{
+    struct job *job = job_of(lua_touserdata(L, 1));
+    lua_settop(L, 2);
+    lua_replace(L, 1);
+    parcel_unpack_onto(L, &job->input, in_sandbox());
+    if (dependencies_of(&job->task)) {
+        insert_inputs(L, dependencies_of(&job->task));
+    }
+    job_call(L, job, lua_gettop(L) - 1, LUA_MULTRET);
+    if (task_repeats(&job->task)) {
+        lua_settop(L, 0); /* nobody could read them */
+    }
+    return keep_results(L, job);
+}
+
+static int call_map_function(lua_State *L)
+{
+    struct job *job = job_of(lua_touserdata(L, 1));
+    lua_remove(L, 1);
+    if (lua_gettop(L) == 0) {
+        classes_forget_map(L);
+        parcel_unpack(L, &job->map_function->function, in_sandbox());
+    }
+    job_call(L, job, parcel_unpack(L, &job->input, in_sandbox()), 2);
+    if (lua_isnil(L, 1) && !lua_isnil(L, 2)) {
+        return lua_error(L);
+    }
+    lua_pop(L, 1);
+    return keep_results(L, job);
+}
+
+/* Skips what luaL_loadfile does, so that a file's text runs as the file would. */
+static void compile_source(lua_State *L, const char *name)
+{
+    const char *source = lua_tostring(L, 1);
+    source += strncmp(source, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+    source += *source == '#' ? strcspn(source, "\n") : 0;
+    if (luaL_loadbufferx(L, source, strlen(source), lua_pushfstring(L, "=%s", name), "t")) {
+        lua_error(L);
+    }
+    lua_replace(L, 1);
+    lua_pop(L, 1);
+}
+
+static void find_function(lua_State *L)
+{
+    const char *module = lua_tostring(L, 1);
+    const char *function = lua_tostring(L, 2);
+    paths_require(L, module, NULL);
+    if (!lua_istable(L, -1) || lua_getfield(L, -1, function) == LUA_TNIL) {
+        luaL_error(L, "module '%s' has no function '%s'", module, function);
+    }
+    lua_replace(L, 2);
+    lua_pop(L, 1);
+    lua_remove(L, 1);
+}
+
+static int call_by_text(lua_State *L, bool is_source)
+{
+    struct job *job = job_of(lua_touserdata(L, 1));
+    lua_settop(L, 0);
+    parcel_unpack(L, &job->input, in_sandbox());
+    if (is_source) {
+        compile_source(L, label_of(task_name(&job->task)).text);
+    } else {
+        find_function(L);
+    }
+    job_call(L, job, lua_gettop(L) - 1, LUA_MULTRET);
+    return keep_results(L, job);
+}
+
+static int call_source(lua_State *L)
+{
+    return call_by_text(L, true);
+}
+
+static int call_by_name(lua_State *L)
+{
+    return call_by_text(L, false);
+}
+
+lua_CFunction job_body_of(const struct job *job, enum job_body body)
+{
+    static const lua_CFunction bodies[] = {call_function, call_source, call_by_name};
+    return job->map_function ? call_map_function : bodies[body];
+}

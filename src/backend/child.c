@@ -1,0 +1,159 @@
+#include "backend/child.h"
+
+#include "guard/commands.h"
+#include "guard/descriptors.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+void describe_status(struct buffer *text, int status)
+{
+#define NAMED(signal) [signal] = #signal
+    static const char *const names[] = {
+        NAMED(SIGHUP),  NAMED(SIGINT),  NAMED(SIGQUIT), NAMED(SIGILL),  NAMED(SIGTRAP),
+        NAMED(SIGABRT), NAMED(SIGBUS),  NAMED(SIGFPE),  NAMED(SIGKILL), NAMED(SIGUSR1),
+        NAMED(SIGSEGV), NAMED(SIGUSR2), NAMED(SIGPIPE), NAMED(SIGALRM), NAMED(SIGTERM),
+        NAMED(SIGXCPU), NAMED(SIGXFSZ), NAMED(SIGSYS)};
+    if (status == -1) {
+        buffer_format(text, "ended, and its status was lost: the process ignores SIGCHLD");
+    } else if (WIFEXITED(status)) {
+        buffer_format(text, "exited with status %d", WEXITSTATUS(status));
+    } else if ((size_t)WTERMSIG(status) < sizeof names / sizeof *names && names[WTERMSIG(status)]) {
+        buffer_format(text, "was killed by %s (signal %d)", names[WTERMSIG(status)],
+                      WTERMSIG(status));
+    } else {
+        buffer_format(text, "was killed by signal %d", WTERMSIG(status));
+    }
+}
+
+bool child_is_alive(const struct child *child)
+{
+    return !command_has_ended(child->command);
+}
+
+int child_end(struct child *child, struct child *_Atomic *running)
+{
+    *running = NULL;
+    kill(-child->id, SIGKILL);
+    int status = command_reap(child->command);
+    link_close(&child->link);
+    codec_free(&child->codec);
+    for (int slot = 0; slot < MAP_SLOTS; slot++) {
+        map_ticket_release(child->maps[slot]);
+    }
+    free(child);
+    return status;
+}
+
+enum link_status child_send(struct child *child, struct frame *frame)
+{
+    enum link_status status = link_send(&child->link, frame);
+    frame_free(frame);
+    return status;
+}
+
+/* Returns 0 or an errno value. */
+static int spawn(struct child *child)
+{
+    const struct launch *launch = child->backend->launch;
+    bool is_sandboxed = child->backend->config.sandbox;
+    int ends[2];
+    if (!platform_socket_pair(ends)) {
+        return errno;
+    }
+    char number[16];
+    struct command_spec spec = {launch->program,
+                                (char *[]){"tidepool", WORKER_FLAG, number, NULL},
+                                {-1, -1, -1},
+                                .environment = launch->environment,
+                                .folder = launch->folder,
+                                .link = ends[1],
+                                .link_number =
+                                    is_sandboxed ? STDERR_FILENO + 1 : descriptors_first_free(),
+                                .is_helper = true};
+    snprintf(number, sizeof number, "%d", spec.link_number);
+    child->command = command_start(&spec);
+    int error = errno;
+    close(ends[1]);
+    if (!child->command) {
+        close(ends[0]);
+        return error;
+    }
+    child->id = command_id(child->command);
+    child->link =
+        (struct link){ends[0], platform_open_process(child->id), deadline_after(GREETING_LIMIT),
+                      is_sandboxed ? MOST_FROM_SANDBOX : SIZE_MAX / 2, !is_sandboxed};
+    codec_init(&child->codec, launch->types, is_sandboxed ? TRUST_PLAIN_DATA : TRUST_CODE);
+    return 0;
+}
+
+static enum link_status send_setup(struct child *child)
+{
+    static atomic_uint_fast64_t started;
+    const struct state_config *config = &child->backend->config;
+    struct frame frame;
+    frame_init(&frame);
+    frame_put(&frame, child->pool ? ORDER_SETUP : ORDER_PROBE);
+    frame_put(&frame, config->sandbox);
+    if (child->pool) {
+        frame_put(&frame, ++started << 36); /* where its classes' numbers start */
+        frame_put_text(&frame, pool_config(child->pool)->name);
+        frame_put(&frame, config->reuse_state);
+        frame_put(&frame, config->discards_on_error);
+        frame_put(&frame, config->host.shows_warnings);
+        codec_put_parcel(&child->codec, &frame, &config->init);
+    }
+    enum link_status status = child_send(child, &frame);
+    codec_end_frame(&child->codec, status == LINK_OK);
+    return status;
+}
+
+struct child *child_start(struct backend *backend, struct pool *pool,
+                          struct child *_Atomic *running, struct buffer *problem, bool *may_pass)
+{
+    const struct launch *launch = backend->launch;
+    struct label program = label_of(launch->program);
+    struct child *child = calloc(1, sizeof *child);
+    if (child) {
+        child->backend = backend;
+        child->pool = pool;
+    }
+    int error = child ? spawn(child) : ENOMEM;
+    *may_pass = error == EAGAIN;
+    if (error) {
+        bool lacks_folder = launch->folder && access(launch->folder, X_OK) != 0;
+        buffer_format(problem, "cannot start the worker program '%s'%s%s: %s", program.text,
+                      lacks_folder ? " in " : "", lacks_folder ? label_of(launch->folder).text : "",
+                      error == ENOMEM ? "not enough memory" : strerror(error));
+        free(child);
+        return NULL;
+    }
+    *running = child;
+    char greeting[GREETING_SIZE + 1] = "";
+    enum link_status status = link_read(&child->link, greeting, GREETING_SIZE);
+    bool is_ours = strcmp(greeting, WORKER_GREETING) == 0;
+    if (status == LINK_OK && is_ours && (status = send_setup(child)) == LINK_OK) {
+        child->link.deadline = FOREVER;
+        return child;
+    }
+    int exit_status = child_end(child, running);
+    buffer_format(problem, "the worker program '%s' ", program.text);
+    if (status == LINK_OK) {
+        buffer_format(problem, "is '%s', but this library is '%s'", label_of(greeting).text,
+                      WORKER_GREETING);
+    } else if (status == LINK_GAVE_UP) {
+        buffer_format(problem, "did not answer within %d s", (int)(GREETING_LIMIT / SECOND));
+    } else if (status == LINK_BROKEN) {
+        buffer_format(problem, "could not be sent the pool's init: not enough memory");
+    } else {
+        describe_status(problem, exit_status);
+        buffer_format(
+            problem,
+            " before it answered; it must be the tidepool command of version " TIDEPOOL_VERSION);
+    }
+    *may_pass = status != LINK_OK && status != LINK_BROKEN;
+    return NULL;
+}

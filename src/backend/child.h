@@ -1,0 +1,51 @@
+/* A worker process, as the one thread that owns it sees it. */
+#pragma once
+
+#include "backend/job.h"
+#include "backend/protocol.h"
+#include "wire/codec.h"
+#include "wire/link.h"
+
+#define GREETING_LIMIT (5 * SECOND)
+#define QUITTING_LIMIT (5 * SECOND)
+#define MOST_FROM_SANDBOX ((size_t)256 << 20) /* bytes in one frame */
+
+struct child {
+    struct command *command;
+    pid_t id;
+    struct backend *backend;
+    struct pool *pool; /* NULL for a probe */
+    struct link link;
+    struct codec codec;
+    struct map_ticket *maps[MAP_SLOTS]; /* references */
+    unsigned attempts;
+    bool has_rested;
+    bool is_spent; /* it must not get another task */
+    struct process_memory most_memory;
+};
+
+/* NULL, with the reason in `problem`, on failure; `may_pass` then says if another try is
+ * worthwhile. `running` shows it to a signal handler for as long as it can be signalled. */
+struct child *child_start(struct backend *backend, struct pool *pool,
+                          struct child *_Atomic *running, struct buffer *problem, bool *may_pass);
+
+/* Sends the frame, and frees it. */
+enum link_status child_send(struct child *child, struct frame *frame);
+
+bool child_is_alive(const struct child *child);
+
+/* Kills it and its process group, and frees it. Gives its status, or -1. */
+int child_end(struct child *child, struct child *_Atomic *running);
+
+void describe_status(struct buffer *text, int status);
+
+/* serve.c */
+
+/* Reads a request's start, and lets go of the objects that it lists. */
+enum request request_open(struct child *child, struct frame *request);
+
+/* For one about a channel, a store or the metrics. */
+enum link_status request_serve(struct child *child, enum request kind, struct frame *request);
+
+/* report.c: reads REQUEST_DONE into the job. */
+enum outcome report_take(struct child *child, struct frame *report, struct job *job);

@@ -1,0 +1,105 @@
+#include "backend/launch.h"
+
+#include "base/platform.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+extern char **environ;
+
+enum { MOST_LEVELS = 4 }; /* from lib/lua/5.4/tidepool.so up to the prefix */
+
+static bool is_the_command;
+static char own_file[PATH_MAX];
+
+/* Now, since its name may be relative to a directory that the process will leave. */
+__attribute__((constructor)) static void note_own_file(void)
+{
+    const char *file = platform_file_of(own_file, &(uintptr_t){0});
+    if (!realpath(file && strchr(file, '/') ? file : platform_own_program, own_file)) {
+        own_file[0] = '\0';
+    }
+}
+
+void launch_own_program(void)
+{
+    is_the_command = true;
+}
+
+static bool is_program(char *path, const char *folder, size_t length, const char *rest)
+{
+    return snprintf(path, PATH_MAX, "%.*s%s", (int)length, folder, rest) < PATH_MAX &&
+           *path == '/' && access(path, X_OK) == 0;
+}
+
+/* The command that was built or installed with this library, or else one in PATH. */
+static const char *find_program(char *path)
+{
+    size_t length = strlen(own_file);
+    for (int level = 0; level < MOST_LEVELS && length > 0; level++) {
+        while (--length > 0 && own_file[length] != '/') {
+        }
+        if (is_program(path, own_file, length, "/bin/tidepool")) {
+            return path;
+        }
+    }
+    for (const char *next = getenv("PATH"); next; next = strchr(next, ':'), next += next != NULL) {
+        if (is_program(path, next, strcspn(next, ":"), "/tidepool")) {
+            return path;
+        }
+    }
+    return NULL;
+}
+
+static char **copy_environment(void)
+{
+    size_t count = 0;
+    size_t size = sizeof(char *);
+    for (; environ && environ[count]; count++) {
+        size += sizeof(char *) + strlen(environ[count]) + 1;
+    }
+    char **copy = calloc(1, size);
+    char *text = (char *)(copy ? copy + count + 1 : NULL);
+    for (size_t i = 0; copy && i < count; i++) {
+        copy[i] = text;
+        text = stpcpy(text, environ[i]) + 1;
+    }
+    return copy;
+}
+
+struct launch *launch_create(const char *program, const struct wire_types *types)
+{
+    char path[PATH_MAX];
+    const char *named = getenv("TIDEPOOL_WORKER");
+    if (!program && named && *named) {
+        program = named;
+    } else if (!program) {
+        program = is_the_command ? platform_own_program : find_program(path);
+    }
+    struct launch *launch = calloc(1, sizeof *launch);
+    if (!launch) {
+        return NULL;
+    }
+    launch->types = types;
+    launch->program = program ? strdup(program) : NULL;
+    const char *folder = getcwd(path, sizeof path);
+    launch->folder = folder ? strdup(folder) : NULL;
+    launch->environment = copy_environment();
+    if ((program && !launch->program) || (folder && !launch->folder) || !launch->environment) {
+        launch_free(launch);
+        return NULL;
+    }
+    return launch;
+}
+
+void launch_free(struct launch *launch)
+{
+    if (launch) {
+        free(launch->program);
+        free(launch->folder);
+        free(launch->environment);
+        free(launch);
+    }
+}

@@ -1,0 +1,20 @@
+/* What a pool's worker processes are started with, as it was when the pool was made. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+
+struct launch {
+    char *program; /* NULL if it was not found */
+    char *folder;  /* NULL if it has been deleted */
+    char **environment;
+    const struct wire_types *types;
+    atomic_uint failures; /* starts that have failed since the last that worked */
+};
+
+/* `program` may be NULL. Gives NULL when out of memory. */
+struct launch *launch_create(const char *program, const struct wire_types *types);
+void launch_free(struct launch *launch); /* NULL is harmless */
+
+/* Called by the tidepool command, which is its own worker program. */
+void launch_own_program(void);

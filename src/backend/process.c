@@ -1,0 +1,378 @@
+#include "backend/process.h"
+
+#include "backend/child.h"
+#include "monitor/dependencies.h"
+#include "sync/interrupt.h"
+#include "value/frozen.h"
+
+#include <signal.h>
+#include <sys/wait.h>
+
+enum { MOST_STARTS = 8 }; /* for one attempt */
+#define LONGEST_BACKOFF (500 * MILLISECOND)
+
+static THREAD_LOCAL struct child *_Atomic running;
+
+/* ---- Stops and limits ---- */
+
+/* Often in a signal handler. */
+static void interrupt(void)
+{
+    const struct child *child = running;
+    const struct stop_token *stop = stop_current();
+    if (child && stop->must_kill) {
+        kill(-child->id, SIGKILL);
+    } else if (child) {
+        int value = (int)(child->attempts % ATTEMPT_NUMBERS << 8 | stop_reason(stop));
+        sigqueue(child->id, interrupt_default_signal, (union sigval){.sival_int = value});
+    }
+}
+
+/* Asked while the thread waits on a channel for its worker. */
+static bool stop_if_dead(void)
+{
+    struct stop_token *stop = stop_current();
+    bool is_alive = child_is_alive(running);
+    if (!is_alive) {
+        stop->source->request(stop, OUTCOME_CRASHED);
+    }
+    return is_alive;
+}
+
+static size_t with_margin(size_t base, size_t limit, size_t times, size_t megabytes)
+{
+    return limit > SIZE_MAX / 16 ? SIZE_MAX : base + times * limit + (megabytes << 20);
+}
+
+/* A limit of the kernel's would only make malloc fail, which each module answers in its own way. */
+static bool is_within_memory(struct link *link)
+{
+    const struct child *child = CONTAINER_OF(link, struct child, link);
+    struct process_memory now = platform_process_memory(child->id);
+    return now.resident <= child->most_memory.resident &&
+           now.allocated <= child->most_memory.allocated;
+}
+
+static enum link_status begin(struct child *child, size_t limit)
+{
+    attempt_start_clock();
+    if (limit == UNLIMITED) {
+        return LINK_OK;
+    }
+    struct process_memory now = platform_process_memory(child->id);
+    child->most_memory = (struct process_memory){with_margin(now.resident, limit, 3, 32),
+                                                 with_margin(now.allocated, limit, 6, 128)};
+    child->link.may_wait = is_within_memory;
+    struct frame answer;
+    frame_init(&answer);
+    return child_send(child, &answer);
+}
+
+/* ---- Orders ---- */
+
+/* Starts an order with what the worker is to forget: maps that are over, and unused shared tables.
+ */
+static void open_order(struct child *child, struct frame *frame, enum order order)
+{
+    frame_init(frame);
+    frame_put(frame, order);
+    unsigned spent_slots = 0;
+    for (int slot = 0; slot < MAP_SLOTS; slot++) {
+        if (child->maps[slot] && child->maps[slot]->is_spent && order == ORDER_REST) {
+            map_ticket_release(child->maps[slot]);
+            child->maps[slot] = NULL;
+            spent_slots |= 1U << slot;
+        }
+    }
+    frame_put(frame, spent_slots);
+    struct known_objects *objects = &child->codec.objects;
+    for (struct list *link = objects->shared.next, *next; link != &objects->shared; link = next) {
+        struct known_object *known = CONTAINER_OF(link, struct known_object, link);
+        const struct frozen *frozen = ((const struct frozen_table *)known->it.object)->owner;
+        next = link->next;
+        if (frozen->references <= frozen->exports) {
+            frame_put(frame, known->number);
+            objects_remove(objects, known);
+        }
+    }
+    frame_put(frame, 0);
+}
+
+static void put_map_function(struct child *child, struct frame *frame,
+                             const struct map_function *map)
+{
+    unsigned slot = 0;
+    while (slot < MAP_SLOTS && child->maps[slot] != map->ticket) {
+        slot++;
+    }
+    bool is_new = slot == MAP_SLOTS;
+    if (is_new) {
+        slot = child->attempts % MAP_SLOTS;
+        for (unsigned other = 0; other < MAP_SLOTS; other++) {
+            slot = !child->maps[other] || child->maps[other]->is_spent ? other : slot;
+        }
+        map_ticket_release(child->maps[slot]);
+        refcount_add(&map->ticket->references);
+        child->maps[slot] = map->ticket;
+    }
+    frame_put(frame, slot);
+    frame_put(frame, is_new);
+    if (is_new) {
+        codec_put_parcel(&child->codec, frame, &map->function);
+        codec_put_blob(frame, map->paths);
+        frame_put_text(frame, map->origin->label);
+    }
+}
+
+static enum link_status send_task(struct child *child, const struct job *job, enum job_body body)
+{
+    const struct task *task = &job->task;
+    const struct dependencies *inputs = dependencies_of(task);
+    struct task_settings settings = task_settings(task);
+    struct frame frame;
+    open_order(child, &frame, ORDER_TASK);
+    frame_put(&frame, child->attempts % ATTEMPT_NUMBERS);
+    frame_put(&frame, body);
+    frame_put_text(&frame, task_name(task));
+    frame_put(&frame, (uint64_t)settings.timeout);
+    frame_put(&frame, settings.memory_limit);
+    frame_put(&frame, (uint64_t)task->waiting_since);
+    frame_put(&frame, task_repeats(task));
+    frame_put(&frame, task->is_warm_up);
+    frame_put(&frame, job->map_function != NULL);
+    if (job->map_function) {
+        put_map_function(child, &frame, job->map_function);
+    } else {
+        codec_put_blob(&frame, job->paths);
+    }
+    codec_put_parcel(&child->codec, &frame, &job->input);
+    frame_put(&frame, inputs ? inputs->count : 0);
+    for (size_t i = 0; inputs && i < inputs->count; i++) {
+        codec_put_parcel(&child->codec, &frame, &job_of(inputs->inputs[i].input)->results);
+    }
+    /* A moved socket must be closed here as soon as it is known to have arrived. */
+    frame_put(&frame, settings.timeout != FOREVER || settings.memory_limit != UNLIMITED ||
+                          child->codec.loans.size > 0);
+    child->has_rested = false;
+    return child_send(child, &frame);
+}
+
+/* ---- One attempt ---- */
+
+struct conversation {
+    enum link_status status;
+    const char *problem;
+    bool has_begun; /* the worker has read the task */
+    enum outcome outcome;
+};
+
+/* Serves requests until the task is done. Without a job, until the worker is gone. */
+static struct conversation converse(struct child *child, struct job *job, enum link_status status)
+{
+    struct conversation talk = {status, frame_ran_out_of_memory};
+    struct frame request;
+    frame_init(&request);
+    for (bool is_done = false; !is_done && talk.status == LINK_OK; frame_free(&request)) {
+        talk.status = link_receive(&child->link, &request);
+        talk.has_begun |= talk.status != LINK_UNREAD;
+        codec_end_frame(&child->codec, talk.has_begun);
+        enum request kind = talk.status == LINK_OK ? request_open(child, &request) : REQUESTS;
+        is_done = kind == REQUEST_DONE && job;
+        if (is_done) {
+            talk.outcome = report_take(child, &request, job);
+        } else if (kind == REQUEST_BEGIN && job && !child->link.may_wait) {
+            talk.status = begin(child, task_settings(&job->task).memory_limit);
+        } else if (kind != REQUESTS) {
+            talk.status = request_serve(child, kind, &request);
+        }
+        talk.problem = request.problem ? request.problem : talk.problem;
+        talk.status = request.problem ? LINK_BROKEN : talk.status;
+        if (talk.status == LINK_OK && child->link.may_wait && !is_within_memory(&child->link)) {
+            talk.status = LINK_GAVE_UP;
+        }
+    }
+    child->link.may_wait = NULL;
+    return talk;
+}
+
+static void dismiss(void *local)
+{
+    struct child *child = local;
+    if (!child) {
+        return;
+    }
+    struct frame order;
+    open_order(child, &order, ORDER_QUIT);
+    child->link.deadline = deadline_after(QUITTING_LIMIT);
+    if (converse(child, NULL, child_send(child, &order)).status == LINK_GAVE_UP) {
+        char message[256];
+        snprintf(message, sizeof message,
+                 "a worker process of pool '%s' was killed, since it took more than %d s to end",
+                 pool_label(child->pool), (int)(QUITTING_LIMIT / SECOND));
+        pool_warn(child->pool, message);
+    }
+    child_end(child, &running);
+}
+
+static enum outcome fail(struct job *job, enum outcome kind, struct buffer *text)
+{
+    parcel_clear(&job->results);
+    failure_release(job->failure);
+    job->failure =
+        text->size > 0 ? failure_create(kind, buffer_text(text), text->size, "", "") : NULL;
+    buffer_free(text);
+    return kind;
+}
+
+static enum outcome explain_loss(struct job *job, const struct conversation *talk, int status)
+{
+    char storage[256];
+    struct buffer text = BUFFER_OVER(storage);
+    if (talk->status == LINK_GAVE_UP ||
+        (status != -1 && WIFEXITED(status) && WEXITSTATUS(status) == EXIT_NO_MEMORY) ||
+        (talk->status == LINK_BROKEN && talk->problem == frame_ran_out_of_memory)) {
+        return fail(job, OUTCOME_MEMORY, &text);
+    }
+    if (talk->status == LINK_BROKEN) {
+        buffer_format(&text, "the worker process was killed for what it sent: %s", talk->problem);
+    } else {
+        buffer_format(&text, "the worker process ");
+        describe_status(&text, status);
+    }
+    return fail(job, OUTCOME_CRASHED, &text);
+}
+
+/* False if the task is stopped meanwhile. */
+static bool back_off(const struct launch *launch)
+{
+    unsigned failures = launch->failures;
+    int64_t pause = failures < 10 ? MILLISECOND << failures : LONGEST_BACKOFF;
+    return failures == 0 ||
+           wait_until(deadline_after(time_min(pause, LONGEST_BACKOFF))) == WAIT_DONE;
+}
+
+/* A task that no worker has read is given to the next. */
+static enum outcome run_in_child(struct job *job, struct child **child, enum job_body body)
+{
+    struct pool *pool = job->task.pool;
+    struct backend *backend = backend_of(pool);
+    char storage[512];
+    struct buffer problem = BUFFER_OVER(storage);
+    bool may_pass = true;
+    for (int starts = 0; may_pass && starts < MOST_STARTS; starts++) {
+        if (!*child && back_off(backend->launch)) {
+            problem.size = 0;
+            *child = child_start(backend, pool, &running, &problem, &may_pass);
+            backend->launch->failures = *child ? 0 : backend->launch->failures + 1;
+        }
+        if (*child) {
+            running = NULL;
+            (*child)->attempts++;
+            running = *child;
+        }
+        if (task_stop_reason(&job->task) != OUTCOME_OK) {
+            break;
+        }
+        if (!*child) {
+            continue;
+        }
+        thread_current->may_sleep_on = stop_if_dead;
+        struct conversation talk = converse(*child, job, send_task(*child, job, body));
+        thread_current->may_sleep_on = NULL;
+        if (talk.status == LINK_OK) {
+            buffer_free(&problem);
+            return talk.outcome;
+        }
+        int status = child_end(*child, &running);
+        *child = NULL;
+        if (talk.has_begun || talk.status != LINK_UNREAD) {
+            buffer_free(&problem);
+            return explain_loss(job, &talk, status);
+        }
+        problem.size = 0;
+        buffer_format(&problem, "no worker process lived to take the task; the last ");
+        describe_status(&problem, status);
+    }
+    return fail(job, OUTCOME_REJECTED, &problem);
+}
+
+static enum outcome run(struct job *job, void **local, enum job_body body)
+{
+    struct child *child = local ? *local : NULL;
+    struct stop_token *stop = stop_current();
+    stop->interrupt = interrupt;
+    stop->can_kill = true;
+    if (child && child->is_spent) {
+        dismiss(running = child);
+        child = NULL;
+    }
+    enum outcome outcome = run_in_child(job, &child, body);
+    running = NULL;
+    if (local) {
+        *local = child;
+    } else {
+        dismiss(child);
+    }
+    return outcome;
+}
+
+static void do_nothing(void *local)
+{
+    (void)local;
+}
+
+static void rest(void *local)
+{
+    struct child *child = local;
+    if (child && !child->has_rested) {
+        struct frame order;
+        open_order(child, &order, ORDER_REST);
+        child->has_rested = true;
+        child->is_spent |= child_send(child, &order) != LINK_OK;
+    }
+}
+
+/* ---- A new pool ---- */
+
+static bool probe(struct backend *backend, struct buffer *problem)
+{
+    struct child *_Atomic unused;
+    struct child *child = child_start(backend, NULL, &unused, problem, &(bool){0});
+    if (!child) {
+        return false;
+    }
+    struct frame answer;
+    frame_init(&answer);
+    child->link.deadline = deadline_after(GREETING_LIMIT);
+    bool has_answered = link_receive(&child->link, &answer) == LINK_OK;
+    const char *refusal =
+        has_answered ? frame_take_text(&answer) : "the worker program did not answer";
+    buffer_format(problem, "%s", refusal);
+    frame_free(&answer);
+    child_end(child, &unused);
+    return problem->size == 0;
+}
+
+bool process_backend_start(struct backend *backend, const struct wire_types *types,
+                           const char *program, struct buffer *problem)
+{
+    if (backend->config.host.setup.function) {
+        buffer_format(problem, "the application's setup callback cannot cross to a worker process; "
+                               "put what it does in a module");
+    } else if (!(backend->launch = launch_create(program, types))) {
+        buffer_format(problem, "not enough memory");
+    } else if (!backend->launch->program) {
+        buffer_format(problem,
+                      "the worker program is missing: there is no bin/tidepool beside this "
+                      "library, and none in PATH. Set TIDEPOOL_WORKER to its path");
+    }
+    if (problem->size > 0 || !probe(backend, problem)) {
+        return false;
+    }
+    backend->isolation = ISOLATION_PROCESS;
+    backend->run = run;
+    backend->hooks.idle = do_nothing;
+    backend->hooks.rest = rest;
+    backend->hooks.leave = dismiss;
+    return true;
+}

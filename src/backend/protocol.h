@@ -1,0 +1,48 @@
+/* What a pool's thread and its worker process say to each other. They take turns: the thread sends
+ * an order, and then answers the worker's requests until that is done. Each frame but an answer
+ * starts with its kind. In a request, the numbers of the objects that the worker has let go come
+ * next. */
+#pragma once
+
+#include "tidepool.h"
+
+#include <lua.h>
+
+#define WORKER_FLAG "--worker"
+#define REAPER_FLAG "--reaper"
+
+/* A worker's first bytes, in a shape that no version may change. Raise the link's number with every
+ * change to frames or parcels. */
+#define WORKER_GREETING "tidepool " TIDEPOOL_VERSION ", link 1, " LUA_VERSION
+enum { GREETING_SIZE = 64 };
+
+enum { MAP_SLOTS = 4 }; /* maps whose functions a worker keeps */
+enum { EXIT_NO_MEMORY = 121 };
+
+/* The value of a stop's signal is the attempt's number, and then a byte with the outcome. */
+enum { ATTEMPT_NUMBERS = 1 << 22 };
+
+enum order { ORDER_SETUP, ORDER_PROBE, ORDER_TASK, ORDER_REST, ORDER_QUIT };
+
+enum request {
+    REQUEST_DONE,  /* not answered */
+    REQUEST_BEGIN, /* the task's function is about to be called; answered only under a memory limit
+                    */
+    REQUEST_NEW_CHANNEL,
+    REQUEST_SEND,
+    REQUEST_RECEIVE,
+    REQUEST_CLOSE,
+    REQUEST_ERROR,
+    REQUEST_LENGTH,
+    REQUEST_DESCRIPTOR,
+    REQUEST_NEW_STORE,
+    REQUEST_GET,
+    REQUEST_SET,
+    REQUEST_REMOVE,
+    REQUEST_CLAIM,
+    REQUEST_ADD,
+    REQUEST_SNAPSHOT,
+    REQUEST_SIZE,
+    REQUEST_METRICS,
+    REQUESTS
+};

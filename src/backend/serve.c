@@ -1,0 +1,278 @@
+/* Does for a worker process what its task asks of a channel or a store. */
+#include "backend/child.h"
+
+#include "monitor/metrics.h"
+#include "value/message.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+struct exchange {
+    struct child *child;
+    struct codec *codec;
+    struct frame *request, answer;
+    enum link_status status;
+};
+
+enum request request_open(struct child *child, struct frame *request)
+{
+    enum request kind = (enum request)frame_take_below(request, REQUESTS);
+    for (size_t left = frame_take_count(request); left > 0 && !request->problem; left--) {
+        struct known_object *known = objects_by_number(&child->codec.objects, frame_take(request));
+        if (known) {
+            objects_remove(&child->codec.objects, known);
+        } else {
+            frame_fail(request, "an object is let go that is not known");
+        }
+    }
+    return kind;
+}
+
+/* False if the worker did not get it. */
+static bool answer(struct exchange *exchange)
+{
+    if (exchange->answer.problem) {
+        frame_fail(exchange->request, exchange->answer.problem);
+    }
+    exchange->status = child_send(exchange->child, &exchange->answer);
+    codec_end_frame(exchange->codec, exchange->status == LINK_OK);
+    return exchange->status == LINK_OK;
+}
+
+static void answer_number(struct exchange *exchange, uint64_t number)
+{
+    frame_put(&exchange->answer, number);
+    answer(exchange);
+}
+
+static void publish(struct exchange *exchange, const struct handle_type *type, void *object)
+{
+    if (!object) {
+        frame_fail(exchange->request, frame_ran_out_of_memory);
+        return;
+    }
+    codec_put_object(exchange->codec, &exchange->answer, (struct attachment){type, object});
+    type->release(object);
+    answer(exchange);
+}
+
+/* NULL after a problem. */
+static struct message *take_message(struct exchange *exchange, unsigned most_values)
+{
+    struct parcel parcel = {0};
+    codec_take_parcel(exchange->codec, exchange->request, &parcel);
+    struct message *message = NULL;
+    if (parcel.count == 0 || parcel.count > most_values) {
+        frame_fail(exchange->request, "a message has too few or too many values");
+    } else if (!(message = message_create(&parcel))) {
+        frame_fail(exchange->request, frame_ran_out_of_memory);
+    }
+    if (!message) {
+        parcel_clear(&parcel);
+    }
+    return message;
+}
+
+/* A task that is cleaning up after a stop may still wait a little, as on a thread. */
+static int64_t take_deadline(struct exchange *exchange)
+{
+    struct stop_token *stop = stop_current();
+    int64_t deadline = (int64_t)frame_take_below(exchange->request, (uint64_t)FOREVER + 1);
+    if (frame_take_below(exchange->request, 2) && stop && stop_reason(stop) != OUTCOME_OK &&
+        !stop_is_cleaning_up(stop)) {
+        stop_begin_cleanup(stop);
+    }
+    return time_min(deadline, exchange->child->link.deadline);
+}
+
+static void put_wait_result(struct exchange *exchange, enum wait_result result)
+{
+    stop_deliver(stop_current()); /* so that the worker has the signal before the answer */
+    frame_put(&exchange->answer, result == WAIT_SIGNALLED ? WAIT_TIMED_OUT : result);
+}
+
+static void serve_send(struct exchange *exchange, struct channel *channel)
+{
+    int64_t deadline = take_deadline(exchange);
+    struct message *message = take_message(exchange, 1);
+    bool sent = false;
+    if (message) {
+        put_wait_result(exchange, local_channel.send(channel, message, deadline, &sent));
+        if (!sent) {
+            message->destroy(message);
+        }
+        answer_number(exchange, sent);
+    }
+}
+
+static void serve_receive(struct exchange *exchange)
+{
+    struct frame *request = exchange->request;
+    size_t count = frame_take_count(request);
+    struct listener *listeners = calloc(count + 1, sizeof *listeners);
+    if (!listeners) {
+        frame_fail(request, frame_ran_out_of_memory);
+        return;
+    }
+    for (size_t i = 0; i < count; i++) {
+        listeners[i].channel = codec_take_object(exchange->codec, request, CROSSES_AS_CHANNEL);
+    }
+    int64_t deadline = take_deadline(exchange);
+    if (!request->problem) {
+        struct message *message;
+        size_t index = 0;
+        put_wait_result(exchange,
+                        local_channel.receive(listeners, count, deadline, &message, &index));
+        frame_put(&exchange->answer, index);
+        frame_put(&exchange->answer, message != NULL);
+        if (message) {
+            codec_put_parcel(exchange->codec, &exchange->answer, message_parcel(message));
+        }
+        if (!answer(exchange) && message) {
+            channel_put_back(listeners[index].channel, message);
+        } else if (message) {
+            message->destroy(message);
+        }
+    }
+    free(listeners);
+}
+
+static void serve_channel(struct exchange *exchange, enum request kind, struct channel *channel)
+{
+    struct frame *out = &exchange->answer;
+    if (kind == REQUEST_SEND) {
+        serve_send(exchange, channel);
+    } else if (kind == REQUEST_CLOSE) {
+        struct message *error =
+            frame_take_below(exchange->request, 2) ? take_message(exchange, 2) : NULL;
+        if (!exchange->request->problem) {
+            local_channel.close(channel, error);
+            answer(exchange);
+        }
+    } else if (kind == REQUEST_ERROR) {
+        const struct message *error = local_channel.error(channel);
+        frame_put(out, error != NULL);
+        if (error) {
+            codec_put_parcel(exchange->codec, out, message_parcel(error));
+        }
+        answer(exchange);
+    } else if (kind == REQUEST_LENGTH) {
+        answer_number(exchange, local_channel.length(channel));
+    } else if (exchange->codec->trust == TRUST_PLAIN_DATA) {
+        answer_number(exchange, EPERM);
+    } else {
+        int descriptor = local_channel.descriptor(channel);
+        if (descriptor >= 0) {
+            frame_put_descriptor(out, descriptor);
+        }
+        answer_number(exchange, descriptor >= 0 ? 0 : (uint64_t)errno);
+    }
+}
+
+static void serve_put(struct exchange *exchange, struct store *store, bool claims)
+{
+    struct store_item *item = codec_take_item(exchange->codec, exchange->request);
+    if (!item) {
+        return;
+    }
+    bool is_kept = !claims || local_store.claim(store, item);
+    if (!claims) {
+        local_store.set(store, &item->node.key, item);
+    } else if (!is_kept) {
+        store_item_release(item);
+    }
+    answer_number(exchange, is_kept);
+}
+
+static void serve_snapshot(struct exchange *exchange, struct store *store)
+{
+    struct store_snapshot *snapshot = local_store.snapshot(store);
+    frame_put(&exchange->answer,
+              snapshot ? snapshot->count : frame_fail(&exchange->answer, frame_ran_out_of_memory));
+    for (size_t i = 0; snapshot && i < snapshot->count; i++) {
+        codec_put_item(exchange->codec, &exchange->answer, &snapshot->values[i]);
+    }
+    answer(exchange);
+    store_snapshot_free(snapshot);
+}
+
+static void serve_key(struct exchange *exchange, enum request kind, struct store *store)
+{
+    struct key key = codec_take_key(exchange->request);
+    struct number amount = kind == REQUEST_ADD ? codec_take_number(exchange->request)
+                                               : (struct number){NUMBER_INTEGER};
+    struct store_value value = {{NUMBER_ABSENT}};
+    if (amount.kind != NUMBER_INTEGER && amount.kind != NUMBER_REAL) {
+        frame_fail(exchange->request, "what is to be added is no number");
+    }
+    if (exchange->request->problem) {
+        return;
+    }
+    if (kind == REQUEST_REMOVE) {
+        local_store.set(store, &key, NULL);
+    } else if (kind == REQUEST_ADD) {
+        value.number = local_store.add(store, &key, amount);
+    } else {
+        value = local_store.get(store, &key);
+    }
+    codec_put_number(&exchange->answer, value.number);
+    if (value.item) {
+        codec_put_item(exchange->codec, &exchange->answer, &value);
+    }
+    answer(exchange);
+    store_item_release(value.item);
+}
+
+static void serve_store(struct exchange *exchange, enum request kind, struct store *store)
+{
+    if (kind == REQUEST_SET || kind == REQUEST_CLAIM) {
+        serve_put(exchange, store, kind == REQUEST_CLAIM);
+    } else if (kind == REQUEST_SNAPSHOT) {
+        serve_snapshot(exchange, store);
+    } else if (kind == REQUEST_SIZE) {
+        answer_number(exchange, local_store.length(store));
+    } else {
+        serve_key(exchange, kind, store);
+    }
+}
+
+static void serve_metrics(struct exchange *exchange)
+{
+    struct buffer text = {0};
+    if (exchange->codec->trust != TRUST_PLAIN_DATA) {
+        metrics_write(&text);
+    }
+    frame_put_bytes(&exchange->answer, text.data, text.size);
+    answer_number(exchange, text.failed);
+    buffer_free(&text);
+}
+
+enum link_status request_serve(struct child *child, enum request kind, struct frame *request)
+{
+    struct exchange exchange = {child, &child->codec, request, .status = LINK_BROKEN};
+    const struct wire_types *types = child->codec.types;
+    frame_init(&exchange.answer);
+    if (request->problem || kind < REQUEST_NEW_CHANNEL) {
+        frame_fail(request, "a message comes out of turn");
+    } else if (kind == REQUEST_NEW_CHANNEL) {
+        publish(&exchange, types->channel, channel_create((size_t)frame_take(request), NULL));
+    } else if (kind == REQUEST_NEW_STORE) {
+        publish(&exchange, types->store, store_create());
+    } else if (kind == REQUEST_RECEIVE) {
+        serve_receive(&exchange);
+    } else if (kind == REQUEST_METRICS) {
+        serve_metrics(&exchange);
+    } else if (kind < REQUEST_NEW_STORE) {
+        struct channel *channel = codec_take_object(&child->codec, request, CROSSES_AS_CHANNEL);
+        if (channel) {
+            serve_channel(&exchange, kind, channel);
+        }
+    } else {
+        struct store *store = codec_take_object(&child->codec, request, CROSSES_AS_STORE);
+        if (store) {
+            serve_store(&exchange, kind, store);
+        }
+    }
+    frame_free(&exchange.answer);
+    return exchange.status;
+}

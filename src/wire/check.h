@@ -1,0 +1,16 @@
+/* Checks bytes from another process against value/format.h, so that unpack.c need check nothing. */
+#pragma once
+
+#include "value/parcel.h"
+
+enum trust {
+    TRUST_PLAIN_DATA, /* tables, scalars, errors and handles */
+    TRUST_CODE,       /* also bytecode, which nothing can verify, names, classes and __transfer */
+    TRUST_POINTERS    /* also light userdata: the parcel is of this process */
+};
+
+/* NULL if the parcel is sound, and otherwise what is wrong. `values`, if given, gets the offset of
+ * each of the parcel's values as a size_t: for a second reference, that of the first. */
+const char *parcel_check(const struct parcel *parcel, enum trust trust, struct buffer *values);
+
+extern const char check_ran_out_of_memory[];

@@ -1,0 +1,59 @@
+/* Parcels, and what is attached to them, into a frame and out of one.
+ *
+ * Channels and stores stay in the pool's process, and a worker knows them by number. Shared tables
+ * are copied, and a worker keeps its copy until it is told to forget it. Code is sent each time. A
+ * parcel that cannot cross is replaced by one that raises `transfer` when it is unpacked. */
+#pragma once
+
+#include "base/blob.h"
+#include "value/store.h"
+#include "wire/check.h"
+#include "wire/frame.h"
+#include "wire/objects.h"
+
+/* These are of a later layer. */
+struct wire_types {
+    const struct handle_type *channel, *store;
+};
+
+/* An attachment starts with one of these, or with its crossing. */
+enum { ATTACHED_BLOB = CROSSES_AS_MOVED + 1, ATTACHED_REFUSAL };
+
+/* One end of a link. */
+struct codec {
+    const struct wire_types *types;
+    enum trust trust; /* in the other end */
+    struct known_objects objects;
+    struct blob *paths;  /* the last that came, so that equal ones are one */
+    struct buffer loans; /* moved files in the frame that is being written */
+    struct buffer kept;  /* parcels that this frame borrows from */
+
+    /* Set only in a worker. The first gives a channel or a store that was made there a place in the
+     * pool's process. The second makes one that stands for a new number, with a reference. */
+    struct known_object *(*publish)(struct attachment it);
+    void *(*make_proxy)(enum crossing crossing);
+};
+
+void codec_init(struct codec *codec, const struct wire_types *types, enum trust trust);
+void codec_free(struct codec *codec);
+
+/* The frame borrows from the parcel. */
+void codec_put_parcel(struct codec *codec, struct frame *frame, const struct parcel *parcel);
+void codec_put_object(struct codec *codec, struct frame *frame, struct attachment it);
+void codec_put_blob(struct frame *frame, const struct blob *blob); /* may be NULL */
+void codec_put_key(struct frame *frame, const struct key *key);
+void codec_put_number(struct frame *frame, struct number number);
+void codec_put_item(struct codec *codec, struct frame *frame, const struct store_value *value);
+
+/* Call it for every frame that was written, once it is known whether its moved files have arrived.
+ */
+void codec_end_frame(struct codec *codec, bool has_crossed);
+
+/* After a problem, these give an empty parcel, or NULL. */
+void codec_take_parcel(struct codec *codec, struct frame *frame, struct parcel *empty);
+void *codec_take_object(struct codec *codec, struct frame *frame,
+                        enum crossing crossing); /* borrowed */
+struct blob *codec_take_blob(struct codec *codec, struct frame *frame);
+struct key codec_take_key(struct frame *frame);
+struct number codec_take_number(struct frame *frame);
+struct store_item *codec_take_item(struct codec *codec, struct frame *frame);

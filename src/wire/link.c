@@ -1,0 +1,240 @@
+#include "wire/link.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+enum { LOOK_MILLISECONDS = 5 };
+
+/* It is followed by the control bytes, and then by the size and bytes of each segment. */
+struct header {
+    uint64_t control_size;
+    uint32_t segments, descriptors;
+};
+
+union ancillary {
+    struct cmsghdr aligned;
+    char bytes[CMSG_SPACE(MOST_DESCRIPTORS * sizeof(int))];
+};
+
+/* Without anything else to watch, the system call itself does the waiting. */
+static bool may_block(const struct link *link)
+{
+    return link->process < 0 && link->deadline == FOREVER && !link->may_wait;
+}
+
+static enum link_status await(struct link *link, short event)
+{
+    for (;;) {
+        struct pollfd watched[] = {{link->socket, event}, {link->process, POLLIN}};
+        bool is_timed = link->may_wait || link->deadline != FOREVER;
+        poll(watched, 2, is_timed ? LOOK_MILLISECONDS : -1);
+        if (watched[0].revents) {
+            return LINK_OK;
+        }
+        if (watched[1]
+                .revents) { /* what it sent last may have come after the socket was looked at */
+            return poll(watched, 1, 0) > 0 ? LINK_OK : LINK_CLOSED;
+        }
+        if (is_timed &&
+            (clock_now() >= link->deadline || (link->may_wait && !link->may_wait(link)))) {
+            return LINK_GAVE_UP;
+        }
+    }
+}
+
+static enum link_status send_all(struct link *link, struct msghdr *message)
+{
+    enum link_status status = LINK_OK;
+    while (message->msg_iovlen > 0 && status == LINK_OK) {
+        ssize_t count =
+            sendmsg(link->socket, message, MSG_NOSIGNAL | (may_block(link) ? 0 : MSG_DONTWAIT));
+        if (count < 0) {
+            status = errno == EINTR    ? LINK_OK
+                     : errno == EAGAIN ? await(link, POLLOUT)
+                                       : LINK_CLOSED;
+            continue;
+        }
+        message->msg_control = NULL;
+        message->msg_controllen = 0;
+        size_t done = (size_t)count;
+        for (; message->msg_iovlen > 0 && done >= message->msg_iov->iov_len;
+             message->msg_iovlen--) {
+            done -= message->msg_iov++->iov_len;
+        }
+        if (done > 0) {
+            *message->msg_iov = (struct iovec){(char *)message->msg_iov->iov_base + done,
+                                               message->msg_iov->iov_len - done};
+        }
+    }
+    return status == LINK_CLOSED ? LINK_UNREAD : status;
+}
+
+enum link_status link_send(struct link *link, struct frame *frame)
+{
+    if (frame->problem) {
+        return LINK_BROKEN;
+    }
+    const struct segment *segments = (const void *)frame->segments.data;
+    struct header header = {frame->control.size,
+                            (uint32_t)(frame->segments.size / sizeof *segments),
+                            (uint32_t)(frame->descriptors.size / sizeof(int))};
+    struct iovec parts[] = {{&header, sizeof header}, {frame->control.data, frame->control.size}};
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
+    union ancillary ancillary;
+    if (header.descriptors > 0) {
+        message.msg_control = memset(&ancillary, 0, sizeof ancillary);
+        message.msg_controllen = CMSG_SPACE(frame->descriptors.size);
+        ancillary.aligned = (struct cmsghdr){.cmsg_len = CMSG_LEN(frame->descriptors.size),
+                                             .cmsg_level = SOL_SOCKET,
+                                             .cmsg_type = SCM_RIGHTS};
+        memcpy(CMSG_DATA(&ancillary.aligned), frame->descriptors.data, frame->descriptors.size);
+    }
+    enum link_status status = send_all(link, &message);
+    for (size_t i = 0; i < header.segments && status == LINK_OK; i++) {
+        uint64_t size = segments[i].size;
+        parts[0] = (struct iovec){&size, sizeof size};
+        parts[1] = (struct iovec){segments[i].bytes, segments[i].size};
+        status = send_all(link, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2});
+    }
+    return status;
+}
+
+static void keep_descriptors(struct link *link, struct msghdr *message)
+{
+    const struct cmsghdr *part = CMSG_FIRSTHDR(message);
+    size_t count =
+        part && part->cmsg_type == SCM_RIGHTS ? (part->cmsg_len - CMSG_LEN(0)) / sizeof(int) : 0;
+    for (size_t i = 0; i < count; i++) {
+        int received;
+        memcpy(&received, CMSG_DATA(part) + i * sizeof received, sizeof received);
+        int kept = buffer_reserve(&link->descriptors, sizeof kept)
+                       ? fcntl(received, F_DUPFD_CLOEXEC, STDERR_FILENO + 1)
+                       : -1;
+        buffer_append(&link->descriptors, &kept, kept >= 0 ? sizeof kept : 0);
+        close(received);
+    }
+}
+
+static enum link_status receive_some(struct link *link, char *bytes, size_t *size)
+{
+    for (;;) {
+        enum link_status status = may_block(link) ? LINK_OK : await(link, POLLIN);
+        if (status != LINK_OK) {
+            return status;
+        }
+        union ancillary ancillary;
+        struct msghdr message = {.msg_iov = &(struct iovec){bytes, *size},
+                                 .msg_iovlen = 1,
+                                 .msg_control = link->takes_descriptors ? &ancillary : NULL,
+                                 .msg_controllen = link->takes_descriptors ? sizeof ancillary : 0};
+        ssize_t count = recvmsg(link->socket, &message, may_block(link) ? 0 : MSG_DONTWAIT);
+        if (count > 0) {
+            keep_descriptors(link, &message);
+            *size = (size_t)count;
+            return LINK_OK;
+        }
+        if (count == 0 || (errno != EINTR && errno != EAGAIN)) {
+            return count < 0 && errno == ECONNRESET ? LINK_UNREAD : LINK_CLOSED;
+        }
+    }
+}
+
+enum link_status link_read(struct link *link, void *bytes, size_t size)
+{
+    for (size_t done = 0, part; done < size; done += part) {
+        part = size - done;
+        bool is_direct = link->first == link->last && part >= sizeof link->ahead;
+        enum link_status status = LINK_OK;
+        if (is_direct) {
+            status = receive_some(link, (char *)bytes + done, &part);
+        } else if (link->first == link->last) {
+            size_t count = sizeof link->ahead;
+            status = receive_some(link, link->ahead, &count);
+            link->first = 0;
+            link->last = status == LINK_OK ? count : 0;
+        }
+        if (status != LINK_OK) {
+            return status;
+        }
+        if (!is_direct) {
+            part = part < link->last - link->first ? part : link->last - link->first;
+            memcpy((char *)bytes + done, link->ahead + link->first, part);
+            link->first += part;
+        }
+    }
+    return LINK_OK;
+}
+
+static bool spend(struct frame *frame, size_t *allowance, uint64_t size)
+{
+    if (size > *allowance) {
+        return frame_fail(frame, "a message is larger than the limit");
+    }
+    *allowance -= (size_t)size;
+    return true;
+}
+
+static enum link_status receive_segment(struct link *link, struct frame *frame, size_t *allowance)
+{
+    uint64_t size;
+    enum link_status status = link_read(link, &size, sizeof size);
+    if (status != LINK_OK || !spend(frame, allowance, size) ||
+        !spend(frame, allowance, SEGMENT_SLACK)) {
+        return status == LINK_OK ? LINK_BROKEN : status;
+    }
+    struct segment segment = {NULL, (size_t)size};
+    if (!buffer_reserve(&frame->segments, sizeof segment) ||
+        !(segment.bytes = malloc(segment.size + SEGMENT_SLACK))) {
+        frame_fail(frame, frame_ran_out_of_memory);
+        return LINK_BROKEN;
+    }
+    buffer_append(&frame->segments, &segment, sizeof segment);
+    return link_read(link, segment.bytes, segment.size);
+}
+
+enum link_status link_receive(struct link *link, struct frame *frame)
+{
+    struct header header;
+    size_t allowance = link->most_bytes;
+    enum link_status status = link_read(link, &header, sizeof header);
+    frame->is_received = true;
+    if (status != LINK_OK) {
+        return status;
+    }
+    /* They come with a frame's first byte, and no frame with any is sent before the last is
+     * answered. */
+    if (header.descriptors > 0) {
+        frame->descriptors = link->descriptors;
+        link->descriptors = (struct buffer){0};
+    }
+    if (frame->descriptors.size != header.descriptors * sizeof(int)) {
+        frame_fail(frame, "a moved file was lost: too many files are open");
+    }
+    if (frame->problem || !spend(frame, &allowance, header.control_size) ||
+        !(buffer_reserve(&frame->control, (size_t)header.control_size) ||
+          frame_fail(frame, frame_ran_out_of_memory))) {
+        return LINK_BROKEN;
+    }
+    frame->control.size = (size_t)header.control_size;
+    status = link_read(link, frame->control.data, frame->control.size);
+    for (uint32_t i = 0; i < header.segments && status == LINK_OK; i++) {
+        status = receive_segment(link, frame, &allowance);
+    }
+    return status;
+}
+
+void link_close(struct link *link)
+{
+    for (size_t i = 0; i < link->descriptors.size / sizeof(int); i++) {
+        close(((int *)link->descriptors.data)[i]);
+    }
+    buffer_free(&link->descriptors);
+    close(link->socket);
+    if (link->process >= 0) {
+        close(link->process);
+    }
+}

@@ -1,0 +1,166 @@
+/* The writing half of codec.h. */
+#include "value/moved.h"
+#include "wire/codec.h"
+#include "wire/refusal.h"
+#include "wire/shared_copy.h"
+
+void codec_init(struct codec *codec, const struct wire_types *types, enum trust trust)
+{
+    *codec = (struct codec){types, trust};
+    objects_init(&codec->objects);
+}
+
+void codec_free(struct codec *codec)
+{
+    codec_end_frame(codec, false);
+    objects_free(&codec->objects);
+    blob_release(codec->paths);
+}
+
+void codec_end_frame(struct codec *codec, bool has_crossed)
+{
+    for (size_t i = 0; i < codec->loans.size / sizeof(struct moved *); i++) {
+        moved_end_loan(((struct moved **)codec->loans.data)[i], has_crossed);
+    }
+    for (size_t i = 0; i < codec->kept.size / sizeof(struct parcel); i++) {
+        parcel_clear(&((struct parcel *)codec->kept.data)[i]);
+    }
+    buffer_free(&codec->loans);
+    buffer_free(&codec->kept);
+}
+
+void codec_put_blob(struct frame *frame, const struct blob *blob)
+{
+    frame_put(frame, blob != NULL);
+    if (blob) {
+        frame_put_text(frame, blob->label);
+        frame_put_bytes(frame, blob->bytes, blob->size);
+    }
+}
+
+/* Publishing sends frames of its own, which must not end the loans of this one. */
+static struct known_object *publish(struct codec *codec, struct attachment it)
+{
+    struct buffer loans = codec->loans;
+    struct buffer kept = codec->kept;
+    codec->loans = codec->kept = (struct buffer){0};
+    struct known_object *known = codec->publish(it);
+    codec->loans = loans;
+    codec->kept = kept;
+    return known;
+}
+
+void codec_put_object(struct codec *codec, struct frame *frame, struct attachment it)
+{
+    struct known_objects *objects = &codec->objects;
+    const struct known_object *known = objects_by_address(objects, it.object);
+    if (!known) {
+        known =
+            codec->publish ? publish(codec, it) : objects_add(objects, ++objects->last_number, it);
+    }
+    frame_put(frame, known ? known->number : frame_fail(frame, frame_ran_out_of_memory));
+}
+
+static void put_shared(struct codec *codec, struct frame *frame, struct attachment it)
+{
+    struct known_objects *objects = &codec->objects;
+    const struct known_object *known = objects_by_address(objects, it.object);
+    struct parcel copy = {0};
+    frame_put(frame, known != NULL);
+    if (known) {
+        frame_put(frame, known->number);
+    } else if (buffer_reserve(&codec->kept, sizeof copy) && shared_to_parcel(it.object, &copy)) {
+        buffer_append(&codec->kept, &copy, sizeof copy);
+        known = codec->publish || copy.has_pointer
+                    ? NULL
+                    : objects_add(objects, ++objects->last_number, it);
+        frame_put(frame, known ? known->number : 0);
+        codec_put_parcel(codec, frame, &copy);
+    } else {
+        frame_fail(frame, frame_ran_out_of_memory);
+    }
+}
+
+static void put_refusal(struct frame *frame, enum refusal refusal)
+{
+    frame_put(frame, ATTACHED_REFUSAL);
+    frame_put(frame, refusal);
+}
+
+static void put_moved(struct codec *codec, struct frame *frame, struct moved *moved)
+{
+    struct moved_form form;
+    if (frame->descriptors.size == MOST_DESCRIPTORS * sizeof(int)) {
+        put_refusal(frame, REFUSED_MANY_FILES);
+    } else if (!buffer_reserve(&codec->loans, sizeof(struct moved *))) {
+        frame_fail(frame, frame_ran_out_of_memory);
+    } else if (!moved_lend(moved, &form)) {
+        put_refusal(frame, REFUSED_GONE);
+    } else {
+        buffer_append(&codec->loans, &moved, sizeof(struct moved *));
+        frame_put(frame, CROSSES_AS_MOVED);
+        frame_put_text(frame, form.type);
+        frame_put_bytes(frame, form.bytes, form.size);
+        frame_put_descriptor(frame, form.descriptor);
+    }
+}
+
+static void put_attachment(struct codec *codec, struct frame *frame, struct attachment it)
+{
+    enum crossing crossing = it.type ? it.type->crossing : CROSSES_NEVER;
+    if (!it.type) {
+        frame_put(frame, ATTACHED_BLOB);
+        codec_put_blob(frame, it.object);
+    } else if (crossing == CROSSES_NEVER ||
+               (crossing == CROSSES_AS_MOVED && codec->trust == TRUST_PLAIN_DATA)) {
+        put_refusal(frame, refusal_of(it) ? refusal_of(it)
+                           : crossing     ? REFUSED_IN_SANDBOX
+                                          : REFUSED_HANDLE);
+    } else if (crossing == CROSSES_AS_MOVED) {
+        put_moved(codec, frame, it.object);
+    } else {
+        frame_put(frame, crossing);
+        (crossing == CROSSES_AS_SHARED ? put_shared : codec_put_object)(codec, frame, it);
+    }
+}
+
+void codec_put_parcel(struct codec *codec, struct frame *frame, const struct parcel *parcel)
+{
+    static const char only_a_handle[1 + sizeof(uint32_t)] = {TAG_HANDLE};
+    bool is_refused = parcel->has_pointer;
+    size_t modules_size;
+    const char *modules = parcel_modules(parcel, &modules_size);
+    frame_put(frame, is_refused ? 1 : parcel->count);
+    frame_put(frame, parcel->has_effects);
+    frame_put_large(frame, is_refused ? only_a_handle : parcel_bytes(parcel),
+                    is_refused ? sizeof only_a_handle : (size_t)(modules - parcel_bytes(parcel)));
+    frame_put_bytes(frame, modules, modules_size);
+    frame_put(frame, is_refused ? 1 : parcel->attachments);
+    if (is_refused) {
+        put_refusal(frame, REFUSED_POINTER);
+    }
+    for (uint32_t i = 0; i < parcel->attachments && !is_refused; i++) {
+        put_attachment(codec, frame, parcel_attachment(parcel, i));
+    }
+}
+
+void codec_put_key(struct frame *frame, const struct key *key)
+{
+    frame_put(frame, (uint64_t)key->kind);
+    frame_put_bytes(frame, key->bytes, key->size);
+}
+
+void codec_put_number(struct frame *frame, struct number number)
+{
+    frame_put(frame, number.kind);
+    frame_put(frame, (uint64_t)number.integer);
+}
+
+void codec_put_item(struct codec *codec, struct frame *frame, const struct store_value *value)
+{
+    codec_put_key(frame, &value->item->node.key);
+    codec_put_number(frame, value->number);
+    if (value->number.kind == NUMBER_NOT) {
+        codec_put_parcel(codec, frame, &value->item->parcel);
+    }
+}

@@ -1,0 +1,35 @@
+#include "wire/refusal.h"
+
+#include "value/error.h"
+
+static const char *const reasons[REFUSALS] = {
+    [REFUSED_HANDLE] = "a pool or a future cannot cross to another process",
+    [REFUSED_POINTER] = "a light userdata cannot cross to another process",
+    [REFUSED_GONE] = "a moved file or socket can be delivered only once, and this one is gone",
+    [REFUSED_IN_SANDBOX] = "a moved file or socket cannot enter a sandbox",
+    [REFUSED_MANY_FILES] = "at most 250 moved files can cross to another process at once"};
+
+static void deliver(lua_State *L, void *reason)
+{
+    error_raise(L, OUTCOME_TRANSFER, "%s", *(const char **)reason);
+}
+
+static void keep(void *reason)
+{
+    (void)reason;
+}
+
+static const struct handle_type refusal_type = {"tidepool.refusal", .retain = keep, .release = keep,
+                                                .deliver = deliver, .enters_sandbox = true};
+
+struct attachment refusal_attachment(enum refusal refusal)
+{
+    return (struct attachment){&refusal_type, (void *)&reasons[refusal]};
+}
+
+enum refusal refusal_of(struct attachment attachment)
+{
+    return attachment.type == &refusal_type
+               ? (enum refusal)((const char *const *)attachment.object - reasons)
+               : REFUSED_NOTHING;
+}

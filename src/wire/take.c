@@ -1,0 +1,251 @@
+/* The reading half of codec.h. Nothing that it reads is believed. */
+#include "value/code_cache.h"
+#include "value/key.h"
+#include "value/moved.h"
+#include "value/shared.h"
+#include "wire/codec.h"
+#include "wire/refusal.h"
+#include "wire/shared_copy.h"
+
+#include <math.h>
+#include <unistd.h>
+
+static void *or_no_memory(struct frame *frame, void *made)
+{
+    if (!made) {
+        frame_fail(frame, frame_ran_out_of_memory);
+    }
+    return made;
+}
+
+/* Equal code must be one blob, for a worker to see that a function keeps coming. */
+struct blob *codec_take_blob(struct codec *codec, struct frame *frame)
+{
+    if (!frame_take_below(frame, 2)) {
+        return NULL;
+    }
+    size_t size;
+    const char *label = frame_take_text(frame);
+    const char *bytes = frame_take_bytes(frame, &size);
+    if (frame->problem) {
+        return NULL;
+    }
+    if (*bytes != *LUA_SIGNATURE) {
+        if (!codec->paths || !blob_holds(codec->paths, label, bytes, size)) {
+            blob_release(codec->paths);
+            codec->paths = or_no_memory(frame, blob_create(label, bytes, size));
+        }
+        return blob_retain(codec->paths);
+    }
+    struct blob *code = code_cache_find_function(bytes, size);
+    if (!code && (code = or_no_memory(frame, blob_create(label, bytes, size)))) {
+        code_cache_add_function(code);
+    }
+    return code;
+}
+
+static const struct handle_type *type_of(const struct codec *codec, enum crossing crossing)
+{
+    if (crossing == CROSSES_AS_SHARED) {
+        return &shared_type;
+    }
+    return crossing == CROSSES_AS_CHANNEL ? codec->types->channel : codec->types->store;
+}
+
+void *codec_take_object(struct codec *codec, struct frame *frame, enum crossing crossing)
+{
+    uint64_t number = frame_take(frame);
+    const struct known_object *known = objects_by_number(&codec->objects, number);
+    if (!known && !frame->problem && codec->make_proxy && crossing != CROSSES_AS_SHARED) {
+        struct attachment it = {type_of(codec, crossing),
+                                or_no_memory(frame, codec->make_proxy(crossing))};
+        if (it.object) {
+            known = or_no_memory(frame, objects_add(&codec->objects, number, it));
+            it.type->release(it.object);
+        }
+    }
+    if (!known || known->it.type->crossing != crossing) {
+        frame_fail(frame, "a channel, store or shared table is not known");
+    }
+    return known && !frame->problem ? known->it.object : NULL;
+}
+
+static void take_parcel(struct codec *codec, struct frame *frame, struct parcel *parcel,
+                        bool is_shared_table);
+
+static struct attachment take_shared_copy(struct codec *codec, struct frame *frame)
+{
+    uint64_t number = frame_take(frame);
+    struct parcel copy = {0};
+    take_parcel(codec, frame, &copy, true);
+    struct attachment it = {&shared_type};
+    if (copy.attachments > 0) {
+        it = parcel_attachment(&copy, 0);
+    } else if (copy.count != 1 || !(it.object = (void *)shared_from_parcel(&copy))) {
+        frame_fail(frame, "a shared table is malformed, or memory ran out");
+    } else if (number != 0 && codec->make_proxy) {
+        or_no_memory(frame, objects_add(&codec->objects, number, it));
+    }
+    parcel_clear(&copy);
+    return it;
+}
+
+static struct attachment take_moved(struct frame *frame)
+{
+    struct moved_form form = {frame_take_text(frame)};
+    form.bytes = frame_take_bytes(frame, &form.size);
+    form.descriptor = frame_take_descriptor(frame);
+    struct moved *moved = form.descriptor >= 0 ? moved_adopt(&form) : NULL;
+    if (form.descriptor >= 0 && !moved) {
+        close(form.descriptor);
+    }
+    return (struct attachment){&moved_type, moved};
+}
+
+/* Its object is NULL after a problem. */
+static struct attachment take_attachment(struct codec *codec, struct frame *frame,
+                                         bool is_in_shared_table)
+{
+    uint64_t kind = frame_take(frame);
+    bool is_plain = codec->trust == TRUST_PLAIN_DATA;
+    if (kind == ATTACHED_REFUSAL) {
+        enum refusal refusal = (enum refusal)frame_take_below(frame, REFUSALS);
+        return refusal ? refusal_attachment(refusal) : (struct attachment){0};
+    }
+    if (is_in_shared_table || kind == CROSSES_NEVER || kind > ATTACHED_REFUSAL ||
+        (is_plain && (kind == ATTACHED_BLOB || kind == CROSSES_AS_MOVED))) {
+        return (struct attachment){0};
+    }
+    if (kind == ATTACHED_BLOB) {
+        return (struct attachment){NULL, codec_take_blob(codec, frame)};
+    }
+    if (kind == CROSSES_AS_MOVED) {
+        return take_moved(frame);
+    }
+    if (kind == CROSSES_AS_SHARED && !frame_take_below(frame, 2)) {
+        return take_shared_copy(codec, frame);
+    }
+    struct attachment it = {type_of(codec, (enum crossing)kind),
+                            codec_take_object(codec, frame, (enum crossing)kind)};
+    if (it.object) {
+        it.type->retain(it.object);
+    }
+    return it;
+}
+
+static size_t take_attachments(struct codec *codec, struct frame *frame, struct buffer *bytes,
+                               bool is_shared_table)
+{
+    size_t count = frame_take_count(frame);
+    size_t taken = 0;
+    if (!buffer_reserve(bytes, count * sizeof(struct attachment))) {
+        frame_fail(frame, frame_ran_out_of_memory);
+    }
+    while (taken < count && !frame->problem) {
+        struct attachment it = take_attachment(codec, frame, is_shared_table);
+        if (it.object) {
+            buffer_append(bytes, &it, sizeof it);
+            taken++;
+        } else {
+            frame_fail(frame, "an attachment is malformed, or not allowed");
+        }
+    }
+    return taken;
+}
+
+/* parcel_seal frees the bytes even if it fails, so the attachments are first noted apart. */
+static bool seal(struct parcel *parcel, struct buffer *bytes, int count, size_t attachments)
+{
+    struct attachment storage[8];
+    struct buffer held = BUFFER_OVER(storage);
+    const char *first = bytes->data + bytes->size - attachments * sizeof *storage;
+    buffer_append(&held, first, attachments * sizeof *storage);
+    bool sealed = !held.failed && parcel_seal(parcel, bytes, count, attachments);
+    for (size_t i = 0; i < attachments && !sealed; i++) {
+        struct attachment it;
+        memcpy(&it, (held.failed ? first : held.data) + i * sizeof it, sizeof it);
+        attachment_release(it, true);
+    }
+    buffer_free(bytes);
+    buffer_free(&held);
+    return sealed;
+}
+
+static void take_parcel(struct codec *codec, struct frame *frame, struct parcel *parcel,
+                        bool is_shared_table)
+{
+    char storage[256];
+    struct buffer bytes = BUFFER_OVER(storage);
+    int count = (int)frame_take_below(frame, LUAI_MAXSTACK + 1);
+    bool has_effects = frame_take_below(frame, 2);
+    frame_take_large(frame, &bytes);
+    size_t modules_size;
+    const char *modules = frame_take_bytes(frame, &modules_size);
+    if (modules_size > 0) {
+        if (codec->trust == TRUST_PLAIN_DATA || modules_size > UINT32_MAX ||
+            modules[modules_size - 1]) {
+            frame_fail(frame, "a list of modules is malformed, or not allowed");
+        }
+        buffer_append(&bytes, modules, modules_size);
+        buffer_append(&bytes, &(uint32_t){(uint32_t)modules_size}, sizeof(uint32_t));
+    }
+    size_t attachments = take_attachments(codec, frame, &bytes, is_shared_table);
+    if (!seal(parcel, &bytes, count, attachments)) {
+        frame_fail(frame, frame_ran_out_of_memory);
+        return;
+    }
+    parcel->has_modules = modules_size > 0;
+    parcel->has_effects = has_effects;
+    /* A worker has no reason to doubt the process that it serves. */
+    const char *problem =
+        frame->problem || codec->make_proxy
+            ? frame->problem
+            : parcel_check(parcel, is_shared_table ? TRUST_PLAIN_DATA : codec->trust, NULL);
+    if (problem) {
+        frame_fail(frame, problem == check_ran_out_of_memory ? frame_ran_out_of_memory : problem);
+        parcel_clear(parcel);
+    }
+}
+
+void codec_take_parcel(struct codec *codec, struct frame *frame, struct parcel *empty)
+{
+    take_parcel(codec, frame, empty, false);
+}
+
+struct key codec_take_key(struct frame *frame)
+{
+    int kind = (int)frame_take_below(frame, KEY_BOOLEAN + 1);
+    size_t size;
+    const char *bytes = frame_take_bytes(frame, &size);
+    union key_bytes value = {0};
+    memcpy(&value, bytes, size == sizeof value ? size : 0);
+    if (kind != KEY_STRING && (size != sizeof value || (kind == KEY_REAL && isnan(value.real)))) {
+        frame_fail(frame, "a store's key is malformed");
+    }
+    return key_of(kind, bytes, size);
+}
+
+struct number codec_take_number(struct frame *frame)
+{
+    struct number number = {(enum number_kind)frame_take_below(frame, NUMBER_NOT + 1)};
+    number.integer = (lua_Integer)frame_take(frame);
+    return number;
+}
+
+struct store_item *codec_take_item(struct codec *codec, struct frame *frame)
+{
+    struct key key = codec_take_key(frame);
+    struct number number = codec_take_number(frame);
+    struct parcel parcel = {0};
+    if (number.kind == NUMBER_NOT) {
+        codec_take_parcel(codec, frame, &parcel);
+    }
+    if (number.kind == NUMBER_ABSENT || parcel.count != (number.kind == NUMBER_NOT)) {
+        frame_fail(frame, "a store's value is malformed");
+    }
+    if (frame->problem) {
+        parcel_clear(&parcel);
+        return NULL;
+    }
+    return or_no_memory(frame, store_item_create(&key, number, &parcel));
+}

@@ -1,0 +1,327 @@
+/* Takes orders, and runs each task on the main thread, in a pool that stands for the parent's. */
+#include "worker/worker.h"
+
+#include "bind/bind.h"
+#include "guard/commands.h"
+#include "guard/guard.h"
+#include "monitor/dependencies.h"
+#include "monitor/drain.h"
+#include "monitor/unread.h"
+#include "sync/interrupt.h"
+#include "value/classes.h"
+#include "value/code_cache.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+static struct pool *pool;
+static struct state_config *config;
+static void *states;
+static struct map_function *maps[MAP_SLOTS];
+static size_t verdicts_sent;
+static bool is_confined;
+
+/* The present task. */
+static enum job_body body;
+static bool announces_begin;
+
+/* Shared with the signal handler. A stop may come before its task has been read, or after its end.
+ */
+static struct thread *main_thread;
+static struct task *_Atomic current;
+static atomic_int attempt_number, latest_stop;
+
+static void apply_stop(void)
+{
+    struct task *task = current;
+    int stop = latest_stop;
+    if (task && stop >> 8 == attempt_number && (stop & 0xFF) != OUTCOME_OK) {
+        atomic_store(&task->stop, (uint8_t)stop);
+        stop_deliver(stop_current());
+        thread_note_signal(main_thread);
+    }
+}
+
+static void handle_stop(int signal_number, siginfo_t *info, void *context)
+{
+    (void)context;
+    int saved_errno = errno;
+    if (info->si_code == SI_QUEUE) {
+        latest_stop = info->si_value.sival_int;
+    }
+    if (thread_current == main_thread) {
+        apply_stop();
+    } else {
+        pthread_kill(main_thread->id, signal_number);
+    }
+    errno = saved_errno;
+}
+
+static void confine(void)
+{
+    const char *problem = is_confined ? NULL : seccomp_confine();
+    if (problem) {
+        fprintf(stderr, "tidepool: %s\n", problem);
+        _exit(EXIT_FAILURE);
+    }
+    is_confined = true;
+}
+
+static void before_call(void)
+{
+    if (state_config_has_init(config)) {
+        surroundings_restore();
+    }
+    if (announces_begin) {
+        struct frame frame;
+        parent_open(&frame, REQUEST_BEGIN);
+        (task_settings(current).memory_limit == UNLIMITED ? parent_send : parent_ask)(&frame);
+        frame_free(&frame);
+    }
+}
+
+static void set_up(struct frame *order, bool is_sandboxed)
+{
+    struct backend *backend = or_exit(backend_create(&(struct host_config){luaopen_tidepool}));
+    classes_number_after(frame_take(order));
+    const char *name = frame_take_text(order);
+    config = &backend->config;
+    config->sandbox = is_sandboxed;
+    config->reuse_state = frame_take(order);
+    config->discards_on_error = frame_take(order);
+    config->host.shows_warnings = frame_take(order);
+    config->after_init = is_sandboxed ? confine : NULL;
+    backend->before_call = before_call;
+    codec_take_parcel(&parent_codec, order, &config->init);
+    struct pool_settings settings = {{LIMIT_OPTIONS(OPTION_DEFAULT)}, PLAIN_SETTINGS};
+    pool = or_exit(group_create_pool(
+        or_exit(group_create()), (struct pool_config){name, .hooks = &backend->hooks}, &settings));
+    platform_name_thread("tidepool-worker");
+    surroundings_note(is_sandboxed);
+    surroundings_restore();
+    if (is_sandboxed) {
+        close(STDIN_FILENO);
+    }
+}
+
+static void drop_map(unsigned slot)
+{
+    if (maps[slot]) {
+        maps[slot]->ticket->is_spent = true;
+        map_function_release(maps[slot]);
+        maps[slot] = NULL;
+    }
+}
+
+static void forget(struct frame *order)
+{
+    uint64_t spent_slots = frame_take(order);
+    for (unsigned slot = 0; slot < MAP_SLOTS; slot++) {
+        if (spent_slots >> slot & 1) {
+            drop_map(slot);
+        }
+    }
+    for (uint64_t number; (number = frame_take(order));) {
+        objects_remove(&parent_codec.objects,
+                       or_exit(objects_by_number(&parent_codec.objects, number)));
+    }
+}
+
+static struct map_function *take_map_function(struct frame *order)
+{
+    unsigned slot = (unsigned)frame_take_below(order, MAP_SLOTS);
+    if (frame_take(order)) {
+        drop_map(slot);
+        struct map_function *map = maps[slot] = or_exit(map_function_create());
+        codec_take_parcel(&parent_codec, order, &map->function);
+        map->paths = codec_take_blob(&parent_codec, order);
+        map->origin = or_exit(blob_create(frame_take_text(order), "", 0));
+    }
+    return maps[slot];
+}
+
+/* Each input is a job with nothing but its results. */
+static struct dependencies *take_inputs(struct frame *order)
+{
+    size_t count = (size_t)frame_take(order);
+    struct dependencies *all = count > 0 ? or_exit(dependencies_create(count)) : NULL;
+    for (size_t i = 0; i < count; i++) {
+        struct job *input = or_exit(job_create());
+        codec_take_parcel(&parent_codec, order, &input->results);
+        all->inputs[i] = (struct dependency){.input = &input->task, .was_told = true};
+    }
+    return all;
+}
+
+static enum outcome run(struct task *task, void **local)
+{
+    current = task;
+    apply_stop();
+    enum outcome outcome = task_stop_reason(task);
+    outcome = outcome != OUTCOME_OK ? outcome : job_run(job_of(task), local, body);
+    current = NULL;
+    return outcome;
+}
+
+static void take_task(struct frame *order, struct job *job, struct task_plan *plan)
+{
+    static const struct task_kind kind = {run, guard_interrupt, .default_name = job_label,
+                                          .report = job_report};
+    struct task_request *request = &plan->request;
+    task_init(&job->task, &kind);
+    job->task.pool = pool;
+    job->task.plan = plan;
+    attempt_number = (int)frame_take(order);
+    body = (enum job_body)frame_take(order);
+    request->name = frame_take_text(order);
+    request->settings.timeout = (int64_t)frame_take(order);
+    request->settings.memory_limit = (size_t)frame_take(order);
+    job->task.waiting_since = (int64_t)frame_take(order);
+    request->repeats = frame_take(order);
+    job->task.is_warm_up = frame_take(order);
+    if (frame_take(order)) {
+        job_use_function(job, take_map_function(order));
+    } else {
+        job->paths = codec_take_blob(&parent_codec, order);
+    }
+    codec_take_parcel(&parent_codec, order, &job->input);
+    struct dependencies *inputs = take_inputs(order);
+    request->gate = inputs ? &inputs->gate : NULL;
+    announces_begin = frame_take(order);
+    parent_check(order);
+    if (!job->map_function) {
+        struct blob *code = parcel_leading_code(&job->input);
+        job->origin = code && !code_is_large(code) ? blob_retain(code)
+                                                   : or_exit(blob_create(request->name, "", 0));
+    }
+}
+
+static void put_failure(struct frame *report, const struct failure *failure)
+{
+    /* An error of init is from before the sandbox has closed. */
+    bool is_allowed = !config->sandbox || !parcel_check(&failure->value, TRUST_PLAIN_DATA, NULL);
+    frame_put(report, failure->is_stop);
+    frame_put_bytes(report, failure->message, failure->message_size);
+    frame_put_text(report, failure->traceback);
+    frame_put_text(report, failure->suspects);
+    codec_put_parcel(&parent_codec, report, is_allowed ? &failure->value : &(struct parcel){0});
+}
+
+static void report_end(struct job *job, enum outcome outcome, bool is_spent)
+{
+    const struct failure *failure = job_failure(&job->task, outcome);
+    struct frame report;
+    parent_open(&report, REQUEST_DONE);
+    frame_put(&report, outcome);
+    if (outcome == OUTCOME_OK) {
+        codec_put_parcel(&parent_codec, &report, &job->results);
+    } else if (frame_put(&report, failure != NULL), failure) {
+        put_failure(&report, failure);
+    }
+    frame_put(&report, is_spent);
+    for (struct verdict verdict; state_config_verdict(config, verdicts_sent, &verdict);
+         verdicts_sent++) {
+        frame_put(&report, true);
+        frame_put_text(&report, verdict.module);
+        frame_put_text(&report, verdict.reason);
+    }
+    frame_put(&report, false);
+    frame_put(&report, config->init_per_task);
+    left_behind_put(config->host.left_behind, &report);
+    parent_send(&report);
+    codec_end_frame(&parent_codec, true);
+}
+
+/* The pools that a task has made end with it, unless its state is kept. True if they were
+ * cancelled, after which no pool could work here. */
+static bool end_own_pools(const struct task *task)
+{
+    struct pool_group *group = pool_config(pool)->group;
+    bool is_stopped = task_stop_reason(task) != OUTCOME_OK;
+    if (is_stopped) {
+        group_abort(group);
+    }
+    if (is_stopped || !config->reuse_state) {
+        group_finish(group, false);
+        unread_report(group);
+    }
+    return is_stopped;
+}
+
+static void run_task(struct frame *order)
+{
+    struct job job = {0};
+    struct task_plan plan = {.task = &job.task};
+    take_task(order, &job, &plan);
+    bool had_subtasks;
+    enum outcome outcome = attempt_run_unscheduled(&job.task, &states, &had_subtasks);
+    bool is_spent = had_subtasks && end_own_pools(&job.task);
+    /* Init may need what the kernel now refuses. */
+    is_spent |= is_confined && state_config_has_init(config) && !states_are_past_init(states);
+    parcel_clear(&job.input);
+    if (plan.request.gate) {
+        plan.request.gate->destroy(plan.request.gate);
+    }
+    report_end(&job, outcome, is_spent);
+    job_clear(&job);
+    surroundings_restore();
+    states_idle(states);
+}
+
+static int answer_probe(bool is_sandboxed)
+{
+    const char *problem = is_sandboxed ? seccomp_confine() : NULL;
+    struct frame answer;
+    frame_init(&answer);
+    frame_put_text(&answer, problem ? problem : "");
+    parent_send(&answer);
+    _exit(EXIT_SUCCESS);
+}
+
+static void prepare_signals(void)
+{
+    sigset_t broken_pipe;
+    sigemptyset(&broken_pipe);
+    sigaddset(&broken_pipe, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &broken_pipe, NULL);
+    main_thread = thread_self();
+    struct sigaction action = {.sa_sigaction = handle_stop, .sa_flags = SA_SIGINFO | SA_RESTART};
+    sigaction(interrupt_default_signal, &action, NULL);
+}
+
+int worker_program_main(int socket)
+{
+    prepare_signals();
+    parent_connect(socket, &bind_wire_types);
+    proxies_install();
+    commands_keep_in_session(reaper_start);
+    struct frame order;
+    for (enum order kind;
+         parent_receive(&order) && (kind = (enum order)frame_take(&order)) != ORDER_QUIT;
+         frame_free(&order)) {
+        if (kind == ORDER_PROBE) {
+            return answer_probe(frame_take(&order));
+        }
+        if (kind == ORDER_SETUP) {
+            set_up(&order, frame_take(&order));
+        } else if (forget(&order), kind == ORDER_TASK) {
+            run_task(&order);
+        } else {
+            states_rest(states);
+        }
+        parent_check(&order);
+    }
+    frame_free(&order);
+    states_destroy(states);
+    if (pool) {
+        group_finish(pool_config(pool)->group, false);
+    }
+    reaper_finish();
+    if (is_confined) { /* exit handlers may try what the kernel refuses */
+        fflush(stdout);
+        _exit(EXIT_SUCCESS);
+    }
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,35 @@
+/* The tidepool command as a worker process. See backend/protocol.h. Unlike the library, it simply
+ * exits when it cannot go on: its parent then fails the one task. */
+#pragma once
+
+#include "backend/protocol.h"
+#include "wire/codec.h"
+#include "wire/link.h"
+
+/* parent.c: the link. Only the main thread uses it. */
+extern struct codec parent_codec;
+void parent_connect(int socket, const struct wire_types *types);
+bool parent_receive(struct frame *frame); /* false if it is gone */
+void parent_open(struct frame *frame, enum request kind);
+void parent_send(struct frame *frame); /* and frees it */
+void parent_ask(struct frame *frame);  /* replaces it with the answer */
+void parent_check(const struct frame *frame);
+void *or_exit(void *made);
+
+/* proxies.c */
+void proxies_install(void);
+
+/* surroundings.c: the directory and the environment that each task starts with. */
+void surroundings_note(bool is_sandboxed);
+void surroundings_restore(void);
+
+/* seccomp.c: NULL, or why the kernel cannot guard this process. */
+const char *seccomp_confine(void);
+
+/* reaper.c: a process that kills this one's commands once this one is gone, however it goes. */
+int reaper_start(void);
+void reaper_finish(void);
+int reaper_main(void);
+
+/* worker.c */
+int worker_program_main(int socket);
