@@ -29,6 +29,7 @@ VARIANT ?=
 BUILD ?= build$(if $(VARIANT),/$(VARIANT))
 FLAGS_reference := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 FLAGS_asan := $(FLAGS_reference) -DTIDEPOOL_ADDRESS_SANITIZER
+FLAGS_fuzz := $(FLAGS_asan) -fsanitize=fuzzer-no-link
 # Without call tracking, which Lua's longjmp would overflow.
 FLAGS_tsan := -fsanitize=thread --param tsan-instrument-func-entry-exit=0 -DTIDEPOOL_THREAD_SANITIZER
 FLAGS_coverage := --coverage -fprofile-update=atomic -O0
@@ -52,7 +53,7 @@ MODULE := $(BUILD)/lua/tidepool.so
 STATIC := $(BUILD)/lib/libtidepool.a
 SHARED := $(BUILD)/lib/libtidepool.so.$(VERSION)
 
-.PHONY: all help deps demo install uninstall dist clean always
+.PHONY: all help deps demo demo-plugins install uninstall dist clean always
 .DELETE_ON_ERROR:
 .SECONDARY:
 
@@ -71,7 +72,7 @@ all: $(HOST) $(MODULE) $(STATIC) $(SHARED)
 help:
 	@echo 'make            build under build/; V=1 shows the commands'
 	@echo 'make deps       install the Debian packages that the other goals given need'
-	@echo 'make demo       run a word count'
+	@echo 'make demo       run a word count; demo-plugins runs untrusted plugins'
 	@echo 'make test       run the specs and the C tests'
 	@echo 'make install    and uninstall, with PREFIX and DESTDIR'
 	@echo 'make dist       make a source tarball'
@@ -128,6 +129,9 @@ $(STATIC): $(OBJECTS)
 
 demo: $(HOST)
 	$(HOST) examples/word_count.lua LICENSE README.md docs/*.md src/*/*.[ch] lua/*/*.lua
+
+demo-plugins: $(HOST) $(BUILD)/examples/fragile.so
+	LUA_CPATH='$(BUILD)/examples/?.so;;' $(HOST) examples/run_plugins.lua examples/plugins
 
 install: all
 	install -d "$(DESTDIR)$(BINDIR)" "$(DESTDIR)$(INCLUDEDIR)" "$(DESTDIR)$(LIBDIR)/pkgconfig" \

@@ -6,7 +6,7 @@ local function run(program, test)
   return helpers.shell(("SCRATCH=%s %s %s %s"):format(folder.path, effort, program, test or ""))
 end
 
-for _, name in ipairs { "functions", "embedding", "schedules", "faults", "parts" } do
+for _, name in ipairs { "functions", "embedding", "processes", "schedules", "faults", "parts" } do
   describe("C: " .. name, function()
     local program = ("%s/spec/c/%s"):format(helpers.build, name)
     local listing = run(program)

@@ -19,6 +19,17 @@ describe("the example", function()
     assert.matches("6 words in 2 files\n +3 the\n +2 café\n +1 tide\n$", text)
   end)
 
+  it("run_plugins reports on plugins that crash, hoard, loop and snoop #plain", function()
+    local command = "LUA_CPATH='build/examples/?.so;;' build/bin/tidepool examples/run_plugins.lua "
+    local run = helpers.shell(command .. "examples/plugins")
+    assert.same({ 0, "" }, { run.status, run.err })
+    assert.matches("^crash.lua +crashed.*SIGSEGV.*good.lua +ok +42\nhoard.lua +memory", run.out)
+    assert.matches("pattern.lua +timeout.*snoop.lua +error.*global 'io'", run.out)
+    local folder <close> = helpers.folder()
+    helpers.write(folder "é t.lua", as_saved_on_windows "#!/usr/bin/env lua\nreturn 1")
+    assert.matches("^é t.lua +ok +1\n$", helpers.shell(command .. folder.path).out)
+  end)
+
   it(
     "slow_calls gets every answer, 32 calls at a time",
     function() assert.equal("sum 40200, with at most 32 calls at once\n", output "slow_calls.lua") end

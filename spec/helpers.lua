@@ -7,6 +7,12 @@ helpers.build = os.getenv "TIDEPOOL_BUILD" or "build"
 helpers.is_reference = helpers.build:find "reference" ~= nil
 helpers.is_sanitized = helpers.is_reference or helpers.build:find "san$" ~= nil
 
+-- With ISOLATION=process, every pool that does not say otherwise has worker processes.
+local isolation = os.getenv "ISOLATION"
+local PRELUDE = 'local tidepool = require "tidepool" '
+  .. (isolation and ("tidepool.defaults { isolation = %q } "):format(isolation) or "")
+tidepool.defaults { isolation = isolation }
+
 -- Only a broken spec ever waits this long.
 local PATIENCE = 60
 
@@ -141,12 +147,14 @@ helpers.host = with_modules("spec", helpers.quote(root .. "/" .. helpers.build .
 helpers.stock_lua = with_modules("lua spec", os.getenv "TIDEPOOL_LUA" or "lua5.4")
 
 -- Goes before an interpreter, and lets its script require the fixtures.
-helpers.with_fixtures = ("LUA_PATH=%s "):format(helpers.quote("spec/fixtures/?.lua;" .. package.path))
+helpers.with_fixtures = ("LUA_PATH=%s "):format(
+  helpers.quote("spec/fixtures/?.lua;" .. package.path)
+)
 
 -- Runs source text as a script, with `tidepool` already a local.
 function helpers.script(source, interpreter, arguments)
   local folder <close> = helpers.folder()
-  helpers.write(folder "job.lua", 'local tidepool = require "tidepool" ' .. source)
+  helpers.write(folder "job.lua", PRELUDE .. source)
   local command = "%s %s %s"
   return helpers.shell(
     command:format(interpreter or helpers.host, folder "job.lua", arguments or "")
@@ -158,7 +166,7 @@ helpers.interpreters = { ["the command"] = helpers.host, ["stock Lua"] = helpers
 -- The same, on a terminal. Both output streams are in `out`.
 function helpers.script_on_terminal(source, interpreter)
   local folder <close> = helpers.folder()
-  helpers.write(folder "job.lua", 'local tidepool = require "tidepool" ' .. source)
+  helpers.write(folder "job.lua", PRELUDE .. source)
   local command = (interpreter or helpers.host) .. " " .. folder "job.lua"
   return helpers.shell(("script -qec %s /dev/null"):format(helpers.quote(command)))
 end

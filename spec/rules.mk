@@ -7,7 +7,7 @@ TEST_COMPILE = $(CC) $(PROJECT_FLAGS) -Ispec $(CPPFLAGS) $(CFLAGS) $(FLAGS_$(VAR
 TEST_LIBS = $(LDFLAGS) $(LUA_LIBS) $(SYSTEM_LIBS)
 TEST_HEADERS := $(wildcard spec/c/*.h)
 
-C_TESTS := $(addprefix $(BUILD)/spec/c/,functions embedding schedules faults parts)
+C_TESTS := $(addprefix $(BUILD)/spec/c/,functions embedding processes schedules faults parts)
 C_EXAMPLES := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
 MUTANTS := $(patsubst spec/c/mutants/%.sed,$(BUILD)/spec/mutants/%,$(wildcard spec/c/mutants/*.sed))
 
@@ -15,7 +15,7 @@ WRAP_schedules := lock_acquire lock_release thread_wake thread_park platform_wak
 WRAP_faults := malloc calloc aligned_alloc strdup realloc free pthread_create \
 	platform_map platform_remap platform_unmap arena_allocate thread_park
 
-$(BUILD)/spec/probe.so: spec/fixtures/probe.c $(FLAGS_FILE) | $(AFTER_DEPS)
+$(BUILD)/spec/%.so: spec/fixtures/%.c $(FLAGS_FILE) | $(AFTER_DEPS)
 	$(call say,CC,$<)
 	$(TEST_COMPILE) -fPIC -shared $< -o $@
 
@@ -35,7 +35,13 @@ $(BUILD)/spec/mutants/%: spec/c/mutants/%.sed spec/c/schedules.c $(TEST_HEADERS)
 	  $(filter-out $(BUILD)/obj/src/exec/%,$(OBJECTS)) \
 	  $(foreach name,$(WRAP_schedules),-Wl,--wrap=$(name)) $(TEST_LIBS) -o $@
 
-specs: all $(BUILD)/spec/probe.so $(C_TESTS) $(C_EXAMPLES) $(if $(VARIANT),,$(MUTANTS))
+$(BUILD)/examples/%.so: examples/modules/%.c $(FLAGS_FILE) | $(AFTER_DEPS)
+	$(call say,CC,$<)
+	$(TEST_COMPILE) -fPIC -shared $< -o $@
+
+TEST_MODULES := spec/probe.so spec/native.so examples/fragile.so
+
+specs: all $(TEST_MODULES:%=$(BUILD)/%) $(C_TESTS) $(C_EXAMPLES) $(if $(VARIANT),,$(MUTANTS))
 
 # A variant's command stands in for lua5.4, which cannot load a sanitized module.
 test: specs
@@ -43,7 +49,7 @@ test: specs
 ifeq ($(VARIANT),)
 	TIDEPOOL_BUILD=$(BUILD) TIDEPOOL_LUA=$(LUA) TIDEPOOL_LUA_PC=$(LUA_PC) $(LUA) $(BUSTED) $(BUSTED_FLAGS)
 else
-	$(MAKE) VARIANT= BUILD=build all build/spec/probe.so
+	$(MAKE) VARIANT= BUILD=build all $(TEST_MODULES:%=build/%)
 	TIDEPOOL_BUILD=$(BUILD) $(HOST) $(BUSTED) --exclude-tags=plain $(BUSTED_FLAGS)
 endif
 
@@ -61,28 +67,33 @@ coverage:
 	gcovr --filter src/ --gcov-ignore-parse-errors --fail-under-line 90 build/coverage/obj
 
 FUZZ_SECONDS ?= 30
-FUZZ_SOURCES := $(wildcard src/base/*.c src/value/*.c) src/guard/arena.c src/guard/slabs.c
+FUZZERS := $(patsubst spec/c/fuzz_%.c,build/fuzz/%,$(wildcard spec/c/fuzz_*.c))
 
-build/fuzz/%: spec/c/fuzz_%.c $(TEST_HEADERS) $(FUZZ_SOURCES) | $(AFTER_DEPS)
+build/fuzz/%: spec/c/fuzz_%.c $(TEST_HEADERS) $(OBJECTS)
 	@mkdir -p $@.corpus
-	clang $(PROJECT_FLAGS) -Ispec -O1 -g $(FLAGS_asan) -fsanitize=fuzzer $< $(FUZZ_SOURCES) \
-	  $(TEST_LIBS) -o $@
+	$(TEST_COMPILE) -fsanitize=fuzzer $< $(OBJECTS) $(TEST_LIBS) -o $@
 
-fuzz: build/fuzz/arena build/fuzz/values
-	for fuzzer in $^; do LUA_PATH='spec/fixtures/?.lua' $$fuzzer -max_total_time=$(FUZZ_SECONDS) \
-	  -len_control=0 -max_len=1500 -verbosity=0 -print_final_stats=1 -artifact_prefix=$$fuzzer- \
+fuzz: | $(AFTER_DEPS)
+	$(MAKE) VARIANT=fuzz CC=clang CFLAGS='-O1 -g' $(FUZZERS)
+	for fuzzer in $(FUZZERS); do LUA_PATH='spec/fixtures/?.lua' $$fuzzer -max_total_time=$(FUZZ_SECONDS) \
+	  $$([ $$fuzzer = build/fuzz/wire ] || echo -len_control=0) -max_len=1500 -verbosity=0 -print_final_stats=1 -artifact_prefix=$$fuzzer- \
 	  $$fuzzer.corpus || exit; done
 
 SOAK_TASKS ?= 10000000
 
-soak: $(HOST)
-	$(HOST) spec/soak.lua $(SOAK_TASKS)
+soak: $(HOST) $(BUILD)/spec/probe.so $(BUILD)/spec/native.so
+	$(HOST) spec/soak/threads.lua $(SOAK_TASKS)
+	LUA_CPATH='$(BUILD)/spec/?.so;;' $(HOST) spec/soak/processes.lua $$(($(SOAK_TASKS) / 10))
 
 PEER_FLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags glib-2.0 libuv))
 
 $(BUILD)/spec/bench/native: spec/bench/native.c $(STATIC)
 	$(call say,CC,$<)
 	$(TEST_COMPILE) $(PEER_FLAGS) $^ $(TEST_LIBS) $(shell pkg-config --libs glib-2.0 libuv) -o $@
+
+$(BUILD)/spec/bench/echo: spec/bench/echo.c $(FLAGS_FILE)
+	$(call say,CC,$<)
+	$(TEST_COMPILE) $< -o $@
 
 $(BUILD)/spec/bench/tbb: spec/bench/tbb.cpp | $(AFTER_DEPS)
 	$(call say,CXX,$<)
@@ -93,7 +104,7 @@ $(BUILD)/spec/bench/timed_lock: spec/bench/timed_lock.c $(HOST_OBJECTS) $(OBJECT
 	$(TEST_COMPILE) $^ -Wl,--wrap=lock_acquire,--wrap=lock_release,--wrap=lock_release_inner \
 	  $(SECCOMP_LIBS) $(TEST_LIBS) -o $@
 
-benchmarks: $(HOST) $(addprefix $(BUILD)/spec/bench/,native tbb timed_lock)
+benchmarks: $(HOST) $(addprefix $(BUILD)/spec/bench/,native echo tbb timed_lock)
 
 build/against/%:
 	mkdir -p $@ && git archive $* | tar -x -C $@
@@ -103,7 +114,7 @@ bench: benchmarks $(AGAINST:%=build/against/%)
 	@UV_THREADPOOL_SIZE=2 LUA_PATH='spec/bench/?.lua;;' $(LUA) spec/bench/run.lua '$(ONLY)' $(BUILD) $(LUA) \
 	  $(AGAINST:%=build/against/%)
 
-C_FILES := $(wildcard src/*.h src/*/*.[ch] spec/*/*.[ch] spec/*/*.cpp examples/*.c)
+C_FILES := $(wildcard src/*.h src/*/*.[ch] spec/*/*.[ch] spec/*/*.cpp examples/*.c examples/*/*.c)
 LUA_LANGUAGE_SERVER ?= lua-language-server
 
 build/tidy/%.c: %.c $(filter %.h,$(C_FILES)) .clang-tidy | $(AFTER_DEPS)

@@ -42,6 +42,18 @@ function cases.idle_worker(count)
 end
 
 -- The rest are MB.
+-- What the worker does not share with other processes.
+function cases.idle_process()
+  local pool = tidepool.single { isolation = "process" }
+  for _ = 1, 100 do
+    pool:submit(type, 1):get()
+  end
+  local id = pool:submit(function() return io.open("/proc/self/stat"):read "n" end):get()
+  tidepool.sleep(0.2)
+  local file <close> = assert(io.open(("/proc/%d/smaps_rollup"):format(id)))
+  return file:read("a"):match "Private_Dirty:%s*(%d+)" / 1000
+end
+
 function cases.after_keys(count)
   local pool, before, item = tidepool.new { max_workers = 2 }, resident(), 0
   local function items()

@@ -261,6 +261,36 @@ keeps("flow: left after 1,000,000 keys", 10, "MB", memory "after_keys 1000000")
 keeps("flow: the error of `rate = 1000` over five seconds", 2, "%", ours "rate 5")
 keeps("flow: starts that come early after a pause", 0, "starts", ours "rate 0.2 burst")
 
+local python, echo = "python3 spec/bench/process_pool.py ", build .. "/spec/bench/echo "
+local process_round_trip = ours "process_round_trip 10000"
+faster(
+  "processes: tiny tasks; Python's `ProcessPoolExecutor`",
+  10,
+  ours "process_tiny 50000",
+  python .. "tiny 5000"
+)
+faster("processes: submit and wait; Python's", 4, process_round_trip, python .. "wait 2000")
+costs("processes: submit and wait; a bare socket pair", 2, process_round_trip, echo .. "10000 1")
+costs(
+  "processes: 10 MB there and back; a bare socket pair",
+  3,
+  ours "process_round_trip 40 10",
+  echo .. "40 10000000"
+)
+costs(
+  "processes: arithmetic; threads",
+  1.05,
+  ours "heavy arithmetic 1e999 process",
+  ours "heavy arithmetic"
+)
+costs(
+  'processes: replacing a crashed worker; `lua5.4 -e ""`',
+  3,
+  ours "replace_worker 200",
+  ours "start_lua 200"
+)
+keeps("processes: an idle worker's own memory", 1, "MB", memory "idle_process")
+
 faster("one core: tiny tasks; luv", nil, pinned(tiny), pinned(luv_tiny))
 faster("one core: submit and wait; luv", nil, pinned(round_trip), pinned(luv_round_trip))
 faster("one core: channel round trip; GAsyncQueue", nil, pinned(channel), pinned(glib_queue))

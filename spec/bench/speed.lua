@@ -85,8 +85,9 @@ function cases.records(count, repeats)
   return time
 end
 
-function cases.heavy(kind, timeout)
-  local pool, futures = tidepool.new { max_workers = 2, timeout = timeout }, {}
+function cases.heavy(kind, timeout, isolation)
+  local pool, futures =
+    tidepool.new { max_workers = 2, timeout = timeout, isolation = isolation }, {}
   return timed(1, function()
     for i = 1, work.HEAVY_TASKS do
       futures[i] = pool:submit(load(work.heavy[kind][1]))
@@ -412,6 +413,41 @@ function cases.rate(seconds, burst)
     early = early + (time - began < (i - 1) / 1000 and 1 or 0)
   end
   return burst and early or math.abs((#starts - 1) / (starts[#starts] - starts[1]) / 10 - 100)
+end
+
+local function processes() return tidepool.new { max_workers = 2, isolation = "process" } end
+
+function cases.process_tiny(count) return timed(count, submit_all, processes(), count, increment) end
+
+function cases.process_round_trip(count, megabytes)
+  local pool, value = processes(), megabytes and ("x"):rep(megabytes * 1e6) or 1
+  local function same(x) return x end
+  pool:submit(same, value):get()
+  return timed(count, function()
+    for _ = 1, count do
+      assert(pool:submit(same, value):get() == value)
+    end
+  end)
+end
+
+-- The worker is dead by the time that the clock starts, and the next task has to replace it.
+function cases.replace_worker(count)
+  local pool, samples = processes(), {}
+  for i = 1, count do
+    assert(
+      not pool:submit(function() require("luv").kill(require("luv").os_getpid(), 9) end):result()
+    )
+    samples[i] = timed(1, function() assert(pool:submit(increment, 1):get() == 2) end)
+  end
+  return median(samples)
+end
+
+function cases.start_lua(count)
+  local samples = {}
+  for i = 1, count do
+    samples[i] = timed(1, function() assert(tidepool.run({ "lua5.4", "-e", "" }).ok) end)
+  end
+  return median(samples)
 end
 
 function cases.command(count, how)

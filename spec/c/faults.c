@@ -250,6 +250,7 @@ SCENARIO(maps)
 SCENARIO(workflows)
 SCENARIO(callbacks)
 SCENARIO(services)
+SCENARIO(processes)
 SCENARIO(shutdown)
 
 static void survives_in_the_c_api(void)
@@ -291,6 +292,7 @@ int main(int argc, char **argv)
         TEST(survives_in_workflows),
         TEST(survives_in_callbacks),
         TEST(survives_in_services),
+        TEST(survives_in_processes),
         TEST(survives_in_shutdown),
         TEST(survives_in_the_c_api),
         TEST(waits_at_a_close_for_a_thread_that_starts_late),

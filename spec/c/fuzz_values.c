@@ -1,7 +1,7 @@
-/* The input chooses a graph of Lua values, which must come back from a parcel alike. Parcels are
- * only ever read by the process that wrote them, so their bytes are not what is fuzzed. */
+/* The input chooses a graph of Lua values, which must come back from a parcel alike. It must
+ * also pass the check that a worker process's parcels get. */
 #include "c/check.h"
-#include "value/parcel.h"
+#include "wire/check.h"
 
 #include <lualib.h>
 
@@ -9,6 +9,7 @@ static int round_trip(lua_State *L)
 {
     struct parcel parcel = {0};
     parcel_pack(L, lua_gettop(L), &(struct sending){"value", "sent"}, &parcel);
+    CHECK(!parcel_check(&parcel, TRUST_POINTERS, NULL));
     int count = parcel_unpack(L, &parcel, false);
     parcel_clear(&parcel);
     return count;

@@ -2,6 +2,7 @@
 #include "base/histogram.h"
 #include "base/platform.h"
 #include "c/arena_model.h"
+#include "c/wire_model.h"
 
 #include <sys/stat.h>
 
@@ -15,6 +16,24 @@ static void the_arena_agrees_with_a_model(void)
         }
         model_run(steps, sizeof steps);
     }
+}
+
+static void what_a_worker_sends_is_accepted_whole_and_survived_damaged(void)
+{
+    for (uint8_t choice = 0; choice < 8; choice++) {
+        wire_model_run(&choice, 1);
+    }
+    CHECK(accepted_count == 8);
+    enum { RUNS = 8000 };
+    uint64_t seed = 1;
+    for (int run = 0; run < RUNS; run++) {
+        uint8_t input[10];
+        for (size_t i = 0; i < sizeof input; i++) {
+            input[i] = (uint8_t)draw(&seed, i % 3 == 0 && draw(&seed, 2) ? TAG_END + 1 : 256);
+        }
+        wire_model_run(input, 4 + 3 * draw(&seed, 3));
+    }
+    CHECK(accepted_count > RUNS / 10 && accepted_count < RUNS * 9 / 10);
 }
 
 static void the_arena_reuses_memory_freed_in_another_size(void)
@@ -86,9 +105,11 @@ static void the_cpu_quota_is_the_lowest_up_the_cgroup_tree(void)
 
 int main(int argc, char **argv)
 {
-    static const struct test tests[] = {TEST(the_arena_agrees_with_a_model),
-                                        TEST(the_arena_reuses_memory_freed_in_another_size),
-                                        TEST(percentiles_are_at_most_an_eighth_too_high),
-                                        TEST(the_cpu_quota_is_the_lowest_up_the_cgroup_tree)};
+    static const struct test tests[] = {
+        TEST(the_arena_agrees_with_a_model),
+        TEST(what_a_worker_sends_is_accepted_whole_and_survived_damaged),
+        TEST(the_arena_reuses_memory_freed_in_another_size),
+        TEST(percentiles_are_at_most_an_eighth_too_high),
+        TEST(the_cpu_quota_is_the_lowest_up_the_cgroup_tree)};
     return run_tests(tests, COUNT_OF(tests), argv[argc > 0]);
 }

@@ -157,7 +157,9 @@ static tidepool_status fill_in(struct lua_task *own, const char *first, const ch
     if (function) {
         put_string(&out, function, strlen(function));
     }
+    bool has_pointer = false;
     for (size_t i = 0; i < count; i++) {
+        has_pointer |= arguments[i].type == TIDEPOOL_POINTER && arguments[i].pointer;
         if (!put_value(&out, &arguments[i])) {
             buffer_free(&out);
             return api_invalid("an argument has a type that cannot be passed, or a NULL string");
@@ -172,6 +174,7 @@ static tidepool_status fill_in(struct lua_task *own, const char *first, const ch
     own->job.origin = blob_create(function ? function : "source", "", 0);
     bool sealed = parcel_seal(&own->job.input, &out, (int)count + (function ? 2 : 1), 0);
     own->job.input.has_modules = sealed && has_module;
+    own->job.input.has_pointer = has_pointer;
     return sealed && own->job.origin ? TIDEPOOL_OK : api_refused(REFUSED_NO_MEMORY);
 }
 

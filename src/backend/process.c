@@ -220,8 +220,9 @@ static enum outcome fail(struct job *job, enum outcome kind, struct buffer *text
     failure_release(job->failure);
     job->failure =
         text->size > 0 ? failure_create(kind, buffer_text(text), text->size, "", "") : NULL;
+    bool is_explained = job->failure || text->size == 0;
     buffer_free(text);
-    return kind;
+    return is_explained ? kind : OUTCOME_MEMORY;
 }
 
 static enum outcome explain_loss(struct job *job, const struct conversation *talk, int status)
@@ -289,6 +290,7 @@ static enum outcome run_in_child(struct job *job, struct child **child, enum job
             buffer_free(&problem);
             return explain_loss(job, &talk, status);
         }
+        may_pass = true;
         problem.size = 0;
         buffer_format(&problem, "no worker process lived to take the task; the last ");
         describe_status(&problem, status);

@@ -2,10 +2,13 @@
 #include "backend/child.h"
 
 #include "monitor/metrics.h"
+#include "stdlib/output.h"
 #include "value/message.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 struct exchange {
     struct child *child;
@@ -262,6 +265,12 @@ enum link_status request_serve(struct child *child, enum request kind, struct fr
         serve_receive(&exchange);
     } else if (kind == REQUEST_METRICS) {
         serve_metrics(&exchange);
+    } else if (kind == REQUEST_BROKEN_PIPE) {
+        struct pollfd out = {STDOUT_FILENO}; /* a worker's word must not be enough to end us */
+        if (poll(&out, 1, 0) > 0 && out.revents & (POLLERR | POLLHUP)) {
+            output_note_broken_pipe();
+        }
+        answer(&exchange);
     } else if (kind < REQUEST_NEW_STORE) {
         struct channel *channel = codec_take_object(&child->codec, request, CROSSES_AS_CHANNEL);
         if (channel) {

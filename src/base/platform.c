@@ -281,6 +281,12 @@ void platform_trim_heap(void)
     malloc_trim(0);
 }
 
+void platform_keep_heap(void)
+{
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 128 << 20);
+}
+
 static int above_standard_streams(int descriptor)
 {
     if (descriptor < 0 || descriptor > STDERR_FILENO) {

@@ -73,6 +73,9 @@ void platform_free_stack(void *stack); /* NULL is harmless */
 /* Asks malloc to give free memory back to the system. */
 void platform_trim_heap(void);
 
+/* For a process that is ours: malloc keeps what is freed, until it is asked for it. */
+void platform_keep_heap(void);
+
 /* The next three never give 0, 1 or 2, which a closed standard stream would otherwise lend them. */
 
 /* As open with O_CLOEXEC. */

@@ -1,6 +1,7 @@
 /* Every option that Lua takes, and the way between option tables and the pool's structs. */
 #include "bind/bind.h"
 
+#include "base/words.h"
 #include "value/shared.h"
 
 #include <math.h>
@@ -300,18 +301,38 @@ int core_configure(lua_State *L)
     return 0;
 }
 
+/* Programs compare the whole table, so an option that 0.1.0 lacked is listed only if it is not at
+ * its default. It can be read all the same. Pops the value; the table is beneath its __index. */
+static void set_option(lua_State *L, const char *name, bool is_default)
+{
+    static const char *const later[] = {"rate",         "max_tasks", "max_retry_delay",
+                                        "retry_jitter", "isolation", NULL};
+    lua_setfield(L, is_default && is_among(name, later) ? -2 : -3, name);
+}
+
 int pool_options(lua_State *L)
 {
     struct pool *pool = check_pool(L, 1);
     const struct state_config *config = state_config_of(pool);
     struct pool_settings settings = pool_settings(pool);
+    const struct pool_settings defaults = {{LIMIT_OPTIONS(OPTION_DEFAULT)}, PLAIN_SETTINGS};
+    lua_newtable(L);
     lua_newtable(L);
     for (const struct option *option = options; option->name; option++) {
         if (is_a_setting(option)) {
             push_value(L, option->rule, (const char *)&settings + option->offset);
-            lua_setfield(L, -2, option->name);
+            push_value(L, option->rule, (const char *)&defaults + option->offset);
+            bool is_default = lua_rawequal(L, -1, -2);
+            lua_pop(L, 1);
+            set_option(L, option->name, is_default);
         }
     }
+    lua_pushstring(L, isolation_names[backend_of(pool)->isolation]);
+    set_option(L, "isolation", backend_of(pool)->isolation == ISOLATION_STATE);
+    lua_createtable(L, 0, 1);
+    lua_insert(L, -2);
+    lua_setfield(L, -2, "__index");
+    lua_setmetatable(L, -2);
     lua_pushstring(L, pool_config(pool)->name);
     lua_setfield(L, -2, "name");
     if (config->discards_on_error) {
@@ -322,8 +343,6 @@ int pool_options(lua_State *L)
     lua_setfield(L, -2, "reuse_state");
     lua_pushboolean(L, config->sandbox);
     lua_setfield(L, -2, "sandbox");
-    lua_pushstring(L, isolation_names[backend_of(pool)->isolation]);
-    lua_setfield(L, -2, "isolation");
     struct failure_handler *handlers[] = {backend_of(pool)->on_error, backend_of(pool)->retry_if};
     for (int role = 0; role < 2; role++) {
         if (handlers[role]) {

@@ -175,6 +175,11 @@ static bool run_script(lua_State *L)
     return true;
 }
 
+static void end_as_lua_does(void)
+{
+    kill(getpid(), SIGPIPE);
+}
+
 /* Returns nothing, or a message. */
 static int run(lua_State *L)
 {
@@ -183,7 +188,7 @@ static int run(lua_State *L)
         lua_setfield(L, LUA_REGISTRYINDEX, "LUA_NOENV");
     }
     luaL_openlibs(L);
-    output_own_process();
+    output_on_broken_pipe(end_as_lua_does);
     output_install(L, library_replace);
     library_replace(L, LUA_IOLIBNAME, (const luaL_Reg[]){{"open", output_open}, {NULL, NULL}},
                     true);

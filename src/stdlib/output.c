@@ -6,16 +6,22 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <lualib.h>
-#include <signal.h>
 #include <unistd.h>
 
 enum { FITS_ANY_BUFFER = 1024 };
 
-static bool owns_process; /* set before any thread starts */
+static void (*on_broken_pipe)(void); /* set before any thread starts */
 
-void output_own_process(void)
+void output_on_broken_pipe(void (*action)(void))
 {
-    owns_process = true;
+    on_broken_pipe = action;
+}
+
+void output_note_broken_pipe(void)
+{
+    if (on_broken_pipe) {
+        on_broken_pipe();
+    }
 }
 
 /* Workers block SIGPIPE, and few programs check what print or write returns. A task that does check
@@ -25,9 +31,7 @@ static void check_stdout(lua_State *L, bool returns_errors)
     if (errno != EPIPE || !guard_current) {
         return;
     }
-    if (owns_process) {
-        kill(getpid(), SIGPIPE);
-    }
+    output_note_broken_pipe();
     if (!returns_errors || library_current()->saw_broken_pipe) {
         luaL_error(L, "cannot write to stdout: %s", strerror(EPIPE));
     }

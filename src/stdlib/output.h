@@ -9,5 +9,6 @@ void output_install(lua_State *L, library_replacer *replace);
  * other tasks may have it open too. */
 int output_open(lua_State *L);
 
-/* A task's write to a broken stdout then ends the process by SIGPIPE, as the script's would. */
-void output_own_process(void);
+/* For a program that is ours: what it does when a task finds that nobody reads stdout. */
+void output_on_broken_pipe(void (*action)(void));
+void output_note_broken_pipe(void);

@@ -46,6 +46,11 @@ void spinner_resume_yielding(void)
     rests_until = 0;
 }
 
+struct spinner spinner_that_yields(int64_t deadline)
+{
+    return (struct spinner){.deadline = deadline, .rounds = PAUSE_ROUNDS};
+}
+
 bool spinner_step(struct spinner *spinner)
 {
     unsigned round = spinner->rounds++;

@@ -16,3 +16,6 @@ void spinner_resume_yielding(void);
 
 /* With one core, whoever we wait for cannot run while we spin. */
 bool spinning_can_pay(void);
+
+/* For a wait on another process, where each look is a system call, and pausing would be too fine. */
+struct spinner spinner_that_yields(int64_t deadline);

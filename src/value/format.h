@@ -84,13 +84,18 @@ static inline void put_tag(struct buffer *out, enum tag tag)
     put_tagged(out, tag, "", 0);
 }
 
-static inline void put_function(lua_State *L, struct buffer *out, int index, uint32_t attachment)
+static inline uint8_t count_upvalues(lua_State *L, int function)
 {
     lua_Debug info;
-    lua_pushvalue(L, index);
+    lua_pushvalue(L, function);
     lua_getinfo(L, ">u", &info);
+    return info.nups;
+}
+
+static inline void put_function(lua_State *L, struct buffer *out, int index, uint32_t attachment)
+{
     put_tagged(out, TAG_FUNCTION, &attachment, sizeof attachment);
-    buffer_append(out, &info.nups, 1);
+    buffer_append(out, &(uint8_t){count_upvalues(L, index)}, 1);
 }
 
 static inline void put_integer(struct buffer *out, int64_t integer)

@@ -209,9 +209,11 @@ static void unpack_copy(struct unpacker *unpacker, const char *tag)
         lua_createtable(L, (int)first, (int)READ(unpacker, uint32_t));
     } else {
         const struct blob *code = parcel_attachment(unpacker->parcel, first).object;
-        unpacker->next++;
         if (luaL_loadbufferx(L, code->bytes, code->size, code->label, "b") != LUA_OK) {
             lua_error(L);
+        }
+        if (count_upvalues(L, -1) != READ(unpacker, uint8_t)) { /* which wire/check.c went by */
+            error_raise(L, OUTCOME_TRANSFER, "a function arrived with the wrong upvalues");
         }
     }
     remember(unpacker, tag);

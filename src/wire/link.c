@@ -1,5 +1,7 @@
 #include "wire/link.h"
 
+#include "sync/spin.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -121,8 +123,11 @@ static void keep_descriptors(struct link *link, struct msghdr *message)
 
 static enum link_status receive_some(struct link *link, char *bytes, size_t *size)
 {
+    /* The other side often answers in less time than sleeping and waking would take. */
+    struct spinner spinner = spinner_that_yields(link->deadline);
     for (;;) {
-        enum link_status status = may_block(link) ? LINK_OK : await(link, POLLIN);
+        bool spins = *size <= sizeof link->ahead && spinner_step(&spinner);
+        enum link_status status = spins || may_block(link) ? LINK_OK : await(link, POLLIN);
         if (status != LINK_OK) {
             return status;
         }
@@ -131,7 +136,7 @@ static enum link_status receive_some(struct link *link, char *bytes, size_t *siz
                                  .msg_iovlen = 1,
                                  .msg_control = link->takes_descriptors ? &ancillary : NULL,
                                  .msg_controllen = link->takes_descriptors ? sizeof ancillary : 0};
-        ssize_t count = recvmsg(link->socket, &message, may_block(link) ? 0 : MSG_DONTWAIT);
+        ssize_t count = recvmsg(link->socket, &message, !spins && may_block(link) ? 0 : MSG_DONTWAIT);
         if (count > 0) {
             keep_descriptors(link, &message);
             *size = (size_t)count;

@@ -3,6 +3,7 @@
 #include "base/platform.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <unistd.h>
 
 enum { FEW_OBJECTS = 64 };
@@ -54,6 +55,12 @@ bool parent_receive(struct frame *frame)
     enum link_status status = link_receive(&link_to_parent, frame);
     parent_check(frame);
     return status == LINK_OK;
+}
+
+bool parent_is_quiet_for(int milliseconds)
+{
+    return link_to_parent.first == link_to_parent.last &&
+           poll(&(struct pollfd){link_to_parent.socket, POLLIN}, 1, milliseconds) == 0;
 }
 
 static bool is_in_use(const struct known_object *known)

@@ -4,6 +4,7 @@
 #include "worker/worker.h"
 
 #include "bind/bind.h"
+#include "stdlib/output.h"
 #include "value/message.h"
 
 #include <errno.h>
@@ -346,9 +347,20 @@ static void write_metrics(struct buffer *text)
     finish(&frame);
 }
 
+static void tell_of_broken_pipe(void)
+{
+    if (!thread_self()->is_worker) {
+        struct frame frame;
+        parent_open(&frame, REQUEST_BROKEN_PIPE);
+        parent_ask(&frame);
+        finish(&frame);
+    }
+}
+
 void proxies_install(void)
 {
     parent_codec.publish = publish;
     parent_codec.make_proxy = make_proxy;
     module_write_metrics = write_metrics;
+    output_on_broken_pipe(tell_of_broken_pipe);
 }

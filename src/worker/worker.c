@@ -16,6 +16,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+enum { REST_MILLISECONDS = 50 }; /* without a task, before spare memory is given back */
+
 static struct pool *pool;
 static struct state_config *config;
 static void *states;
@@ -294,6 +296,7 @@ static void prepare_signals(void)
 int worker_program_main(int socket)
 {
     prepare_signals();
+    platform_keep_heap();
     parent_connect(socket, &bind_wire_types);
     proxies_install();
     commands_keep_in_session(reaper_start);
@@ -308,8 +311,9 @@ int worker_program_main(int socket)
             set_up(&order, frame_take(&order));
         } else if (forget(&order), kind == ORDER_TASK) {
             run_task(&order);
-        } else {
+        } else if (parent_is_quiet_for(REST_MILLISECONDS)) {
             states_rest(states);
+            platform_trim_heap();
         }
         parent_check(&order);
     }

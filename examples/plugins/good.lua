@@ -1,0 +1,1 @@
+return require("fragile").value_of "answer:42"

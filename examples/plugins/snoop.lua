@@ -1,0 +1,1 @@
+return io.open("secrets.txt"):read "a"
