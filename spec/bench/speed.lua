@@ -422,12 +422,14 @@ function cases.process_tiny(count) return timed(count, submit_all, processes(), 
 function cases.process_round_trip(count, megabytes)
   local pool, value = processes(), megabytes and ("x"):rep(megabytes * 1e6) or 1
   local function same(x) return x end
-  pool:submit(same, value):get()
-  return timed(count, function()
+  local back = pool:submit(same, value):get()
+  local time = timed(count, function()
     for _ = 1, count do
-      assert(pool:submit(same, value):get() == value)
+      back = pool:submit(same, value):get()
     end
   end)
+  assert(back == value)
+  return time
 end
 
 -- The worker is dead by the time that the clock starts, and the next task has to replace it.
