@@ -7,7 +7,7 @@
 ---@alias tidepool.Items any[]|tidepool.Shared|function|table
 
 ---@class tidepool.Error
----@field kind "error"|"timeout"|"cancelled"|"memory"|"transfer"|"rejected"|"closed"|"pending"
+---@field kind "error"|"timeout"|"cancelled"|"memory"|"transfer"|"rejected"|"closed"|"pending"|"crashed"
 ---@field message string
 ---@field traceback string
 ---@field value any what the task raised, where that can travel
@@ -18,7 +18,7 @@
 ---@field timeout? number from the start of a run
 ---@field memory_limit? number bytes of live data
 ---@field priority? integer higher first
----@field retries? number after `error` or `timeout`
+---@field retries? number after `error`, `timeout` or `crashed`
 ---@field retry_delay? number doubles each time
 ---@field max_retry_delay? number
 ---@field retry_jitter? number from 0 to 1
@@ -40,6 +40,7 @@
 ---@field growth? tidepool.Growth
 ---@field queue_limit? number
 ---@field on_full? tidepool.OnFull
+---@field max_tasks? number after which a worker is replaced
 ---@field rate? number most attempts started in a second
 
 ---@class tidepool.Options: tidepool.Settings
@@ -47,7 +48,7 @@
 ---@field init? fun() prepares the state that each task starts from
 ---@field reuse_state? boolean|"until_error"
 ---@field sandbox? boolean
----@field isolation? "state"|"none"
+---@field isolation? "state"|"process"|"none"
 ---@field on_error? fun(err: tidepool.Error)
 ---@field retry_if? fun(err: tidepool.Error): any
 
