@@ -2,7 +2,6 @@
 
 .PHONY: specs test sanitize coverage fuzz soak benchmarks bench layers lint released
 
-export ISOLATION
 BUSTED ?= $(shell command -v busted)
 TEST_COMPILE = $(CC) $(PROJECT_FLAGS) -Ispec $(CPPFLAGS) $(CFLAGS) $(FLAGS_$(VARIANT)) -pthread
 TEST_LIBS = $(LDFLAGS) $(LUA_LIBS) $(SYSTEM_LIBS)
