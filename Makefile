@@ -21,6 +21,13 @@ LUA_ARCHIVE ?= $(wildcard $(shell pkg-config --silence-errors --variable=libdir 
 WHOLE_LUA = -Wl,-E,--whole-archive $(LUA_ARCHIVE) -Wl,--no-whole-archive
 # Only the command uses it, as a sandboxed worker process. Empty, it is built without.
 SECCOMP_LIBS ?= $(shell pkg-config --silence-errors --libs libseccomp)
+# For tidepool.redis. With REDIS_PC empty, that module only says what to install.
+found = $(shell for name in $1; do pkg-config --exists $$name && echo $$name && break; done)
+REDIS_PC ?= $(and $(call found,hiredis),$(call found,msgpack-c msgpack),hiredis $(call found,msgpack-c msgpack) \
+	$(and $(call found,hiredis_ssl),hiredis_ssl openssl))
+REDIS_FLAGS = $(if $(REDIS_PC),-DTIDEPOOL_HIREDIS $(if $(filter hiredis_ssl,$(REDIS_PC)),-DTIDEPOOL_TLS) \
+	$(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(REDIS_PC))))
+REDIS_LIBS = $(if $(REDIS_PC),$(shell pkg-config --libs $(REDIS_PC)))
 OBJCOPY ?= objcopy
 CFLAGS ?= -O2 -g
 
@@ -44,12 +51,13 @@ LINK = $(CC) $(CFLAGS) $(FLAGS_$(VARIANT)) $(LDFLAGS) -pthread
 SYSTEM_LIBS := -ldl -lm
 
 OTHER_ARENA := $(if $(filter reference,$(VARIANT)),%/arena.c %/slabs.c,%/arena_reference.c)
-SOURCES := $(filter-out src/cli/% src/worker/% $(OTHER_ARENA),$(wildcard src/*/*.c))
+SOURCES := $(filter-out src/cli/% src/worker/% src/redis/% $(OTHER_ARENA),$(wildcard src/*/*.c))
 OBJECTS := $(SOURCES:%.c=$(BUILD)/obj/%.o) $(BUILD)/obj/built_ins.o
 HOST_OBJECTS := $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard src/cli/*.c src/worker/*.c))
 
 HOST := $(BUILD)/bin/tidepool
 MODULE := $(BUILD)/lua/tidepool.so
+REDIS_MODULE := $(BUILD)/lua/tidepool/redis.so
 STATIC := $(BUILD)/lib/libtidepool.a
 SHARED := $(BUILD)/lib/libtidepool.so.$(VERSION)
 
@@ -67,7 +75,7 @@ say = @mkdir -p $(@D)$(if $(IS_QUIET),, && printf '  %-6s %s\n' $1 $2)
 # Rewritten only when the flags change, so that what depends on it is rebuilt then.
 FLAGS_FILE := $(BUILD)/flags
 
-all: $(HOST) $(MODULE) $(STATIC) $(SHARED)
+all: $(HOST) $(MODULE) $(REDIS_MODULE) $(STATIC) $(SHARED)
 
 help:
 	@echo 'make            build under build/; V=1 shows the commands'
@@ -83,7 +91,7 @@ AFTER_DEPS := $(filter deps,$(MAKECMDGOALS))
 
 $(FLAGS_FILE): always | $(AFTER_DEPS)
 	@mkdir -p $(@D)
-	@flags='$(subst ','\'',$(COMPILE) $(LINK) $(LUA_LIBS))'; \
+	@flags='$(subst ','\'',$(COMPILE) $(LINK) $(LUA_LIBS) $(REDIS_FLAGS))'; \
 	  [ "$$flags" = "$$(cat $@ 2>/dev/null)" ] || printf '%s\n' "$$flags" > $@
 
 deps:
@@ -94,6 +102,8 @@ $(BUILD)/obj/%.o: %.c $(FLAGS_FILE) | $(AFTER_DEPS)
 	$(COMPILE) -c $< -o $@
 
 $(BUILD)/built_ins.c: $(sort $(wildcard lua/tidepool/*.lua))
+$(BUILD)/redis_parts.c: $(sort $(wildcard lua/redis/*.lua))
+$(BUILD)/built_ins.c $(BUILD)/redis_parts.c:
 	$(call say,EMBED,$@)
 	@{ echo '#include "stdlib/modules.h"'; echo 'const struct built_in built_ins[] = {'; \
 	  for file in $^; do \
@@ -113,6 +123,12 @@ $(HOST): $(HOST_OBJECTS) $(OBJECTS)
 $(MODULE): $(filter-out $(BUILD)/obj/src/api/%,$(OBJECTS))
 	$(call say,LINK,$@)
 	$(LINK) -shared -Wl,-z,nodelete $^ $(SYSTEM_LIBS) -o $@
+
+# In one step, since which files it has is known only after `make deps`.
+$(REDIS_MODULE): $(wildcard src/redis/*) src/tidepool.h $(BUILD)/redis_parts.c $(FLAGS_FILE) | $(AFTER_DEPS)
+	$(call say,CC,$@)
+	$(filter-out -MMD -MP,$(COMPILE)) $(REDIS_FLAGS) $(LDFLAGS) -shared -Wl,-z,nodelete \
+	  $(if $(REDIS_PC),$(filter %.c,$^) src/base/text.c,src/redis/module.c) $(REDIS_LIBS) -o $@
 
 $(SHARED): $(OBJECTS)
 	$(call say,LINK,$@)
@@ -135,9 +151,11 @@ demo-plugins: $(HOST) $(BUILD)/examples/fragile.so
 
 install: all
 	install -d "$(DESTDIR)$(BINDIR)" "$(DESTDIR)$(INCLUDEDIR)" "$(DESTDIR)$(LIBDIR)/pkgconfig" \
-	  "$(DESTDIR)$(LUA_CMODDIR)" "$(DESTDIR)$(DATADIR)/man/man1" "$(DESTDIR)$(DATADIR)/tidepool/types"
+	  "$(DESTDIR)$(LUA_CMODDIR)/tidepool" "$(DESTDIR)$(DATADIR)/man/man1" \
+	  "$(DESTDIR)$(DATADIR)/tidepool/types/tidepool"
 	install -m 755 $(HOST) "$(DESTDIR)$(BINDIR)"
 	install -m 755 $(MODULE) "$(DESTDIR)$(LUA_CMODDIR)"
+	install -m 755 $(REDIS_MODULE) "$(DESTDIR)$(LUA_CMODDIR)/tidepool"
 	install -m 755 $(SHARED) "$(DESTDIR)$(LIBDIR)"
 	ln -sf $(notdir $(SHARED)) "$(DESTDIR)$(LIBDIR)/$(SONAME)"
 	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/libtidepool.so"
@@ -145,6 +163,7 @@ install: all
 	install -m 644 src/tidepool.h "$(DESTDIR)$(INCLUDEDIR)"
 	install -m 644 docs/tidepool.1 "$(DESTDIR)$(DATADIR)/man/man1"
 	install -m 644 lua/types/tidepool.lua "$(DESTDIR)$(DATADIR)/tidepool/types"
+	install -m 644 lua/types/tidepool/redis.lua "$(DESTDIR)$(DATADIR)/tidepool/types/tidepool"
 	printf '%s\n' 'prefix=$(PREFIX)' 'libdir=$(LIBDIR)' 'includedir=$(INCLUDEDIR)' '' \
 	  'Name: tidepool' 'Description: An elastic thread pool for C functions and isolated Lua tasks' \
 	  'Version: $(VERSION)' 'Requires: $(LUA_PC)' 'Cflags: -I"$${includedir}"' \
@@ -154,10 +173,12 @@ install: all
 uninstall:
 	rm -f "$(DESTDIR)$(BINDIR)/tidepool" "$(DESTDIR)$(LUA_CMODDIR)/tidepool.so" \
 	  "$(DESTDIR)$(INCLUDEDIR)/tidepool.h" "$(DESTDIR)$(DATADIR)/man/man1/tidepool.1" \
-	  "$(DESTDIR)$(DATADIR)/tidepool/types/tidepool.lua" \
+	  "$(DESTDIR)$(DATADIR)/tidepool/types/tidepool.lua" "$(DESTDIR)$(LUA_CMODDIR)/tidepool/redis.so" \
+	  "$(DESTDIR)$(DATADIR)/tidepool/types/tidepool/redis.lua" \
 	  $(foreach file,$(notdir $(SHARED) $(STATIC)) $(SONAME) libtidepool.so pkgconfig/tidepool.pc,\
 	    "$(DESTDIR)$(LIBDIR)/$(file)")
-	-rmdir "$(DESTDIR)$(DATADIR)/tidepool/types" "$(DESTDIR)$(DATADIR)/tidepool"
+	-rmdir "$(DESTDIR)$(LUA_CMODDIR)/tidepool" "$(DESTDIR)$(DATADIR)/tidepool/types/tidepool" \
+	  "$(DESTDIR)$(DATADIR)/tidepool/types" "$(DESTDIR)$(DATADIR)/tidepool"
 
 dist:
 	@mkdir -p build

@@ -15,12 +15,12 @@ dependencies = { "lua >= 5.4, < 5.5" }
 
 build = {
   type = "make",
-  build_target = "build/bin/tidepool build/lua/tidepool.so",
+  build_target = "build/bin/tidepool build/lua/tidepool.so build/lua/tidepool/redis.so",
   build_variables = { CFLAGS = "$(CFLAGS)", LUA_CFLAGS = "-I$(LUA_INCDIR)" },
   install_pass = false,
   install = {
     bin = { "build/bin/tidepool" },
-    lib = { tidepool = "build/lua/tidepool.so" },
+    lib = { tidepool = "build/lua/tidepool.so", ["tidepool.redis"] = "build/lua/tidepool/redis.so" },
   },
   copy_directories = { "docs", "examples" },
 }

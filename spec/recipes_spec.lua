@@ -66,7 +66,8 @@ describe("the recipe for", function()
     end
   end)
 
-  it("a service serves metrics, reloads, and drains", function()
+  -- ThreadSanitizer holds a signal back for as long as LuaSocket stays in `select`.
+  it("a service serves metrics, reloads, and drains #plain", function()
     local folder <close> = folder_of_recipes()
     local function configure(greeting)
       helpers.write(

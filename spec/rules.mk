@@ -104,14 +104,17 @@ $(BUILD)/spec/bench/timed_lock: spec/bench/timed_lock.c $(HOST_OBJECTS) $(OBJECT
 	$(TEST_COMPILE) $^ -Wl,--wrap=lock_acquire,--wrap=lock_release,--wrap=lock_release_inner \
 	  $(SECCOMP_LIBS) $(TEST_LIBS) -o $@
 
-benchmarks: $(HOST) $(addprefix $(BUILD)/spec/bench/,native echo tbb timed_lock)
+benchmarks: $(HOST) $(REDIS_MODULE) $(addprefix $(BUILD)/spec/bench/,native echo tbb timed_lock)
 
 build/against/%:
 	mkdir -p $@ && git archive $* | tar -x -C $@
 	$(MAKE) -C $@ benchmarks
 
-bench: benchmarks $(AGAINST:%=build/against/%)
-	@UV_THREADPOOL_SIZE=2 LUA_PATH='spec/bench/?.lua;;' $(LUA) spec/bench/run.lua '$(ONLY)' $(BUILD) $(LUA) \
+build/bullmq:
+	npm install --silent --prefix $@ bullmq@6 ioredis
+
+bench: benchmarks $(AGAINST:%=build/against/%) $(if $(shell command -v npm),build/bullmq)
+	@NODE_PATH=build/bullmq/node_modules UV_THREADPOOL_SIZE=2 LUA_PATH='spec/bench/?.lua;;' $(LUA) spec/bench/run.lua '$(ONLY)' $(BUILD) $(LUA) \
 	  $(AGAINST:%=build/against/%)
 
 C_FILES := $(wildcard src/*.h src/*/*.[ch] spec/*/*.[ch] spec/*/*.cpp examples/*.c examples/*/*.c)

@@ -28,16 +28,17 @@ typedef struct tidepool_inbox tidepool_inbox;
 /* The result of a call, or the outcome of a task. But for INVALID, these are Lua's error kinds. */
 typedef enum tidepool_status {
     TIDEPOOL_OK = 0,
-    TIDEPOOL_ERROR = 1,     /* the task raised an error, or its C function did not return 0 */
-    TIDEPOOL_TIMEOUT = 2,   /* the task ran past its timeout */
-    TIDEPOOL_CANCELLED = 3, /* the task was cancelled */
-    TIDEPOOL_MEMORY = 4,    /* out of memory, or past the task's limit */
-    TIDEPOOL_TRANSFER = 5,  /* a value could not travel */
-    TIDEPOOL_REJECTED = 6,  /* the pool is full, shut down, or from before a fork */
-    TIDEPOOL_CLOSED = 7,    /* the task failed on a closed channel */
-    TIDEPOOL_PENDING = 8,   /* the caller's own wait ended first */
-    TIDEPOOL_INVALID = 9,   /* a bad argument or option */
-    TIDEPOOL_CRASHED = 10   /* the task's worker process died */
+    TIDEPOOL_ERROR = 1,       /* the task raised an error, or its C function did not return 0 */
+    TIDEPOOL_TIMEOUT = 2,     /* the task ran past its timeout */
+    TIDEPOOL_CANCELLED = 3,   /* the task was cancelled */
+    TIDEPOOL_MEMORY = 4,      /* out of memory, or past the task's limit */
+    TIDEPOOL_TRANSFER = 5,    /* a value could not travel */
+    TIDEPOOL_REJECTED = 6,    /* the pool is full, shut down, or from before a fork */
+    TIDEPOOL_CLOSED = 7,      /* the task failed on a closed channel */
+    TIDEPOOL_PENDING = 8,     /* the caller's own wait ended first */
+    TIDEPOOL_INVALID = 9,     /* a bad argument or option */
+    TIDEPOOL_CRASHED = 10,    /* the task's worker process died */
+    TIDEPOOL_UNAVAILABLE = 11 /* the task could not reach a Redis server */
 } tidepool_status;
 
 /* The version of the library, as TIDEPOOL_VERSION is of the header. Static. */

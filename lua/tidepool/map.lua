@@ -37,7 +37,7 @@ local function start(view, fn, is_stream, items, state, control, closing)
   local _ <close> = setmetatable({}, { __close = function() return started or close() end })
 
   local total = check_items(view.pool, items, state)
-  local open_batch = view.is_inline and core.import("inline").batch or core.batch
+  local open_batch = view.open_batch or view.is_inline and core.import("inline").batch or core.batch
   batch = open_batch(view.pool, fn, total, view.settings.window, not is_stream)
   report, finish_report = open_progress(view, total)
   local advance, feed, request, list = batch.advance, batch.feed, view.request, total and items
@@ -110,7 +110,7 @@ end
 ---@return any[]
 function map.map(view, fn, items, ...)
   local is_plain_list = not core.is_callable(items) and select("#", ...) == 0
-  if is_plain_list and not view.settings.progress and not view.is_inline then
+  if is_plain_list and not view.settings.progress and not (view.is_inline or view.open_batch) then
     local length = check_items(view.pool, items)
     local batch <close> = core.batch(view.pool, fn, length, view.settings.window, true)
     local results, _, err = batch:collect(view.request, items)

@@ -6,6 +6,7 @@ local core = ...
 ---@field pool tidepool.Pool
 ---@field settings tidepool.TaskOptions
 ---@field request? userdata
+---@field open_batch? function in place of the core's
 ---@field is_inline boolean
 ---@field is_unusual boolean it is inline, or has a function for a key
 

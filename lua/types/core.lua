@@ -50,3 +50,16 @@
 ---@field mark_read fun(future: tidepool.Future)
 ---@field inbox fun(decider: "success"|"failure"|nil): tidepool.Collector
 ---@field batch fun(pool: tidepool.Pool, fn: function, length: integer?, window: integer?, fails_fast: boolean): tidepool.Batch
+---
+---These are only for tidepool.redis.
+---@field remote_pool fun(name: string): tidepool.Pool one that no script's end waits for
+---@field remote_future fun(pool: tidepool.Pool, name: string, id: string, ...): tidepool.Future
+---@field succeed fun(future: tidepool.Future, ...)
+---@field fail fun(future: tidepool.Future, kind: string, message: string, traceback: string?, value: any)
+---@field abandon fun(future: tidepool.Future) ends it as cancelled, here alone
+---@field make_error fun(kind: string, message: string): tidepool.Error
+---@field submit_by_name fun(pool: tidepool.Pool, request: userdata?, module: string, name: string, ...): tidepool.Future
+---@field submit_apart fun(pool: tidepool.Pool, fn: function, ...): tidepool.Future not as a subtask
+---@field field_of fun(fn: function): string?, string? its module, and its name there
+---@field is_open fun(pool: tidepool.Pool): boolean
+---@field label fun(text: string): string safe on one line of a terminal

@@ -7,7 +7,7 @@
 ---@alias tidepool.Items any[]|tidepool.Shared|function|table
 
 ---@class tidepool.Error
----@field kind "error"|"timeout"|"cancelled"|"memory"|"transfer"|"rejected"|"closed"|"pending"|"crashed"
+---@field kind "error"|"timeout"|"cancelled"|"memory"|"transfer"|"rejected"|"closed"|"pending"|"crashed"|"unavailable"
 ---@field message string
 ---@field traceback string
 ---@field value any what the task raised, where that can travel
@@ -112,6 +112,9 @@ function future:status() end
 
 ---@return boolean cancelled by this call
 function future:cancel() end
+
+---@return string? id of a queue's job
+function future:id() end
 
 ---@class tidepool.Pool
 local pool = {}

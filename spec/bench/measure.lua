@@ -28,10 +28,11 @@ function measure.alone(command) return median { once(command), once(command), on
 ---A machine's speed drifts, so a ratio is taken within each round and never between the medians.
 ---@param command string
 ---@param other string
+---@param rounds? integer fewer than usual, for a slow row
 ---@return { ours: number, other: number, ratio: number } medians
-function measure.beside(command, other)
+function measure.beside(command, other, rounds)
   local ours, others, ratios = {}, {}, {}
-  for round = 1, ROUNDS do
+  for round = 1, rounds or ROUNDS do
     ours[round], others[round] = once(command), once(other)
     ratios[round] = ours[round] / others[round]
   end

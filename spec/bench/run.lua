@@ -76,7 +76,7 @@ end
 local function costs(name, target, command, other, options)
   if is_done(name, command) then return end
   options = options or {}
-  local figures = measure.beside(command, other)
+  local figures = measure.beside(command, other, options.rounds)
   local show, ratio = options.show or time, figures.ratio / (options.scale or 1)
   row(
     name,
@@ -90,7 +90,13 @@ end
 local function keeps(name, target, unit, command)
   if is_done(name, command) then return end
   local figure = measure.alone(command)
-  row(name, ("%.3g %s"):format(figure, unit), "", "", verdict("≤", target, figure <= target))
+  row(
+    name,
+    ("%.3g %s"):format(figure, unit),
+    "",
+    "",
+    verdict("≤", target, figure <= (target or figure))
+  )
 end
 
 -- The lock is never free once there are as many cores as this ratio.
@@ -290,6 +296,40 @@ costs(
   ours "start_lua 200"
 )
 keeps("processes: an idle worker's own memory", 1, "MB", memory "idle_process")
+
+-- These servers keep nothing on disk, which a queue warns of.
+local function queue(case)
+  return ("%s/bin/tidepool spec/bench/queue.lua %s 2>/dev/null"):format(build, case)
+end
+if os.execute "test -d build/bullmq/node_modules" then
+  local bulk, wait = queue "bullmq bulk 10000", queue "bullmq wait 2000"
+  faster("Redis: empty jobs by `map`; BullMQ's `addBulk`", 3, queue "map 50000 process", bulk)
+  faster("Redis: the same with `--isolation state`", 3, queue "map 50000 state", bulk)
+  faster("Redis: submit and wait; BullMQ", 4, queue "round_trip 4000 process", wait)
+  faster("Redis: submit and wait with `--isolation state`", 4, queue "round_trip 4000 state", wait)
+end
+faster(
+  "Redis: 10 ms jobs on 16 `serve` processes; on 1",
+  14,
+  queue "sleeping 16",
+  queue "sleeping 1"
+)
+costs(
+  "Redis: a backlog of 1,000,000; 100,000",
+  1.5,
+  queue "backlog 1000000",
+  queue "backlog 100000",
+  { rounds = 1 }
+)
+costs(
+  "Redis: a client's peak memory in an `imap` of 1,000,000; 100,000",
+  1.2,
+  queue "imap_peak 1000000",
+  queue "imap_peak 100000",
+  { show = megabytes, rounds = 1 }
+)
+keeps("Redis: an idle worker", 2, "commands a second", queue "idle 13")
+keeps("Redis: the server's processor time for a job", nil, "µs", queue "server_time 50000")
 
 faster("one core: tiny tasks; luv", nil, pinned(tiny), pinned(luv_tiny))
 faster("one core: submit and wait; luv", nil, pinned(round_trip), pinned(luv_round_trip))

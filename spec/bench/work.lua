@@ -81,4 +81,19 @@ work.HEAVY_TASKS = 16
 
 work.MODULES = [[return require "dkjson", require "pl.List", require "pl.stringx"]]
 
+function work.identity(value) return value end
+
+function work.nap(value)
+  require("tidepool").sleep(0.01)
+  return value
+end
+
+function work.counter(last)
+  local count = 0
+  return function()
+    count = count + 1
+    return count <= last and count or nil
+  end
+end
+
 return work

@@ -21,7 +21,8 @@ static const char *const samples[] = {
 enum { PLAIN_SAMPLES = 2, SAMPLE_COUNT = 3 };
 
 static struct parcel sample_parcels[SAMPLE_COUNT];
-static struct buffer sample_stream; /* what a sandboxed worker might send in one task */
+static void *volatile sample_object; /* a leak check misses an unaligned pointer in a parcel */
+static struct buffer sample_stream;  /* what a sandboxed worker might send in one task */
 static struct backend *model_backend;
 static size_t accepted_count;
 
@@ -112,6 +113,7 @@ static void prepare_model(void)
     lua_pushcfunction(L, pack_samples);
     CHECK(lua_pcall(L, 0, 0, 0) == LUA_OK);
     lua_close(L);
+    sample_object = parcel_attachment(&sample_parcels[0], 0).object;
     write_sample_stream();
     model_backend = backend_create(&(struct host_config){luaopen_tidepool});
 }

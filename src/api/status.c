@@ -23,8 +23,9 @@ const char *tidepool_strerror(tidepool_status status)
                                            "a channel was closed",
                                            "not finished yet",
                                            "invalid argument",
-                                           "the worker process crashed"};
-    return (unsigned)status <= TIDEPOOL_CRASHED ? messages[status] : "unknown status";
+                                           "the worker process crashed",
+                                           "a server is unavailable"};
+    return (unsigned)status <= TIDEPOOL_UNAVAILABLE ? messages[status] : "unknown status";
 }
 
 const char *tidepool_detail(void)

@@ -103,11 +103,17 @@ static enum outcome run(struct task *task, void **local)
     return job_run(job_of(task), local, BODY_FUNCTION);
 }
 
+static enum outcome run_by_name(struct task *task, void **local)
+{
+    return job_run(job_of(task), local, BODY_MODULE_AND_NAME);
+}
+
 /* A small input waits for the job's own end, which usually comes on the submitter's thread. */
 void job_settled(struct task *task)
 {
     struct job *job = job_of(task);
-    if (task->cause != CAUSE_STUCK && parcel_is_costly(&job->input)) {
+    if (task->cause != CAUSE_STUCK && parcel_is_costly(&job->input) &&
+        !pool_config(task->pool)->is_remote) {
         parcel_clear(&job->input);
     }
 }
@@ -191,6 +197,17 @@ struct job *job_create(void)
     if (job) {
         memset(&job->map_function, 0, sizeof *job - offsetof(struct job, map_function));
         task_init(&job->task, &kind);
+    }
+    return job;
+}
+
+struct job *job_create_by_name(void)
+{
+    static const struct task_kind kind = {run_by_name, guard_interrupt, settled, job_label,
+                                          job_report,  destroy,         true};
+    struct job *job = job_create();
+    if (job) {
+        job->task.kind = &kind;
     }
     return job;
 }

@@ -30,6 +30,7 @@ struct job {
 
 /* NULL when out of memory. Fill in `input`, the function and its arguments, before submitting. */
 struct job *job_create(void);
+struct job *job_create_by_name(void); /* its input starts with a module's name and a function's */
 
 struct map_function *map_function_create(void); /* likewise */
 void map_function_release(struct map_function *map_function);

@@ -23,6 +23,11 @@ __attribute__((constructor)) static void note_own_file(void)
     }
 }
 
+const char *launch_own_file(void)
+{
+    return own_file;
+}
+
 void launch_own_program(void)
 {
     is_the_command = true;

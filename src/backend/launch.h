@@ -18,3 +18,6 @@ void launch_free(struct launch *launch); /* NULL is harmless */
 
 /* Called by the tidepool command, which is its own worker program. */
 void launch_own_program(void);
+
+/* The file that this code was loaded from, or "". */
+const char *launch_own_file(void);

@@ -305,7 +305,8 @@ static enum outcome run(struct job *job, void **local, enum job_body body)
     stop->interrupt = interrupt;
     stop->can_kill = true;
     if (child && child->is_spent) {
-        dismiss(running = child);
+        running = child;
+        dismiss(child);
         child = NULL;
     }
     enum outcome outcome = run_in_child(job, &child, body);

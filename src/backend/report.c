@@ -53,6 +53,11 @@ enum outcome report_take(struct child *child, struct frame *report, struct job *
     } else if (frame_take_below(report, 2)) {
         take_failure(child, report, job, outcome);
     }
+    /* Only this side knows which limit has passed. */
+    if (outcome == OUTCOME_TIMEOUT && job->task.plan && job->task.plan->timed_out_preparing) {
+        failure_release(job->failure);
+        job->failure = NULL;
+    }
     child->is_spent = frame_take_below(report, 2);
     take_verdicts(child, report);
     left_behind_take(config->host.left_behind, report, config->serial, !config->sandbox);

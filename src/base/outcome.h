@@ -14,6 +14,7 @@ enum outcome {
     OUTCOME_CLOSED,
     OUTCOME_PENDING,
     OUTCOME_CRASHED = 10, /* as in the C API, where 9 is no outcome */
+    OUTCOME_UNAVAILABLE,
     OUTCOME_COUNT
 };
 
@@ -21,7 +22,7 @@ static inline const char *outcome_name(enum outcome outcome)
 {
     static const char *const names[] = {"ok",      "error",    "timeout",  "cancelled",
                                         "memory",  "transfer", "rejected", "closed",
-                                        "pending", "",         "crashed"};
+                                        "pending", "",         "crashed",  "unavailable"};
     return names[outcome];
 }
 

@@ -118,6 +118,9 @@ int core_open_job(lua_State *L);
 int core_attempt(lua_State *L);
 int core_complete(lua_State *L);
 
+/* remote.c */
+extern const luaL_Reg remote_functions[];
+
 /* inbox.c and map.c */
 int core_inbox(lua_State *L);
 int core_batch(lua_State *L);
@@ -134,6 +137,7 @@ int call_built_in(lua_State *L, const char *module, const char *function);
     {                                                                                              \
         return call_built_in(L, #module, #function);                                               \
     }
+int core_open(lua_State *L); /* gives the `core` table */
 int module_now(lua_State *L);
 
 /* module.c: set only in a worker process, where it asks the parent. */

@@ -189,6 +189,13 @@ static void push_core(lua_State *L)
     }
 }
 
+int core_open(lua_State *L)
+{
+    push_core(L);
+    luaL_setfuncs(L, remote_functions, 0);
+    return 1;
+}
+
 static void push_module(lua_State *L, const char *name)
 {
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &modules_key) == LUA_TNIL) {

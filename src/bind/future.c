@@ -4,6 +4,7 @@
 #include "backend/job_error.h"
 #include "guard/guard.h"
 #include "value/error.h"
+#include "value/paths.h"
 
 /* Results that cannot arrive are a failure too, though the task succeeded. */
 int push_outcome(lua_State *L, struct job *job)
@@ -78,14 +79,53 @@ static const char *status_name(const struct job *job)
     return names[task_status(&job->task)];
 }
 
+static bool is_remote(const struct job *job)
+{
+    return pool_config(job->task.pool)->is_remote;
+}
+
+/* Calls the function of that name in lua/redis/futures.lua, with the future and its input. */
+static int ask_queue(lua_State *L, const char *question)
+{
+    const struct job *job = check_future(L);
+    lua_settop(L, 1);
+    paths_require(L, "tidepool.redis", NULL);
+    lua_getfield(L, LUA_REGISTRYINDEX, "tidepool.redis");
+    lua_pushliteral(L, "futures");
+    lua_call(L, 1, 1);
+    lua_getfield(L, -1, question);
+    lua_pushvalue(L, 1);
+    lua_call(L, 1 + parcel_unpack(L, &job->input, 0), 1);
+    return 1;
+}
+
+static int method_id(lua_State *L)
+{
+    const struct job *job = check_future(L);
+    if (!is_remote(job)) {
+        lua_pushnil(L);
+        return 1;
+    }
+    lua_settop(L, 1);
+    parcel_unpack(L, &job->input, 0);
+    lua_settop(L, 2);
+    return 1;
+}
+
 static int method_status(lua_State *L)
 {
+    if (is_remote(check_future(L)) && !task_finished(&check_future(L)->task)) {
+        return ask_queue(L, "status");
+    }
     lua_pushstring(L, status_name(check_future(L)));
     return 1;
 }
 
 static int method_cancel(lua_State *L)
 {
+    if (is_remote(check_future(L)) && !task_finished(&check_future(L)->task)) {
+        return ask_queue(L, "cancel");
+    }
     lua_pushboolean(L, task_cancel(&check_future(L)->task));
     return 1;
 }
@@ -121,6 +161,7 @@ const struct handle_type future_type = {
                                   {"wait", method_wait},
                                   {"status", method_status},
                                   {"cancel", method_cancel},
+                                  {"id", method_id},
                                   {NULL, NULL}},
     .metamethods = (const luaL_Reg[]){{"__tostring", to_string}, {NULL, NULL}},
     .retain = retain,

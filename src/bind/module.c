@@ -111,6 +111,8 @@ int luaopen_tidepool(lua_State *L)
     if (context) {
         context->config.open_tidepool = luaopen_tidepool;
     }
+    lua_pushcfunction(L, core_open);
+    lua_setfield(L, LUA_REGISTRYINDEX, "tidepool.core"); /* for tidepool.redis alone */
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
     if (lua_getfield(L, -1, "tidepool") == LUA_TTABLE) {
         return 1;

@@ -8,9 +8,14 @@
 #include <lua.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
 
 static const char usage[] =
     "usage: tidepool [options] script.lua [args]\n"
+    "       tidepool serve URL --allow MODULE [options]   run a Redis queue's jobs; see its "
+    "--help\n"
+    "       tidepool status URL [--name NAME]             show a Redis queue\n"
     "Runs a Lua 5.4 script that can require \"tidepool\", and finishes the work it submitted.\n"
     "\n"
     "  -e code       run code\n"
@@ -64,6 +69,10 @@ int command_parse(struct command *command)
         }
     }
     command->script = optind;
+    const char *word = command->words[optind];
+    struct stat file;
+    command->is_subcommand = word && (strcmp(word, "serve") == 0 || strcmp(word, "status") == 0) &&
+                             (stat(word, &file) != 0 || S_ISDIR(file.st_mode));
     if (shows_version) {
         puts("tidepool " TIDEPOOL_VERSION " (" LUA_RELEASE ")");
     }

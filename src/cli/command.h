@@ -18,8 +18,9 @@ struct command {
     int script; /* its index in `words`; `count` if there is none */
     struct action *actions;
     int action_count;
-    const char *trace; /* may be NULL */
-    int64_t grace;     /* 0 for none */
+    const char *trace;  /* may be NULL */
+    int64_t grace;      /* 0 for none */
+    bool is_subcommand; /* the script's place has `serve` or `status`, and there is no such file */
     bool stats;
     bool ignores_environment;
 };

@@ -163,7 +163,10 @@ static bool run_script(lua_State *L)
 {
     const char *path = command.words[command.script];
     bool is_stdin = strcmp(path, "-") == 0 && strcmp(command.words[command.script - 1], "--") != 0;
-    if (luaL_loadfile(L, is_stdin ? NULL : path) != LUA_OK) {
+    if (command.is_subcommand) {
+        luaL_loadstring(L, "require 'tidepool.redis' debug.getregistry()['tidepool.redis'] "
+                           "'command'(arg[0], ...)");
+    } else if (luaL_loadfile(L, is_stdin ? NULL : path) != LUA_OK) {
         return false;
     }
     int count = command.count - command.script - 1;
@@ -178,6 +181,25 @@ static bool run_script(lua_State *L)
 static void end_as_lua_does(void)
 {
     kill(getpid(), SIGPIPE);
+}
+
+/* Lets `require` find the tidepool.redis that was built or installed with this command. */
+static void add_own_modules(lua_State *L)
+{
+    static const char *const folders[] = {"lua",
+                                          "lib/lua/" LUA_VERSION_MAJOR "." LUA_VERSION_MINOR};
+    const char *file = launch_own_file();
+    int top = lua_gettop(L);
+    for (size_t i = 0; i < 2 && strrchr(file, '/'); i++, lua_settop(L, top)) {
+        lua_pushlstring(L, file, (size_t)(strrchr(file, '/') - file));
+        const char *folder = lua_pushfstring(L, "%s/../%s", lua_tostring(L, -1), folders[i]);
+        if (access(lua_pushfstring(L, "%s/tidepool/redis.so", folder), R_OK) == 0) {
+            lua_getglobal(L, LUA_LOADLIBNAME);
+            lua_getfield(L, -1, "cpath");
+            lua_pushfstring(L, "%s;%s/?.so", lua_tostring(L, -1), folder);
+            lua_setfield(L, -3, "cpath");
+        }
+    }
 }
 
 /* Returns nothing, or a message. */
@@ -196,6 +218,7 @@ static int run(lua_State *L)
     library_replace(L, LUA_OSLIBNAME, (const luaL_Reg[]){{"exit", os_exit}, {NULL, NULL}}, false);
     luaL_requiref(L, "tidepool", luaopen_tidepool, false);
     set_arg(L);
+    add_own_modules(L);
 
     struct host_context *context = host_context_get(L);
     context->finished = note_finished;

@@ -74,6 +74,7 @@ static struct visit *descend(struct helper *helper, struct task *task, struct vi
                   !hash_table_find(&helper->visited, &key);
     struct visit *visit = is_new ? malloc(sizeof *visit) : NULL;
     if (!visit) {
+        helper->has_missed_some |= is_new;
         return waiting;
     }
     *visit = (struct visit){.node.key = key, .task = task_retain(task), .waiting = waiting};
@@ -129,7 +130,7 @@ static bool run_what_is_free(struct task *task, struct helper *helper)
             visit = visit->waiting;
         }
     }
-    return has_run;
+    return has_run || helper->has_missed_some;
 }
 
 enum help task_help(struct task *task, struct helper *helper)

@@ -11,6 +11,7 @@ struct helper {
     struct thread *thread;
     struct list link;          /* among that pool's helpers */
     struct hash_table visited; /* the tasks that were found to be held back */
+    bool has_missed_some;      /* for lack of memory, so it must look again */
     bool has_nothing_to_run;   /* so other tasks need not be tried */
 };
 

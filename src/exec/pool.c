@@ -63,7 +63,7 @@ bool pool_is_current(const struct pool *pool)
 bool pool_is_foreign(const struct pool *pool)
 {
     const struct task *task = current_task();
-    return task && task->pool->config.group != pool->config.group;
+    return pool->config.is_remote || (task && task->pool->config.group != pool->config.group);
 }
 
 void environment_warn(const struct pool_environment *environment, const char *message)

@@ -63,6 +63,7 @@ struct pool_config {
     struct pool_environment environment;
     struct worker_hooks *hooks;
     struct failure_handler *on_error, *retry_if; /* may be NULL; the hooks keep them alive */
+    bool is_remote;      /* its tasks stand for jobs elsewhere, and users are not shown it */
     struct pool *serves; /* if set, it runs that pool's callbacks, and users are not shown it */
     const struct pool_observer *observer;
     struct pool_group *group;    /* to the pool, only something to compare */
@@ -98,7 +99,8 @@ bool pool_inherited(const struct pool *pool);
 /* True when called from one of the pool's tasks, which must not wait for the pool. */
 bool pool_is_current(const struct pool *pool);
 
-/* True when called from a task of another group, whose drain cannot see this pool. */
+/* True if the caller's drain cannot see what ends this pool's tasks: they are remote, or the caller
+ * is a task of another group. */
 bool pool_is_foreign(const struct pool *pool);
 
 /* ---- locking.c ---- */
@@ -158,6 +160,7 @@ enum wait_result pool_join(struct pool *pool, int64_t deadline);
 void pool_stats(struct pool *pool, struct pool_stats *stats);
 void pool_histograms(struct pool *pool, struct histogram *waits, struct histogram *runs);
 struct progress pool_progress(struct pool *pool);
+bool pool_is_open(struct pool *pool); /* to anyone */
 bool pool_has_ended(struct pool *pool);
 
 /* Returns how many tasks are unfinished, and if any is, gives the name of the oldest running one.

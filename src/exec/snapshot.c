@@ -79,6 +79,14 @@ struct progress pool_progress(struct pool *pool)
     return progress;
 }
 
+bool pool_is_open(struct pool *pool)
+{
+    pool_lock(pool);
+    bool is_open = pool->phase == POOL_OPEN && !pool->refuses_outsiders;
+    pool_unlock(pool);
+    return is_open;
+}
+
 bool pool_has_ended(struct pool *pool)
 {
     pool_lock(pool);

@@ -101,6 +101,7 @@ struct task_plan {
     uint8_t run_outcome; /* while it is paused */
     bool asks_to_retry;  /* likewise */
     bool ended_unwatched;
+    atomic_bool is_being_completed; /* with no runner, it goes to whoever sets this first */
     atomic_bool timed_out_preparing;
     char text[]; /* its name and its key */
 };

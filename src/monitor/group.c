@@ -224,7 +224,7 @@ void pools_list_all(struct buffer *pools)
     process_lock(LOCK_POOLS);
     LIST_EACH(link, &every_pool) {
         struct pool *pool = CONTAINER_OF(link, struct group_member, everywhere)->pool;
-        if (!pool_inherited(pool) && !pool_config(pool)->serves &&
+        if (!pool_inherited(pool) && !pool_config(pool)->serves && !pool_config(pool)->is_remote &&
             buffer_reserve(pools, sizeof(struct pool *)) && pool_retain_if_alive(pool)) {
             buffer_append(pools, &pool, sizeof(struct pool *));
         }

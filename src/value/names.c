@@ -196,6 +196,26 @@ const char *names_module(const char *sent)
     return sent + FINGERPRINT_SIZE + 1;
 }
 
+bool names_push_field(lua_State *L, int index)
+{
+    module_index_push(L);
+    lua_pushvalue(L, index);
+    bool is_indexed = lua_rawget(L, -2) != LUA_TNIL;
+    if (!(is_indexed || lua_iscfunction(L, index)) || !names_prepare(L, index)) {
+        return false;
+    }
+    size_t size;
+    const char *sent = lua_tolstring(L, -1, &size);
+    for (struct name name = {sent + FINGERPRINT_SIZE}; next_name(&name, sent + size);) {
+        if (name.length == 2) {
+            lua_pushstring(L, name.parts[0]);
+            lua_pushstring(L, name.parts[1]);
+            return true;
+        }
+    }
+    return false;
+}
+
 bool names_are_well_formed(const char *sent, size_t size)
 {
     const char *end = sent + size;

@@ -23,3 +23,7 @@ bool names_need_paths(const char *sent, size_t size);
 void names_resolve(lua_State *L, const char *sent, size_t size, const struct blob *paths);
 
 bool names_are_well_formed(const char *sent, size_t size);
+
+/* Pushes a module's name and a field's, over some other values, if the value at `index` is there.
+ */
+bool names_push_field(lua_State *L, int index);

@@ -50,7 +50,7 @@ static uint32_t attach(struct packer *packer, const struct handle_type *type, vo
     return (uint32_t)(packer->attachments.size / sizeof attachment - 1);
 }
 
-static void need_module(struct packer *packer, const char *module)
+void pack_need_module(struct packer *packer, const char *module)
 {
     const struct buffer *modules = &packer->modules;
     if (!module || module_is_standard(module)) {
@@ -69,7 +69,7 @@ static void pack_name(struct packer *packer, const void *address)
 {
     size_t size;
     const char *name = lua_tolstring(packer->L, -1, &size);
-    need_module(packer, names_module(name));
+    pack_need_module(packer, names_module(name));
     if (packer->paths == NO_ATTACHMENT && names_need_paths(name, size)) {
         struct blob *paths = paths_current(packer->L);
         packer->paths = paths ? attach(packer, NULL, paths) : NO_ATTACHMENT;
@@ -398,7 +398,7 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
         }
         if (handle->type->deliver) {
             packer->met_moved = true;
-            need_module(packer, handle->type->module(object));
+            pack_need_module(packer, handle->type->module(object));
         }
         uint32_t attachment = attach(packer, handle->type, object);
         place(packer, entry_for(packer, address), MARK_OPAQUE);

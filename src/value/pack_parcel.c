@@ -15,6 +15,7 @@ static void release_attachments(const struct buffer *attachments)
 
 static void walk(struct packer *packer)
 {
+    pack_need_module(packer, packer->walk.sending->module);
     for (int index = 1; index <= packer->walk.count; index++) {
         pack_value(packer, index, AS_VALUE);
     }
@@ -157,7 +158,7 @@ bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel, bool wit
 
 void parcel_pack(lua_State *L, int count, const struct sending *sending, struct parcel *parcel)
 {
-    if (!parcel_pack_simple(L, count, parcel, false)) {
+    if (sending->module || !parcel_pack_simple(L, count, parcel, false)) {
         pack_objects(L, count, sending, parcel);
     }
 }

@@ -35,6 +35,7 @@ struct packer {
 
 /* pack.c */
 void pack_object(struct packer *packer, int index, int type, enum position position);
+void pack_need_module(struct packer *packer, const char *module); /* may be NULL */
 void pack_backlog(struct packer *packer, lua_Integer down_to);
 _Noreturn void pack_refuse(struct packer *packer, int index, const char *what, const char *hint);
 

@@ -39,6 +39,7 @@ struct sending {
     bool from_sandbox;
     bool to_sandbox;
     bool to_process;
+    const char *module; /* may be NULL: one that the values' receiver is going to require */
 
     enum route route;
     int map_classes; /* for a map's function and items: the stack index of a table that it keeps */

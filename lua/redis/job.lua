@@ -1,0 +1,146 @@
+-- One job on a worker: from its stored fields to a task, and from that task's outcome to a report.
+---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
+local core, native, import = ...
+local options, outcomes = import "options", import "outcomes"
+
+---@class tidepool.redis.Job
+---@field id string
+---@field entry string
+---@field future? tidepool.Future
+---@field settings table
+---@field retries_used integer
+---@field started_at number
+---@field action? "done"|"failed"|"retry"|"release"
+---@field detail? string|integer the outcome, or a delay in milliseconds
+
+local job = {}
+
+---@param kind string
+---@param message string
+---@param ... any
+local function refuse(kind, message, ...) error(core.make_error(kind, message:format(...))) end
+
+---Most jobs of a queue have the same options, so the last that were read are kept.
+---@param pool tidepool.Pool
+---@return fun(bytes: string): table, userdata?
+local function options_reader(pool)
+  local last_bytes, settings, request
+  return function(bytes)
+    if bytes ~= last_bytes then
+      local list, problem = outcomes.decode(bytes)
+      local stored, known = list and (list[1] or {}), {}
+      if type(stored) ~= "table" then
+        refuse("transfer", "the job's options cannot be read: %s", problem or "they are not a map")
+      end
+      ---@cast stored table
+      for name in pairs(options.OF_JOB) do
+        known[name] = stored[name]
+      end
+      settings = options.check("queue:with", known)
+      settings.is_item = stored.is_item
+      -- The queue does the retries, so that they outlive this worker.
+      local own = {
+        name = known.name,
+        timeout = known.timeout,
+        memory_limit = known.memory_limit,
+        retries = 0,
+      }
+      last_bytes, request = bytes, core.request(pool, own)
+    end
+    return settings, request
+  end
+end
+
+---Gives a function that starts a job, or else gives it its report.
+---@param pool tidepool.Pool
+---@param allow string[]
+---@return fun(self: tidepool.redis.Job, name: string, arguments: string, stored_options: string)
+function job.starter(pool, allow)
+  local read_options, is_allowed = options_reader(pool), {}
+  for _, module in ipairs(allow) do
+    is_allowed[module] = true
+  end
+
+  local function start(self, name, arguments, stored_options)
+    local module, field = name:match "^(.+)%.([^.\0]+)$"
+    if not is_allowed[module] then
+      refuse(
+        "rejected",
+        "the job's function '%s' is not in a module that this worker allows",
+        core.label(name)
+      )
+    end
+    local values, problem = outcomes.decode(arguments)
+    if not values then refuse("transfer", "the job's arguments cannot be read: %s", problem) end
+    ---@cast values table
+    local request
+    self.settings, request = read_options(stored_options)
+    self.future =
+      core.submit_by_name(pool, request, module, field, table.unpack(values, 1, values.n))
+  end
+
+  return function(self, ...)
+    local ok, err = pcall(start, self, ...)
+    if ok then return end
+    if type(err) == "string" and err:find "interrupted" then error(err, 0) end
+    if not core.is_open(pool) then
+      self.action, self.detail = "release", 0
+      return
+    end
+    local failure = type(err) == "table" and err
+      or { kind = "transfer", message = "the job is malformed: " .. err }
+    self.action, self.detail =
+      "failed", outcomes.encode_failure { kind = failure.kind, message = failure.message }
+  end
+end
+
+---@param self tidepool.redis.Job
+---@return integer milliseconds
+local function retry_delay(self)
+  local settings = self.settings
+  local doubled = (settings.retry_delay or 0) * 2.0 ^ math.min(self.retries_used, 100)
+  local seconds = math.min(doubled, settings.max_retry_delay or math.huge, 1e12)
+  return math.ceil(1000 * seconds * (1 - (settings.retry_jitter or 0) * math.random()))
+end
+
+---@param self tidepool.redis.Job
+---@param ok boolean
+---@param ... any
+---@return string? bytes
+---@return table? err
+local function encode_results(self, ok, ...)
+  local first, reason = ...
+  if not ok then return nil, first end
+  if self.settings.is_item and first == nil and reason ~= nil then
+    local message = type(reason) == "table" and rawget(reason, "message") or reason
+    return nil, { kind = "error", message = tostring(message), value = reason }
+  end
+  local bytes, place, problem
+  if self.settings.is_item then
+    bytes, place, problem = native.encode(first)
+  else
+    bytes, place, problem = native.encode(...)
+  end
+  return bytes,
+    not bytes and select(2, pcall(outcomes.check_encoded, "result", nil, place, problem)) or nil
+end
+
+local RETRIED = { error = true, timeout = true, crashed = true }
+
+---For a job whose task has ended. One that was cancelled here is handed back.
+---@param self tidepool.redis.Job
+function job.conclude(self)
+  local future = self.future --[[@as tidepool.Future]]
+  local bytes, err = encode_results(self, future:result())
+  if not err then
+    self.action, self.detail = "done", bytes
+  elseif future:status() == "cancelled" then
+    self.action, self.detail = "release", 0
+  elseif RETRIED[err.kind] and self.retries_used < (self.settings.retries or 0) then
+    self.action, self.detail = "retry", retry_delay(self)
+  else
+    self.action, self.detail = "failed", outcomes.encode_failure(err)
+  end
+end
+
+return job

@@ -1,0 +1,112 @@
+-- A worker's hold on its jobs, and what it does for the queue as a whole: it queues the jobs whose delay
+-- has ended, and takes jobs back from dead workers.
+---@type tidepool.Core, tidepool.redis.Native
+local core, native = ...
+
+local PAGE = 200
+
+---@class tidepool.redis.Lease
+---@field client tidepool.redis.Client
+---@field seconds number
+---@field worker string its name, which ends in its lease, in milliseconds
+---@field next_beat number
+---@field next_sweep number
+---@field beat_at number
+---@field steady_since number since when its beats have come without a break
+local Lease = {}
+Lease.__index = Lease
+
+---@param client tidepool.redis.Client
+---@param seconds number
+---@return tidepool.redis.Lease
+function Lease.new(client, seconds)
+  local worker = ("%s:%s:%d"):format(
+    native.process_name(),
+    native.random_name():sub(1, 8),
+    math.ceil(seconds * 1000)
+  )
+  return setmetatable({
+    client = client,
+    seconds = seconds,
+    worker = worker,
+    next_beat = 0,
+    next_sweep = 0,
+    beat_at = -math.huge,
+    steady_since = 0,
+  }, Lease)
+end
+
+---Splits the entries of a reply to XREADGROUP.
+---@param reply table|false
+---@return string[] ids
+---@return string[] entries one for each id, and then those that have no job
+function Lease.split(reply)
+  local ids, entries, others = {}, {}, {}
+  for _, item in ipairs(reply and reply[1] and reply[1][2] or {}) do
+    local id = item[2] and item[2][1] == "job" and item[2][2]
+    table.insert(id and entries or others, item[1])
+    ids[#ids + 1] = id or nil
+  end
+  return ids, table.move(others, 1, #others, #entries + 1, entries)
+end
+
+---The entries that have been delivered to a worker and not ended, after the entry `after`.
+---@param worker string
+---@param after? string
+---@return table|false
+function Lease:delivered_to(worker, after)
+  return self.client:call {
+    "XREADGROUP",
+    "GROUP",
+    "workers",
+    worker,
+    "COUNT",
+    PAGE,
+    "STREAMS",
+    self.client.keys.ready,
+    after or 0,
+  }
+end
+
+---@param worker string this one, when it leaves, or one that seems dead
+function Lease:take_back_from(worker)
+  repeat
+    local ids, entries = Lease.split(self:delivered_to(worker))
+    local arguments =
+      table.move(entries, 1, #entries, 3, { worker, worker == self.worker and 1 or 0 })
+  until self.client:run("recover", ids, arguments) == 0 or #entries < PAGE
+end
+
+---Renews the lease.
+---@param jobs tidepool.redis.Job[] those that it holds
+---@return tidepool.redis.Job[] lost
+function Lease:beat(jobs)
+  local client, now, longest_pause = self.client, core.now(), math.min(self.seconds / 3, 6)
+  local sweeps, connections = now >= self.next_sweep, client.server.connections
+  local ids, arguments, lost =
+    {}, { self.worker, math.ceil(self.seconds * 1000), sweeps and 1 or 0 }, {}
+  for place, job in ipairs(jobs) do
+    ids[place], arguments[place + 3] = job.id, job.entry
+  end
+  local places, until_due, dead = table.unpack(client:run("beat", ids, arguments))
+  for index, place in ipairs(places) do
+    lost[index] = jobs[place]
+  end
+
+  -- Leases run out while the server is away too. Their workers get a whole one to come back.
+  now = core.now()
+  if now - self.beat_at > 2 * longest_pause or connections ~= client.server.connections then
+    self.steady_since = now
+  end
+  for _, worker in ipairs(dead) do
+    local its_lease = (tonumber(worker:match "%d+$") or 0) / 1000
+    if now - self.steady_since >= math.min(its_lease, 86400) then self:take_back_from(worker) end
+  end
+
+  if until_due == 0 then client:run("promote", client:run("due", {})) end
+  self.beat_at, self.next_sweep = now, sweeps and now + longest_pause or self.next_sweep
+  self.next_beat = math.min(self.next_sweep, now + (until_due or math.huge) / 1000)
+  return lost
+end
+
+return Lease

@@ -1,0 +1,80 @@
+-- A job's outcome, between its stored bytes and futures or errors.
+---@type tidepool.Core, tidepool.redis.Native
+local core, native = ...
+
+local MOST_VALUES = 100000
+
+local outcomes = {}
+
+---@param bytes string|false
+---@return table? values with a field `n`
+---@return string? problem
+function outcomes.decode(bytes)
+  local values, problem = native.decode(bytes or "")
+  if values and values.n > MOST_VALUES then return nil, "it has more than 100,000 values" end
+  return values, problem
+end
+
+---@param bytes string|false
+---@return string kind, string message, string? traceback, any value
+local function decode_failure(bytes)
+  local fields, problem = outcomes.decode(bytes)
+  if not fields or type(fields[1]) ~= "string" or type(fields[2]) ~= "string" then
+    return "transfer", "the job's stored error cannot be read: " .. (problem or "it has no kind")
+  end
+  return fields[1], fields[2], type(fields[3]) == "string" and fields[3] or nil, fields[4]
+end
+
+---@param bytes string|false
+---@return tidepool.Error
+function outcomes.to_error(bytes)
+  local kind, message, traceback, value = decode_failure(bytes)
+  local err = core.make_error(kind, message)
+  err.traceback, err.value = traceback or "stack traceback:", value
+  return err
+end
+
+---@param future tidepool.Future
+---@param state string
+---@param bytes string|false
+---@return boolean is_over
+function outcomes.resolve(future, state, bytes)
+  if state == "done" then
+    local values, problem = outcomes.decode(bytes)
+    if values then
+      core.succeed(future, table.unpack(values, 1, values.n))
+    else
+      core.fail(future, "transfer", "the job's stored result cannot be read: " .. problem)
+    end
+  elseif state == "failed" then
+    core.fail(future, decode_failure(bytes))
+  elseif state == "cancelled" then
+    core.abandon(future)
+  else
+    return false
+  end
+  return true
+end
+
+---@param err { kind: string, message: string, traceback: string?, value: any }
+---@return string
+function outcomes.encode_failure(err)
+  local message, traceback = err.message:sub(1, 1 << 20), err.traceback
+  return native.encode(err.kind, message, traceback, err.value)
+    or native.encode(err.kind, message, traceback) --[[@as string]]
+end
+
+---@param what string "argument" or "result"
+---@param bytes? string
+---@param place? integer
+---@param problem? string
+---@return string
+function outcomes.check_encoded(what, bytes, place, problem)
+  if bytes then return bytes end
+  local message =
+    "%s %d cannot be stored: it is, or holds, %s. A job takes and gives only plain data"
+  if (problem or ""):find "^[pt]" then message = "%s %d cannot be stored: it is %s" end
+  error(core.make_error("transfer", message:format(what, place, problem)))
+end
+
+return outcomes

@@ -1,0 +1,109 @@
+-- Redis queues. Each case starts a server of its own, and gives seconds for one job unless it says otherwise.
+package.path = "spec/fixtures/?.lua;" .. package.path
+local measure = require "measure"
+local programs = require "programs"
+local redis = require "tidepool.redis"
+local tidepool = require "tidepool"
+local work = require "work"
+local now = tidepool.now
+
+local server <close> = programs.redis()
+local queue <close> = redis.connect(server.url)
+local workers = {}
+local _ <close> = setmetatable({}, {
+  __close = function()
+    for _, worker in ipairs(workers) do
+      local _ <close> = worker
+    end
+  end,
+})
+
+local function serve(count, flags)
+  for i = 1, count do
+    workers[i] = programs.start(("%s serve %s --allow work %s"):format(arg[-1], server.url, flags))
+  end
+  programs.await(function() return queue:stats().workers == count end, "the workers")
+end
+
+local function timed_map(count, job)
+  local items = {}
+  for i = 1, count do
+    items[i] = i
+  end
+  local began = now()
+  assert(queue:map(job, items)[count] == count)
+  return (now() - began) / count
+end
+
+local cases = {}
+
+function cases.map(count, isolation)
+  serve(2, "--max-workers 1 --isolation " .. isolation)
+  return timed_map(count, work.identity)
+end
+
+function cases.round_trip(count, isolation)
+  serve(2, "--max-workers 1 --isolation " .. isolation)
+  local began = now()
+  for i = 1, count do
+    assert(queue:submit(work.identity, i):get() == i)
+  end
+  return (now() - began) / count
+end
+
+function cases.sleeping(processes)
+  serve(processes, "--max-workers 1")
+  timed_map(4 * processes, work.nap)
+  return timed_map(200 * processes, work.nap)
+end
+
+-- Every job is queued before a worker starts.
+function cases.backlog(count)
+  local began = now()
+  for first = 1, count, 10000 do
+    local submitter <close> = redis.connect(server.url)
+    for i = first, first + 9999 do
+      submitter:submit(work.identity, i)
+    end
+  end
+  serve(2, "--max-workers 1")
+  while queue:stats().completed < count do
+    tidepool.sleep(0.05)
+  end
+  return (now() - began) / count
+end
+
+-- KiB
+function cases.imap_peak(count)
+  serve(2, "--max-workers 1")
+  local last = 0
+  for _, _, value in queue:imap(work.identity, work.counter(count)) do
+    last = value
+  end
+  assert(last == count)
+  return measure.memory "VmHWM"
+end
+
+-- Commands a second, with those inside scripts.
+function cases.idle(seconds)
+  serve(1, "")
+  local before = server:figure "total_commands_processed"
+  tidepool.sleep(seconds)
+  return (server:figure "total_commands_processed" - before - 1) / seconds
+end
+
+-- Microseconds of the server's processor time.
+function cases.server_time(count)
+  serve(2, "--max-workers 1")
+  local function used() return server:figure "used_cpu_user" + server:figure "used_cpu_sys" end
+  local before = used()
+  timed_map(count, work.identity)
+  return (used() - before) / count * 1e6
+end
+
+function cases.bullmq(case, count)
+  local command = "node spec/bench/bullmq.js %s %s %d"
+  return measure.once(command:format(server.path, case, count))
+end
+
+measure.main(cases, ...)

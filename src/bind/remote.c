@@ -1,0 +1,180 @@
+/* What tidepool.redis needs of the core: futures that stand for jobs elsewhere, and tasks that are
+ * given by name. lua/types/core.lua describes each function. */
+#include "bind/bind.h"
+
+#include "value/error.h"
+#include "value/names.h"
+#include "value/paths.h"
+
+static struct job *check_job(lua_State *L)
+{
+    return handle_check(L, 1, future_type_name);
+}
+
+/* In a group of its own, so that no script's end waits for it. */
+static int remote_pool(lua_State *L)
+{
+    check_not_sandboxed(L, "connecting to a queue");
+    struct pool_config config = {luaL_checkstring(L, 1), .is_remote = true};
+    struct host_config host;
+    const struct pool_environment *environment = group_environment(group_for_state(L, &host));
+    struct handle *handle = handle_new(L, &pool_type);
+    struct pool_settings settings = pool_default_settings();
+    struct backend *backend = backend_create(&(struct host_config){host.open_tidepool});
+    struct pool_group *group = backend ? group_create() : NULL;
+    struct pool *pool = NULL;
+    if (group) {
+        *group_environment(group) = *environment;
+        config.hooks = &backend->hooks;
+        pool = group_create_pool(group, config, &settings);
+        group_dissolve(group);
+    }
+    if (backend && !pool) {
+        backend_destroy(backend);
+    }
+    handle_hold(L, handle, pool);
+    return 1;
+}
+
+/* Its input is what its methods get, in whichever state they are called. */
+static int remote_future(lua_State *L)
+{
+    struct pool *pool = check_pool(L, 1);
+    struct task_request request = {
+        .is_independent = true, .has_no_runner = true, .is_external = true};
+    struct handle *future = handle_new(L, &future_type);
+    struct job *job = handle_hold(L, future, job_create());
+    if (!(job->origin = blob_create(luaL_checkstring(L, 2), "", 0))) {
+        error_raise_memory(L);
+    }
+    lua_replace(L, 2);
+    parcel_pack(L, lua_gettop(L) - 2, &(struct sending){"job", "kept"}, &job->input);
+    task_mark_read(&job->task); /* the server keeps its failure */
+    submit_future(L, pool, &request, 0);
+    return 1;
+}
+
+static enum outcome check_kind(lua_State *L, int index)
+{
+    const char *name = luaL_checkstring(L, index);
+    enum outcome kind = OUTCOME_COUNT - 1;
+    while (kind > OUTCOME_ERROR &&
+           (kind == OUTCOME_PENDING || !*name || strcmp(name, outcome_name(kind)) != 0)) {
+        kind--;
+    }
+    return kind;
+}
+
+static int succeed(lua_State *L)
+{
+    struct job *job = check_job(L);
+    struct parcel results = {0};
+    parcel_pack(L, lua_gettop(L) - 1, &(struct sending){"result", "returned from a job"}, &results);
+    if (atomic_exchange(&job->task.plan->is_being_completed, true)) {
+        parcel_clear(&results);
+        return 0;
+    }
+    job->results = results;
+    task_complete(&job->task, OUTCOME_OK);
+    return 0;
+}
+
+static int fail(lua_State *L)
+{
+    struct job *job = check_job(L);
+    enum outcome kind = check_kind(L, 2);
+    size_t size;
+    const char *message = luaL_checklstring(L, 3, &size);
+    const char *traceback = luaL_optstring(L, 4, "");
+    struct parcel value = {0};
+    lua_settop(L, 5);
+    parcel_pack(L, 1, &(struct sending){"value", "raised"}, &value);
+    struct failure *failure = failure_create(kind, message, size, traceback, "");
+    if (failure) {
+        failure->value = value;
+    } else {
+        parcel_clear(&value);
+    }
+    if (atomic_exchange(&job->task.plan->is_being_completed, true)) {
+        failure_release(failure);
+        return 0;
+    }
+    job->failure = failure;
+    task_complete(&job->task, kind);
+    return 0;
+}
+
+static int abandon(lua_State *L)
+{
+    task_cancel(&check_job(L)->task);
+    return 0;
+}
+
+static int make_error(lua_State *L)
+{
+    enum outcome kind = check_kind(L, 1);
+    lua_settop(L, 2);
+    error_wrap(L, kind);
+    return 1;
+}
+
+/* The empty list makes it a task of `when`, which enters the queue even if that is full. */
+static int submit_by_name(lua_State *L)
+{
+    enum { POOL = 1, REQUEST, NO_INPUTS, FUTURE, MODULE };
+    struct pool *pool = check_pool(L, POOL);
+    lua_newtable(L);
+    struct handle *future = handle_new(L, &future_type);
+    struct job *job = handle_hold(L, future, job_create_by_name());
+    lua_rotate(L, NO_INPUTS, 2);
+    const char *module = luaL_checkstring(L, MODULE);
+    job->paths = blob_retain(paths_current(L));
+    job->origin =
+        blob_create(lua_pushfstring(L, "%s.%s", module, luaL_checkstring(L, MODULE + 1)), "", 0);
+    if (!job->origin) {
+        error_raise_memory(L);
+    }
+    lua_pop(L, 1);
+    pack_for_task(L, pool, lua_gettop(L) - FUTURE, (struct sending){"argument", .module = module},
+                  &job->input, NULL);
+    submit_future(L, pool, to_request(L, REQUEST), NO_INPUTS);
+    return 1;
+}
+
+static int submit_apart(lua_State *L)
+{
+    struct task_request request = {.is_independent = true};
+    lua_pushlightuserdata(L, &request);
+    lua_insert(L, 2);
+    return core_submit(L);
+}
+
+static int field_of(lua_State *L)
+{
+    return names_push_field(L, 1) ? 2 : 0;
+}
+
+static int is_open(lua_State *L)
+{
+    lua_pushboolean(L, pool_is_open(check_pool(L, 1)));
+    return 1;
+}
+
+static int label(lua_State *L)
+{
+    lua_pushstring(L, label_of(luaL_checkstring(L, 1)).text);
+    return 1;
+}
+
+const luaL_Reg remote_functions[] = {{"remote_pool", remote_pool},
+                                     {"remote_future", remote_future},
+                                     {"succeed", succeed},
+                                     {"fail", fail},
+                                     {"abandon", abandon},
+                                     {"make_error", make_error},
+                                     {"submit_by_name", submit_by_name},
+                                     {"submit_apart", submit_apart},
+                                     {"field_of", field_of},
+                                     {"is_open", is_open},
+                                     {"label", label},
+                                     {NULL, NULL}};
