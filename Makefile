@@ -61,7 +61,7 @@ REDIS_MODULE := $(BUILD)/lua/tidepool/redis.so
 STATIC := $(BUILD)/lib/libtidepool.a
 SHARED := $(BUILD)/lib/libtidepool.so.$(VERSION)
 
-.PHONY: all help deps demo demo-plugins install uninstall dist clean always
+.PHONY: all help deps demo demo-plugins demo-redis install uninstall dist clean always
 .DELETE_ON_ERROR:
 .SECONDARY:
 
@@ -80,7 +80,7 @@ all: $(HOST) $(MODULE) $(REDIS_MODULE) $(STATIC) $(SHARED)
 help:
 	@echo 'make            build under build/; V=1 shows the commands'
 	@echo 'make deps       install the Debian packages that the other goals given need'
-	@echo 'make demo       run a word count; demo-plugins runs untrusted plugins'
+	@echo 'make demo       run a word count; demo-plugins runs untrusted plugins, and demo-redis a queue'
 	@echo 'make test       run the specs and the C tests'
 	@echo 'make install    and uninstall, with PREFIX and DESTDIR'
 	@echo 'make dist       make a source tarball'
@@ -148,6 +148,9 @@ demo: $(HOST)
 
 demo-plugins: $(HOST) $(BUILD)/examples/fragile.so
 	LUA_CPATH='$(BUILD)/examples/?.so;;' $(HOST) examples/run_plugins.lua examples/plugins
+
+demo-redis: $(HOST) $(REDIS_MODULE)
+	sh examples/queue/demo.sh $(HOST)
 
 install: all
 	install -d "$(DESTDIR)$(BINDIR)" "$(DESTDIR)$(INCLUDEDIR)" "$(DESTDIR)$(LIBDIR)/pkgconfig" \

@@ -157,6 +157,15 @@ describe("the example", function()
     connection:close()
   end)
 
+  it("of a queue counts primes on two workers, and leaves nothing running #plain", function()
+    local run = helpers.shell "sh examples/queue/demo.sh build/bin/tidepool"
+    assert.same({ 0, "" }, { run.status, run.err })
+    assert.matches("^78498 primes.*workers +2\n.*completed +100\n", run.out)
+    for process in run.out:gmatch "worker [^\n]*:(%d+)\n" do
+      assert.is_nil(io.open("/proc/" .. process))
+    end
+  end)
+
   it("minimal.c greets, in under 30 lines", function()
     assert.equal("hello, world\n", helpers.shell(helpers.build .. "/examples/minimal").out)
     assert.is_true(select(2, helpers.read("examples/minimal.c"):gsub("\n", "")) < 30)

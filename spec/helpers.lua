@@ -114,6 +114,15 @@ function helpers.folder()
   })
 end
 
+-- Holds those Lua blocks of a page that have a file name.
+function helpers.folder_of_blocks(page)
+  local folder = helpers.folder()
+  for name, code in helpers.read(page):gmatch "```lua (%S+)\n(.-)```" do
+    helpers.write(folder(name), code)
+  end
+  return folder
+end
+
 -- The names of this process's threads that start with `prefix`, as the system sees them.
 function helpers.threads(prefix)
   local names = {}

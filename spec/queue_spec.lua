@@ -113,11 +113,15 @@ describe("a queue", function()
     local remote, here = queue:submit(jobs.echo, 1), pool:submit(jobs.echo, 2)
     assert.same({ 1, 2 }, tidepool.all { remote, here })
     assert.equal(2, pool:when({ queue:submit(jobs.echo, 1), here }, math.max):get(60))
-    assert.equal(1, pool:submit(remote.get, queue:submit(jobs.echo, 1)):get(60))
+    assert.equal(
+      1,
+      pool:submit(function(job) return job:get() end, queue:submit(jobs.echo, 1)):get(60)
+    )
     local late, inbox <close> = queue:after(1e6, jobs.echo), tidepool.inbox()
     assert.equal(3, (tidepool.any { late, queue:submit(jobs.echo, 3) }))
-    inbox:add(late)
-    assert.is_true(pool:submit(late.cancel, late):get(60))
+    assert.equal("cancelled", late:status())
+    late = inbox:add(queue:after(1e6, jobs.echo))
+    assert.is_true(pool:submit(function() return late:cancel() end):get(60))
     assert.equal(late:id(), inbox:take(60):id())
     assert.is_nil(here:id())
   end)
@@ -224,11 +228,13 @@ describe("connecting to a queue", function()
     local queue <close> = redis.connect(("unix://me:se%%40cr%%2Fet@%s?db=2"):format(server.path))
     queue:submit(jobs.echo)
     contains(server:call("INFO", "keyspace"), "db2:keys=2")
+    local has_tls = helpers.read(helpers.build .. "/flags"):find "TIDEPOOL_TLS"
     for url, part in pairs {
       ["unix://me:secret@" .. server.path] = "unavailable: the server at",
       ["unix://:secret@" .. server.path .. ".none"] = "No such file",
       ["redis://:secret@host:99999"] = "is malformed",
       ["http://:secret@host"] = "no known scheme",
+      ["rediss://:secret@127.0.0.1:1"] = has_tls and "refused" or "built with TLS",
     } do
       local message = tostring(raised(redis.connect, url))
       contains(message, part)
@@ -243,5 +249,22 @@ describe("connecting to a queue", function()
     local script = 'for _ = 1, 2 do require("tidepool.redis").connect(arg[1]) end'
     local result = helpers.script(script, nil, site.server.url)
     assert.matches("^[^\n]*appendonly off[^\n]*noeviction\n$", result.err)
+  end)
+end)
+
+describe("the manual's page on queues", function()
+  it("has scripts that work", function()
+    local site <close> = open_site()
+    local folder <close> = helpers.folder_of_blocks "docs/queues.md"
+    local function run(arguments)
+      local command = "cd %s; TIDEPOOL_REDIS_URL=%s %s %s"
+      return helpers.shell(command:format(folder.path, site.server.url, helpers.host, arguments))
+    end
+    local _ <close> = require("programs").start(
+      ("env -C %s %s worker.lua %s"):format(folder.path, helpers.host, site.server.url)
+    )
+    assert.same({ status = 0, out = "3\n1\t2\n", err = "" }, run "submit.lua")
+    assert.same({ status = 0, out = "", err = "" }, run "nightly.lua")
+    assert.same({ status = 0, out = "2\n", err = "" }, run "morning.lua")
   end)
 end)

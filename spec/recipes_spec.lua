@@ -5,13 +5,7 @@ local lfs = require "lfs"
 local socket = require "socket"
 local tidepool = require "tidepool"
 
-local function folder_of_recipes()
-  local folder = helpers.folder()
-  for name, code in helpers.read("docs/recipes.md"):gmatch "```lua (%S+)\n(.-)```" do
-    helpers.write(folder(name), code)
-  end
-  return folder
-end
+local function folder_of_recipes() return helpers.folder_of_blocks "docs/recipes.md" end
 
 local function run_in(folder, arguments, interpreter)
   return helpers.shell(("cd %s; %s %s"):format(folder.path, interpreter or helpers.host, arguments))

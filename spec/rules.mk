@@ -73,17 +73,24 @@ build/fuzz/%: spec/c/fuzz_%.c $(TEST_HEADERS) $(OBJECTS)
 	@mkdir -p $@.corpus
 	$(TEST_COMPILE) -fsanitize=fuzzer $< $(OBJECTS) $(TEST_LIBS) -o $@
 
+build/fuzz/queue: spec/c/fuzz_queue.c src/redis/values.c src/base/text.c $(TEST_HEADERS)
+	@mkdir -p $@.corpus
+	$(TEST_COMPILE) $(REDIS_FLAGS) -fsanitize=fuzzer $(filter %.c,$^) $(REDIS_LIBS) $(TEST_LIBS) -o $@
+
 fuzz: | $(AFTER_DEPS)
 	$(MAKE) VARIANT=fuzz CC=clang CFLAGS='-O1 -g' $(FUZZERS)
 	for fuzzer in $(FUZZERS); do LUA_PATH='spec/fixtures/?.lua' $$fuzzer -max_total_time=$(FUZZ_SECONDS) \
-	  $$([ $$fuzzer = build/fuzz/wire ] || echo -len_control=0) -max_len=1500 -verbosity=0 -print_final_stats=1 -artifact_prefix=$$fuzzer- \
+	  $$(case $$fuzzer in */arena | */values) echo -len_control=0; esac) \
+	  -max_len=1500 -verbosity=0 -print_final_stats=1 -artifact_prefix=$$fuzzer- \
 	  $$fuzzer.corpus || exit; done
 
 SOAK_TASKS ?= 10000000
 
-soak: $(HOST) $(BUILD)/spec/probe.so $(BUILD)/spec/native.so
+soak: $(HOST) $(REDIS_MODULE) $(BUILD)/spec/probe.so $(BUILD)/spec/native.so
 	$(HOST) spec/soak/threads.lua $(SOAK_TASKS)
 	LUA_CPATH='$(BUILD)/spec/?.so;;' $(HOST) spec/soak/processes.lua $$(($(SOAK_TASKS) / 10))
+	$$(unshare -rn true 2>/dev/null && echo unshare -rn env OWN_NETWORK=1) \
+	  env LUA_PATH='spec/fixtures/?.lua;spec/soak/?.lua;;' $(HOST) spec/soak/queue.lua $$(($(SOAK_TASKS) / 100))
 
 PEER_FLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags glib-2.0 libuv))
 
@@ -122,7 +129,7 @@ LUA_LANGUAGE_SERVER ?= lua-language-server
 
 build/tidy/%.c: %.c $(filter %.h,$(C_FILES)) .clang-tidy | $(AFTER_DEPS)
 	$(call say,TIDY,$<)
-	clang-tidy --quiet $< -- $(PROJECT_FLAGS) -Ispec $(PEER_FLAGS)
+	clang-tidy --quiet $< -- $(PROJECT_FLAGS) -Ispec $(PEER_FLAGS) $(REDIS_FLAGS)
 	touch $@
 
 layers: $(OBJECTS) $(HOST_OBJECTS)
