@@ -6,7 +6,9 @@ local function run(program, test)
   return helpers.shell(("SCRATCH=%s %s %s %s"):format(folder.path, effort, program, test or ""))
 end
 
-for _, name in ipairs { "functions", "embedding", "processes", "schedules", "faults", "parts" } do
+local PROGRAMS = "functions misuse embedding values handles processes schedules faults parts"
+
+for name in PROGRAMS:gmatch "%S+" do
   describe("C: " .. name, function()
     local program = ("%s/spec/c/%s"):format(helpers.build, name)
     local listing = run(program)

@@ -78,6 +78,14 @@ describe("everything that is exported", function()
     end
   end)
 
+  it("from C is in its reference, which `make c-reference` writes from the header", function()
+    local page = helpers.read "docs/c-reference.md"
+    assert.equal(helpers.shell(helpers.host .. " spec/c_reference.lua").out, page)
+    for name in helpers.read("src/tidepool.h"):gmatch "\nTIDEPOOL_API[^(]-([%w_]+)%(" do
+      helpers.contains(page, "\n### `" .. name .. "`\n")
+    end
+  end)
+
   it("from the libraries is in the header, and nothing else is #plain", function()
     local declared = {}
     for name in helpers.read("src/tidepool.h"):gmatch "\nTIDEPOOL_API[^(]-([%w_]+)%(" do

@@ -171,6 +171,15 @@ describe("the example", function()
     assert.is_true(select(2, helpers.read("examples/minimal.c"):gsub("\n", "")) < 30)
   end)
 
+  it("frame_loop.c moves its units while the script of one never returns", function()
+    local run =
+      helpers.shell("LUA_PATH='examples/?.lua' " .. helpers.build .. "/examples/frame_loop")
+    assert.same({ 0, "" }, { run.status, run.err })
+    helpers.contains(run.out, "scout rests at 5, 4\n")
+    helpers.contains(run.out, "knight rests at 5, 4\n")
+    assert.matches("dreamer gives up: [^\n]*time", run.out)
+  end)
+
   it("server.c keeps answering while a handler loops forever", function()
     local server = io.popen("timeout 100 " .. helpers.build .. "/examples/server 0 1000")
     local port = server:read "n"

@@ -1,13 +1,14 @@
 # Tests, benchmarks and linters. docs/testing.md describes them.
 
-.PHONY: specs test sanitize coverage fuzz soak benchmarks bench layers lint released
+.PHONY: specs test sanitize coverage fuzz soak benchmarks bench layers lint released c-reference
 
 BUSTED ?= $(shell command -v busted)
 TEST_COMPILE = $(CC) $(PROJECT_FLAGS) -Ispec $(CPPFLAGS) $(CFLAGS) $(FLAGS_$(VARIANT)) -pthread
 TEST_LIBS = $(LDFLAGS) $(LUA_LIBS) $(SYSTEM_LIBS)
 TEST_HEADERS := $(wildcard spec/c/*.h)
 
-C_TESTS := $(addprefix $(BUILD)/spec/c/,functions embedding processes schedules faults parts)
+C_TESTS := $(addprefix $(BUILD)/spec/c/,functions misuse embedding values handles processes \
+	schedules faults parts)
 C_EXAMPLES := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
 MUTANTS := $(patsubst spec/c/mutants/%.sed,$(BUILD)/spec/mutants/%,$(wildcard spec/c/mutants/*.sed))
 
@@ -57,6 +58,9 @@ released: specs
 	for list in spec/released/*.txt; do \
 	  CC='$(CC)' FLAGS='-std=c11 -D_XOPEN_SOURCE=700 -pthread $(LUA_CFLAGS)' LIBS='$(TEST_LIBS)' \
 	  BUSTED='$(LUA) $(BUSTED) $(BUSTED_FLAGS)' sh spec/released.sh $$(basename $$list .txt) || exit; done
+
+c-reference:
+	$(LUA) spec/c_reference.lua > docs/c-reference.md
 
 sanitize:
 	for variant in asan reference tsan; do $(MAKE) VARIANT=$$variant test || exit; done

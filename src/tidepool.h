@@ -24,6 +24,9 @@ struct lua_State;
 typedef struct tidepool_pool tidepool_pool;
 typedef struct tidepool_task tidepool_task;
 typedef struct tidepool_inbox tidepool_inbox;
+typedef struct tidepool_channel tidepool_channel;
+
+/* ---- Statuses ---- */
 
 /* The result of a call, or the outcome of a task. But for INVALID, these are Lua's error kinds. */
 typedef enum tidepool_status {
@@ -34,7 +37,7 @@ typedef enum tidepool_status {
     TIDEPOOL_MEMORY = 4,      /* out of memory, or past the task's limit */
     TIDEPOOL_TRANSFER = 5,    /* a value could not travel */
     TIDEPOOL_REJECTED = 6,    /* the pool is full, shut down, or from before a fork */
-    TIDEPOOL_CLOSED = 7,      /* the task failed on a closed channel */
+    TIDEPOOL_CLOSED = 7,      /* a channel is closed, or the task failed on one */
     TIDEPOOL_PENDING = 8,     /* the caller's own wait ended first */
     TIDEPOOL_INVALID = 9,     /* a bad argument or option */
     TIDEPOOL_CRASHED = 10,    /* the task's worker process died */
@@ -164,6 +167,52 @@ TIDEPOOL_API tidepool_status tidepool_join(tidepool_pool *pool, double timeout);
  * pool's own tasks, and from callbacks, it answers INVALID and does nothing. */
 TIDEPOOL_API tidepool_status tidepool_destroy(tidepool_pool *pool);
 
+/* ---- Values ---- */
+
+typedef enum tidepool_type {
+    TIDEPOOL_NIL = 0,
+    TIDEPOOL_BOOLEAN = 1,
+    TIDEPOOL_INTEGER = 2,
+    TIDEPOOL_NUMBER = 3,
+    TIDEPOOL_STRING = 4,   /* `length` bytes at `string` */
+    TIDEPOOL_C_STRING = 5, /* only from C: `string` up to its NUL */
+    TIDEPOOL_POINTER = 6,  /* light userdata */
+    TIDEPOOL_OTHER = 7,    /* only from Lua: what C cannot hold, such as a function */
+    TIDEPOOL_LIST = 8,     /* a table with the keys 1 to `length`, or an empty one: `items` */
+    TIDEPOOL_TABLE = 9,    /* any other table: `length` `fields`, in no order */
+    TIDEPOOL_CHANNEL = 10  /* one from Lua is lent, for as long as the value lasts */
+} tidepool_type;
+
+/* A Lua value. Tables nest at most 200 deep. One from Lua comes without its metatable, and is safe
+ * to walk by recursion. TIDEPOOL_OTHER stands in for a table inside itself, for one that lies too
+ * deep, and for one that is met again after 10,000,000 values have been repeated in that way. */
+typedef struct tidepool_value {
+    tidepool_type type;
+    union {
+        bool boolean;
+        int64_t integer;
+        double number;
+        const char *string; /* one from Lua is followed by a NUL */
+        void *pointer;
+        const struct tidepool_value *items;
+        const struct tidepool_field *fields;
+        tidepool_channel *channel;
+    };
+    size_t length;
+} tidepool_value;
+
+typedef struct tidepool_field {
+    tidepool_value key, value;
+} tidepool_field;
+
+/* `table[name]`, by a search of its fields. Never NULL: it gives a nil if there is no such field,
+ * or if `table` is not a table. */
+TIDEPOOL_API const tidepool_value *tidepool_get_field(const tidepool_value *table,
+                                                      const char *name);
+
+/* Frees what tidepool_channel_receive gave. NULL is harmless. */
+TIDEPOOL_API void tidepool_value_free(tidepool_value *value);
+
 /* ---- Tasks ---- */
 
 /* Start from tidepool_task_options_init. Later versions add fields only at the end. */
@@ -189,38 +238,21 @@ typedef struct tidepool_task_options {
     double max_retry_delay;
     double retry_jitter;
     const char *key; /* NULL for none */
+
+    /* More than 0 makes it a repeating task, as pool:every does, which takes no `delay`. It ends
+     * when it is cancelled, when its pool shuts down, or when a run fails without `keep_going`. */
+    double period;
+    bool fixed_delay;
+    bool keep_going;
 } tidepool_task_options;
-
-typedef enum tidepool_type {
-    TIDEPOOL_NIL = 0,
-    TIDEPOOL_BOOLEAN = 1,
-    TIDEPOOL_INTEGER = 2,
-    TIDEPOOL_NUMBER = 3,
-    TIDEPOOL_STRING = 4,   /* `length` bytes at `string` */
-    TIDEPOOL_C_STRING = 5, /* only for an argument: `string` up to its NUL */
-    TIDEPOOL_POINTER = 6,  /* light userdata */
-    TIDEPOOL_OTHER = 7     /* a result that only Lua can hold: see tidepool_push_future */
-} tidepool_type;
-
-typedef struct tidepool_value {
-    tidepool_type type;
-    union {
-        bool boolean;
-        int64_t integer;
-        double number;
-        const char *string; /* a result's is followed by a NUL */
-        void *pointer;
-    };
-    size_t length;
-} tidepool_value;
 
 /* Fills in the pool's present defaults. Pass `sizeof *options`. */
 TIDEPOOL_API tidepool_status tidepool_task_options_init(tidepool_pool *pool,
                                                         tidepool_task_options *options,
                                                         size_t size);
 
-/* In the three that submit, `options` and `task` may be NULL. The caller owns *task, and ends it
- * with tidepool_release. They block while the pool is full under TIDEPOOL_BLOCK. */
+/* The next three functions submit a task. `options` and `task` may be NULL. The caller owns *task,
+ * and ends it with tidepool_release. They block while the pool is full under TIDEPOOL_BLOCK. */
 
 /* Runs `function(argument)`, with no Lua state. It returns 0 for success. It is never interrupted:
  * after a cancel or timeout its task ends when it returns, so `argument` is safe to free then.
@@ -237,7 +269,7 @@ TIDEPOOL_API tidepool_status tidepool_submit_source(tidepool_pool *pool, const c
                                                     const tidepool_task_options *options,
                                                     tidepool_task **task);
 
-/* Runs `require(module)[function](...)`. */
+/* Runs that function of `require(module)` with the arguments. */
 TIDEPOOL_API tidepool_status tidepool_submit_call(tidepool_pool *pool, const char *module,
                                                   const char *function,
                                                   const tidepool_value *arguments, size_t count,
@@ -248,28 +280,68 @@ TIDEPOOL_API tidepool_status tidepool_submit_call(tidepool_pool *pool, const cha
  * that neither this nor a `done` callback sees is reported as a warning. */
 TIDEPOOL_API tidepool_status tidepool_wait(tidepool_task *task, double timeout);
 
-/* True if this call cancelled the task. */
+/* True if this call cancelled the task. Only Lua can cancel a job of a Redis queue. */
 TIDEPOOL_API bool tidepool_cancel(tidepool_task *task);
 
 /* True in a task that was cancelled or is past its timeout: long C code should then return. */
 TIDEPOOL_API bool tidepool_stopping(void);
 
-/* The next four lend what the task owns. They give NULL where it has no such thing, or not yet. */
+/* Lends a Lua task's results, for as long as the task's handle lasts. `count` may be NULL. It never
+ * blocks: without results it gives the task's outcome, or PENDING, or MEMORY. */
+TIDEPOOL_API tidepool_status tidepool_get_results(tidepool_task *task,
+                                                  const tidepool_value **results, size_t *count);
+
+/* As tidepool_get_results, for a program that takes only scalars and strings: any other value is
+ * TIDEPOOL_OTHER, and costs no copy. NULL if there are no results, or not yet. */
 TIDEPOOL_API const tidepool_value *tidepool_results(tidepool_task *task, size_t *count);
+
+/* Lends the text of a task's failure. NULL if it has not failed or been cancelled. */
 TIDEPOOL_API const char *tidepool_message(tidepool_task *task);
+
+/* Lends the Lua traceback of a task's failure. NULL if there is none. */
 TIDEPOOL_API const char *tidepool_traceback(tidepool_task *task);
+
+/* The `data` of the task's options, or NULL. */
 TIDEPOOL_API void *tidepool_task_data(tidepool_task *task);
 
 /* Gives up a handle. The task goes on. NULL is harmless. */
 TIDEPOOL_API void tidepool_release(tidepool_task *task);
 
-/* ---- Event loops. One thread at a time uses an inbox. ---- */
+/* ---- Channels ---- */
+
+/* As tidepool.channel in Lua; `capacity` may be 0 or TIDEPOOL_UNLIMITED. The caller owns *channel,
+ * and ends it with tidepool_channel_release. While C holds a channel, a task that waits on it is
+ * never cancelled as one that cannot finish, so close it before you destroy that task's pool. */
+TIDEPOOL_API tidepool_status tidepool_channel_create(tidepool_channel **channel, size_t capacity);
+
+/* Sends a copy of `value`, which is not nil. CLOSED if the channel is, and PENDING if there was no
+ * room within the timeout or the calling task was stopped. */
+TIDEPOOL_API tidepool_status tidepool_channel_send(tidepool_channel *channel,
+                                                   const tidepool_value *value, double timeout);
+
+/* The caller owns *value, and ends it with tidepool_value_free. PENDING is as for a send. Once the
+ * channel is closed and empty it gives CLOSED, or, if it was closed by an error, ERROR with the
+ * error's text in *value. In every other case *value is NULL, and no message is lost. */
+TIDEPOOL_API tidepool_status tidepool_channel_receive(tidepool_channel *channel,
+                                                      tidepool_value **value, double timeout);
+
+/* As channel:close in Lua. `error` may be NULL. */
+TIDEPOOL_API tidepool_status tidepool_channel_close(tidepool_channel *channel, const char *error);
+
+/* Readable while a receive would not block. The channel owns it: only poll it. -1 on failure. */
+TIDEPOOL_API int tidepool_channel_fd(tidepool_channel *channel);
+
+/* Gives up a handle, and does not close the channel. NULL is harmless. */
+TIDEPOOL_API void tidepool_channel_release(tidepool_channel *channel);
+
+/* ---- Event loops ---- */
+
+/* An inbox collects finished tasks. One thread at a time uses it. */
 
 /* The caller owns *inbox, and ends it with tidepool_inbox_destroy. */
 TIDEPOOL_API tidepool_status tidepool_inbox_create(tidepool_inbox **inbox);
 
-/* Readable while a finished task waits to be taken. The inbox owns it: only poll it. -1 for NULL.
- */
+/* Readable while a finished task waits. The inbox owns it: only poll it. -1 for NULL. */
 TIDEPOOL_API int tidepool_inbox_fd(tidepool_inbox *inbox);
 
 /* Watches a task of any pool, with a handle of its own. */
@@ -281,7 +353,9 @@ TIDEPOOL_API tidepool_task *tidepool_inbox_take(tidepool_inbox *inbox);
 /* Its tasks go on. NULL is harmless. */
 TIDEPOOL_API void tidepool_inbox_destroy(tidepool_inbox *inbox);
 
-/* ---- The application's own lua_State, from the thread that is using it ---- */
+/* ---- The application's own Lua state ---- */
+
+/* Call these only from the thread that is using L. None raises a Lua error but luaopen_tidepool. */
 
 /* Opens the module, as for luaL_requiref. Closing the state finishes the work of its pools. */
 TIDEPOOL_API int luaopen_tidepool(struct lua_State *L);
@@ -301,6 +375,18 @@ TIDEPOOL_API tidepool_status tidepool_take_pool(struct lua_State *L, int index,
 
 /* Pushes the future of a Lua task, whose `get` gives results of any type. */
 TIDEPOOL_API tidepool_status tidepool_push_future(struct lua_State *L, tidepool_task *task);
+
+/* Gives a handle to the task of the future at `index`, which the script keeps too. The caller owns
+ * *task, and it stays valid after L is closed. */
+TIDEPOOL_API tidepool_status tidepool_take_future(struct lua_State *L, int index,
+                                                  tidepool_task **task);
+
+/* Pushes the channel for scripts to use. The caller keeps its own handle. */
+TIDEPOOL_API tidepool_status tidepool_push_channel(struct lua_State *L, tidepool_channel *channel);
+
+/* Gives a handle to the script's channel at `index`. The caller owns *channel. */
+TIDEPOOL_API tidepool_status tidepool_take_channel(struct lua_State *L, int index,
+                                                   tidepool_channel **channel);
 
 #ifdef __cplusplus
 }

@@ -4,6 +4,7 @@
 #include "c/check.h"
 #include "tidepool.h"
 
+#include <poll.h>
 #include <semaphore.h>
 
 #define OK(call) CHECK((call) == TIDEPOOL_OK)
@@ -73,6 +74,17 @@ static inline int gate_pass(void *gate)
     sem_post(&((struct gate *)gate)->arrived);
     await(&((struct gate *)gate)->opened);
     return 0;
+}
+
+static inline bool is_readable(int descriptor, double seconds)
+{
+    return poll(&(struct pollfd){descriptor, POLLIN, 0}, 1, (int)(seconds * 1000)) == 1;
+}
+
+static inline void ignore(void *unused, const char *message)
+{
+    (void)unused;
+    (void)message;
 }
 
 static inline int nothing(void *unused)

@@ -1,42 +1,17 @@
 /* The C API with Lua. */
-#include "c/api.h"
+#include "c/lua_api.h"
 
-#include <lauxlib.h>
-#include <lualib.h>
 #include <signal.h>
 #include <stdatomic.h>
 
 /* ThreadSanitizer delivers only a few signals to a thread that is in a Lua loop. */
 #define CHOSEN_SIGNAL SIGTRAP
 
-static tidepool_task *run_source(tidepool_pool *pool, const char *source)
-{
-    tidepool_task *task;
-    OK(tidepool_submit_source(pool, source, NULL, 0, NULL, &task));
-    return task;
-}
-
 static void expect_failure(tidepool_task *task, tidepool_status outcome, const char *part)
 {
     CHECK(tidepool_wait(task, PATIENCE) == outcome && contains(tidepool_message(task), part));
     CHECK(!tidepool_results(task, NULL));
     tidepool_release(task);
-}
-
-static lua_State *open_state(void)
-{
-    lua_State *L = luaL_newstate();
-    luaL_openlibs(L);
-    luaL_requiref(L, "tidepool", luaopen_tidepool, true);
-    lua_pop(L, 1);
-    return L;
-}
-
-static void run(lua_State *L, const char *source)
-{
-    if (luaL_dostring(L, source)) {
-        check_failed(luaL_tolstring(L, -1, NULL), source, 0);
-    }
 }
 
 static void passes_arguments_and_reads_results(void)

@@ -132,12 +132,6 @@ static void *allocate(void *unused, void *block, size_t old_size, size_t new_siz
     return realloc(block, new_size);
 }
 
-static void ignore(void *unused, const char *message)
-{
-    (void)unused;
-    (void)message;
-}
-
 static void call(lua_State *L, const char *name, int arguments)
 {
     lua_getfield(L, 1, name);
@@ -182,6 +176,38 @@ static int count_up(void *counter)
     return 0;
 }
 
+/* A message that was sent is received, however often memory runs out on the way. */
+static void use_tables_and_channels(tidepool_pool *pool)
+{
+    tidepool_channel *channel;
+    if (tidepool_channel_create(&channel, 2) != TIDEPOOL_OK) {
+        return;
+    }
+    char text[400] = "";
+    memset(text, 'x', sizeof text - 1);
+    tidepool_value items[] = {{TIDEPOOL_C_STRING, .string = text},
+                              {TIDEPOOL_CHANNEL, .channel = channel}};
+    tidepool_value list = {TIDEPOOL_LIST, .items = items, .length = 2};
+    tidepool_task *task;
+    const tidepool_value *results;
+    if (tidepool_submit_source(pool, "return { a = ..., b = ... }", &list, 1, NULL, &task) ==
+            TIDEPOOL_OK &&
+        tidepool_wait(task, PATIENCE) == TIDEPOOL_OK &&
+        tidepool_get_results(task, &results, NULL) == TIDEPOOL_OK) {
+        CHECK(tidepool_get_field(results, "b")->items[1].channel == channel);
+    }
+    tidepool_release(task);
+    if (tidepool_channel_send(channel, &list, 0) == TIDEPOOL_OK) {
+        tidepool_channel_close(channel, text);
+        tidepool_value *received;
+        while (tidepool_channel_receive(channel, &received, 0) == TIDEPOOL_MEMORY) {
+        }
+        CHECK(received && received->items[0].length == sizeof text - 1);
+        tidepool_value_free(received);
+    }
+    tidepool_channel_release(channel);
+}
+
 static void run_c_calls(long place, long failures)
 {
     tidepool_options options = defaults();
@@ -209,6 +235,7 @@ static void run_c_calls(long place, long failures)
         }
         tidepool_release(task);
         tidepool_inbox_destroy(inbox);
+        use_tables_and_channels(pool);
         OK(tidepool_destroy(pool));
     }
     failures_left = 0;

@@ -306,133 +306,6 @@ static void destroys_a_pool_fully_from_a_stopped_task(void)
     OK(tidepool_destroy(pool));
 }
 
-static void answers_every_call_after_shutdown(void)
-{
-    tidepool_pool *pool = create_single();
-    tidepool_options options = defaults();
-    tidepool_task_options later = task_defaults(pool);
-    tidepool_task *task;
-    later.delay = 1000;
-    OK(tidepool_submit(pool, nothing, NULL, &later, &task));
-    OK(tidepool_shutdown(pool, false));
-    CHECK(tidepool_join(pool, 0.01) == TIDEPOOL_PENDING);
-    OK(tidepool_shutdown(pool, true));
-    OK(tidepool_join(pool, PATIENCE));
-    CHECK(finish(task) == TIDEPOOL_CANCELLED);
-
-    CHECK(tidepool_submit(pool, nothing, NULL, NULL, &task) == TIDEPOOL_REJECTED && !task);
-    CHECK(tidepool_submit_source(pool, "", NULL, 0, NULL, NULL) == TIDEPOOL_REJECTED);
-    CHECK(tidepool_submit_call(pool, "a", "b", NULL, 0, &later, NULL) == TIDEPOOL_REJECTED);
-    CHECK(contains(tidepool_detail(), "shut down") && stats_of(pool).rejected == 3);
-    OK(tidepool_configure(pool, &options));
-    OK(tidepool_wait_idle(pool, 0));
-    OK(tidepool_shutdown(pool, false));
-    OK(tidepool_destroy(pool));
-}
-
-static void answers_null_everywhere(void)
-{
-    tidepool_pool *pool = create_single();
-    tidepool_options options = defaults();
-    tidepool_task_options task_options;
-    tidepool_stats stats;
-    size_t count = 1;
-    INVALID(tidepool_options_init(NULL, sizeof options));
-    INVALID(tidepool_create(NULL, NULL));
-    INVALID(tidepool_get_options(NULL, &options, sizeof options));
-    INVALID(tidepool_get_options(pool, NULL, sizeof options));
-    INVALID(tidepool_configure(NULL, &options));
-    INVALID(tidepool_configure(pool, NULL));
-    INVALID(tidepool_get_stats(NULL, &stats, sizeof stats));
-    INVALID(tidepool_get_stats(pool, NULL, sizeof stats));
-    INVALID(tidepool_wait_idle(NULL, 0));
-    INVALID(tidepool_shutdown(NULL, false));
-    INVALID(tidepool_join(NULL, 0));
-    INVALID(tidepool_task_options_init(NULL, &task_options, sizeof task_options));
-    INVALID(tidepool_task_options_init(pool, NULL, sizeof task_options));
-    INVALID(tidepool_submit(NULL, nothing, NULL, NULL, NULL));
-    INVALID(tidepool_submit(pool, NULL, NULL, NULL, NULL));
-    INVALID(tidepool_submit_source(NULL, "", NULL, 0, NULL, NULL));
-    INVALID(tidepool_submit_source(pool, NULL, NULL, 0, NULL, NULL));
-    INVALID(tidepool_submit_source(pool, "", NULL, 1, NULL, NULL));
-    INVALID(tidepool_submit_call(pool, NULL, "f", NULL, 0, NULL, NULL));
-    INVALID(tidepool_submit_call(pool, "m", NULL, NULL, 0, NULL, NULL));
-    INVALID(tidepool_wait(NULL, 0));
-    INVALID(tidepool_inbox_create(NULL));
-    INVALID(tidepool_inbox_add(NULL, NULL));
-    INVALID(tidepool_configure_state(NULL, &options));
-    INVALID(tidepool_push_pool(NULL, pool));
-    INVALID(tidepool_take_pool(NULL, 1, &pool));
-    INVALID(tidepool_push_future(NULL, NULL));
-    CHECK(!tidepool_cancel(NULL) && !tidepool_results(NULL, &count) && count == 0);
-    CHECK(!tidepool_message(NULL) && !tidepool_traceback(NULL) && !tidepool_task_data(NULL));
-    CHECK(tidepool_inbox_fd(NULL) == -1 && !tidepool_inbox_take(NULL));
-    tidepool_release(NULL);
-    tidepool_inbox_destroy(NULL);
-    OK(tidepool_destroy(NULL));
-    OK(tidepool_destroy(pool));
-}
-
-#define REFUSES(field, value)                                                                      \
-    options = defaults();                                                                          \
-    options.field = value;                                                                         \
-    INVALID(tidepool_create(&unmade, &options));                                                   \
-    INVALID(tidepool_configure(pool, &options));                                                   \
-    CHECK(!unmade && contains(tidepool_detail(), #field))
-
-static void names_each_bad_option(void)
-{
-    tidepool_pool *pool = create_single();
-    tidepool_pool *unmade;
-    tidepool_options options;
-    REFUSES(max_workers, 0);
-    REFUSES(min_workers, TIDEPOOL_UNLIMITED);
-    REFUSES(keep_alive, NAN);
-    REFUSES(growth, (tidepool_growth)3);
-    REFUSES(on_full, (tidepool_on_full)5);
-    REFUSES(timeout, 0);
-    REFUSES(memory_limit, 0);
-    REFUSES(retries, -1);
-    REFUSES(retry_delay, -1);
-    REFUSES(interrupt_signal, SIGKILL);
-    REFUSES(interrupt_signal, 1000);
-    REFUSES(stack_size, 4096);
-    INVALID(tidepool_create(&unmade, &(tidepool_options){.max_workers = 1}));
-
-    tidepool_task_options task_options = task_defaults(pool);
-    task_options.delay = -1;
-    INVALID(tidepool_submit(pool, nothing, NULL, &task_options, NULL));
-    CHECK(contains(tidepool_detail(), "delay"));
-    INVALID(tidepool_submit(pool, nothing, NULL, &(tidepool_task_options){0}, NULL));
-    INVALID(tidepool_wait_idle(pool, NAN));
-    CHECK(stats_of(pool).submitted == 0);
-    OK(tidepool_destroy(pool));
-}
-
-static void serves_a_caller_built_against_a_later_header(void)
-{
-    struct {
-        tidepool_options known;
-        int later;
-    } options = {.later = 1};
-    tidepool_pool *pool;
-    OK(tidepool_options_init(&options.known, sizeof options));
-    OK(tidepool_create(&pool, &options.known));
-    options.later = 1;
-    INVALID(tidepool_configure(pool, &options.known));
-
-    tidepool_stats stats = {.spawned = 77};
-    OK(tidepool_get_stats(pool, &stats, offsetof(tidepool_stats, spawned)));
-    CHECK(stats.spawned == 77);
-    OK(tidepool_destroy(pool));
-}
-
-static bool is_readable(tidepool_inbox *inbox, double seconds)
-{
-    struct pollfd descriptor = {tidepool_inbox_fd(inbox), POLLIN, 0};
-    return poll(&descriptor, 1, (int)(seconds * 1000)) == 1;
-}
-
 static void tells_an_event_loop_through_a_descriptor(void)
 {
     tidepool_pool *pool = create_single();
@@ -447,16 +320,78 @@ static void tells_an_event_loop_through_a_descriptor(void)
         tidepool_release(tasks[i]);
     }
     await(&gate.arrived);
-    CHECK(!is_readable(inbox, 0) && !tidepool_inbox_take(inbox));
+    CHECK(!is_readable(tidepool_inbox_fd(inbox), 0) && !tidepool_inbox_take(inbox));
     sem_post(&gate.opened);
     await(&gate.arrived);
     for (int i = 0; i < 2; i++) {
-        CHECK(is_readable(inbox, PATIENCE) && tidepool_inbox_take(inbox) == tasks[i]);
+        CHECK(is_readable(tidepool_inbox_fd(inbox), PATIENCE) &&
+              tidepool_inbox_take(inbox) == tasks[i]);
         OK(finish(tasks[i]));
     }
-    CHECK(!is_readable(inbox, 0));
+    CHECK(!is_readable(tidepool_inbox_fd(inbox), 0));
     tidepool_inbox_destroy(inbox);
     sem_post(&gate.opened);
+    OK(tidepool_destroy(pool));
+}
+
+struct ticks {
+    atomic_int count;
+    sem_t happened;
+};
+
+static int tick_and_fail_the_second_time(void *data)
+{
+    struct ticks *ticks = data;
+    int count = ++ticks->count;
+    sem_post(&ticks->happened);
+    return count == 2;
+}
+
+static void repeats_a_task_until_it_fails_or_is_cancelled(void)
+{
+    tidepool_options options = defaults();
+    options.warn = ignore;
+    tidepool_pool *pool = create(options);
+    tidepool_task_options how = task_defaults(pool);
+    tidepool_task *task;
+    struct ticks ticks = {0};
+    sem_init(&ticks.happened, 0, 0);
+    how.period = 0.001;
+    OK(tidepool_submit(pool, tick_and_fail_the_second_time, &ticks, &how, &task));
+    CHECK(finish(task) == TIDEPOOL_ERROR && ticks.count == 2);
+
+    ticks.count = 0;
+    how.keep_going = how.fixed_delay = true;
+    OK(tidepool_submit(pool, tick_and_fail_the_second_time, &ticks, &how, &task));
+    for (int i = 0; i < 2 + 4; i++) {
+        await(&ticks.happened);
+    }
+    CHECK(tidepool_cancel(task) && finish(task) == TIDEPOOL_CANCELLED && ticks.count >= 4);
+
+    OK(tidepool_submit(pool, nothing, NULL, &how, &task));
+    OK(tidepool_destroy(pool));
+    CHECK(finish(task) == TIDEPOOL_CANCELLED);
+}
+
+static void runs_tasks_of_one_key_in_order(void)
+{
+    tidepool_options options = defaults();
+    options.max_workers = 4;
+    tidepool_pool *pool = create(options);
+    tidepool_task_options how = task_defaults(pool);
+    tidepool_task *second;
+    tidepool_task *other;
+    struct gate gate;
+    gate_init(&gate);
+    how.key = "account";
+    OK(tidepool_submit(pool, gate_pass, &gate, &how, NULL));
+    OK(tidepool_submit(pool, nothing, NULL, &how, &second));
+    how.key = "another";
+    OK(tidepool_submit(pool, nothing, NULL, &how, &other));
+    OK(finish(other));
+    CHECK(tidepool_wait(second, 0) == TIDEPOOL_PENDING);
+    sem_post(&gate.opened);
+    OK(finish(second));
     OK(tidepool_destroy(pool));
 }
 
@@ -534,11 +469,9 @@ int main(int argc, char **argv)
                                         TEST(refuses_and_awaits_callbacks_at_destroy),
                                         TEST(ends_only_after_a_callback_on_another_thread),
                                         TEST(destroys_a_pool_fully_from_a_stopped_task),
-                                        TEST(answers_every_call_after_shutdown),
-                                        TEST(answers_null_everywhere),
-                                        TEST(names_each_bad_option),
-                                        TEST(serves_a_caller_built_against_a_later_header),
                                         TEST(tells_an_event_loop_through_a_descriptor),
+                                        TEST(repeats_a_task_until_it_fails_or_is_cancelled),
+                                        TEST(runs_tasks_of_one_key_in_order),
                                         TEST(leaves_no_thread_or_descriptor),
                                         TEST(refuses_the_child_of_a_fork)};
     return run_tests(tests, COUNT_OF(tests), argv[argc > 0]);

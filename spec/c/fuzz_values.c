@@ -9,7 +9,7 @@ static int round_trip(lua_State *L)
 {
     struct parcel parcel = {0};
     parcel_pack(L, lua_gettop(L), &(struct sending){"value", "sent"}, &parcel);
-    CHECK(!parcel_check(&parcel, TRUST_POINTERS, NULL));
+    CHECK(!parcel_check(&parcel, TRUST_POINTERS));
     int count = parcel_unpack(L, &parcel, false);
     parcel_clear(&parcel);
     return count;

@@ -1,5 +1,5 @@
 /* Worker processes, through the public interface. */
-#include "c/api.h"
+#include "c/lua_api.h"
 
 #include <signal.h>
 
@@ -10,23 +10,16 @@ static tidepool_options with_processes(void)
     return options;
 }
 
-static tidepool_task *submit_source(tidepool_pool *pool, const char *source)
-{
-    tidepool_task *task;
-    OK(tidepool_submit_source(pool, source, NULL, 0, NULL, &task));
-    return task;
-}
-
 static void run_lua_tasks_and_survive_their_crashes(void)
 {
     tidepool_pool *pool = create(with_processes());
-    tidepool_task *task = submit_source(pool, "os.execute 'kill -KILL $PPID'");
+    tidepool_task *task = run_source(pool, "os.execute 'kill -KILL $PPID'");
     CHECK(tidepool_wait(task, PATIENCE) == TIDEPOOL_CRASHED);
     CHECK(contains(tidepool_message(task), "SIGKILL"));
     tidepool_release(task);
 
     size_t count;
-    task = submit_source(pool, "local s = ('x'):rep(99) return 1 << 40, s, { s }, s, 0.5, 'short'");
+    task = run_source(pool, "local s = ('x'):rep(99) return 1 << 40, s, { s }, s, 0.5, 'short'");
     OK(tidepool_wait(task, PATIENCE));
     const tidepool_value *results = tidepool_results(task, &count);
     CHECK(count == 6 && results[0].integer == INT64_C(1) << 40 &&
@@ -47,8 +40,8 @@ static void report_a_crash_although_sigchld_is_ignored(void)
 {
     signal(SIGCHLD, SIG_IGN);
     tidepool_pool *pool = create(with_processes());
-    CHECK(finish(submit_source(pool, "os.execute 'kill -KILL $PPID'")) == TIDEPOOL_CRASHED);
-    OK(finish(submit_source(pool, "return")));
+    CHECK(finish(run_source(pool, "os.execute 'kill -KILL $PPID'")) == TIDEPOOL_CRASHED);
+    OK(finish(run_source(pool, "return")));
     OK(tidepool_destroy(pool));
 }
 
@@ -58,16 +51,11 @@ static void set_up(struct lua_State *L, void *data)
     (void)data;
 }
 
-static int succeed(void *unused)
-{
-    return unused != NULL;
-}
-
 static void refuse_what_cannot_cross(void)
 {
     tidepool_options options = with_processes();
     tidepool_pool *pool = create(options);
-    INVALID(tidepool_submit(pool, succeed, NULL, NULL, NULL));
+    INVALID(tidepool_submit(pool, nothing, NULL, NULL, NULL));
     CHECK(contains(tidepool_detail(), "a C function cannot go to a worker process"));
     tidepool_task *task;
     tidepool_value pointer = {TIDEPOOL_POINTER, .pointer = &task};

@@ -168,6 +168,16 @@ struct dependant {
     struct task task;
 };
 
+static tidepool_task *handle_of(struct task *task)
+{
+    return &CONTAINER_OF(task, struct dependant, task)->handle;
+}
+
+static void settle_dependant(struct task *task)
+{
+    call_done(handle_of(task));
+}
+
 static enum outcome run_dependant(struct task *task, void **local)
 {
     (void)local;
@@ -182,13 +192,13 @@ static void destroy_dependant(struct task *task)
 /* The C API has no `when`, so this goes beneath it. */
 static void submit_dependant(struct record *record)
 {
-    static const struct task_kind kind = {run_dependant, .settled = call_done,
+    static const struct task_kind kind = {run_dependant, .settled = settle_dependant,
                                           .destroy = destroy_dependant};
     struct dependant *own = malloc(sizeof *own);
     struct dependencies *all = dependencies_create(2);
     struct task_request request = {.name = "dependant", .calls_back = true};
     CHECK(own && all);
-    own->handle = (tidepool_task){note_ending, record};
+    own->handle = (tidepool_task){&own->task, note_ending, record};
     task_init(&own->task, &kind);
     task_mark_read(&own->task);
     for (int i = 0; i < 2; i++) {

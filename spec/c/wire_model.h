@@ -2,6 +2,7 @@
  * Nothing may crash, leak or hang. Shared by the fuzzer and by its seeded twin in parts.c. */
 #pragma once
 
+#include "api/values.h"
 #include "backend/child.h"
 #include "bind/bind.h"
 #include "c/check.h"
@@ -124,6 +125,7 @@ static void unpack_accepted(const struct parcel *parcel)
     lua_State *L = luaL_newstate();
     parcel_try_unpack(L, parcel, 0);
     lua_close(L);
+    values_free(values_read(parcel, true));
     accepted_count++;
 }
 
@@ -143,7 +145,7 @@ static void try_parcel(const struct parcel *sample, struct buffer *bytes, enum t
     }
     struct parcel parcel = {0};
     CHECK(parcel_seal(&parcel, bytes, 1, sample->attachments));
-    if (!parcel_check(&parcel, trust, NULL)) {
+    if (!parcel_check(&parcel, trust)) {
         unpack_accepted(&parcel);
     }
     parcel.attachments = 0;

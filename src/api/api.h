@@ -12,8 +12,9 @@ struct tidepool_pool {
     struct task_blocks blocks;
 };
 
-/* What the API adds to a task. It lies right before the task, in a C task and a Lua task alike. */
+/* What the API adds to a task. Each of the application's handles is a reference to that task. */
 struct tidepool_task {
+    struct task *task;
     void (*done)(tidepool_task *task, tidepool_status outcome, void *data);
     void *data;
     char *_Atomic message; /* made when first asked for */
@@ -21,12 +22,7 @@ struct tidepool_task {
 
 static inline struct task *task_of(tidepool_task *task)
 {
-    return (struct task *)(task + 1);
-}
-
-static inline tidepool_task *handle_of(struct task *task)
-{
-    return (tidepool_task *)task - 1;
+    return task->task;
 }
 
 /* status.c: these record `detail`, which is static, and return the status. */
@@ -54,8 +50,11 @@ void copy_out(void *to, size_t to_size, const void *from, size_t from_size);
 /* task.c: takes over `task`, whatever the result. */
 tidepool_status submit_task(tidepool_pool *pool, tidepool_task *task,
                             const tidepool_task_options *options, tidepool_task **handle);
-void call_done(struct task *task);
+void call_done(tidepool_task *task);
 bool is_in_callback(void);
 
-/* lua_task.c: NULL for a C task. */
-struct job *job_of_handle(tidepool_task *task);
+/* lua_task.c */
+struct job *job_of_handle(tidepool_task *task); /* NULL for a C task */
+
+/* Made when first asked for. NULL when out of memory. */
+tidepool_task *handle_of_job(struct job *job);

@@ -1,5 +1,6 @@
 /* Between the C API and an application's own lua_State. Nothing here raises. */
 #include "api/api.h"
+#include "api/values.h"
 
 #include "bind/bind.h"
 #include "value/error.h"
@@ -105,4 +106,44 @@ tidepool_status tidepool_push_future(lua_State *L, tidepool_task *task)
         return api_invalid("L or task is NULL, or the task is a C function");
     }
     return protect(L, push_future, job_of_handle(task), 1);
+}
+
+tidepool_status tidepool_take_future(lua_State *L, int index, tidepool_task **task)
+{
+    if (!L || !task) {
+        return api_invalid("L or task is NULL");
+    }
+    struct job *job = handle_test(L, index, future_type_name);
+    *task = job ? handle_of_job(job) : NULL;
+    if (!*task) {
+        return job ? api_refused(REFUSED_NO_MEMORY) : api_invalid("the value is not a future");
+    }
+    task_retain(&job->task);
+    return TIDEPOOL_OK;
+}
+
+static int push_channel(lua_State *L)
+{
+    host_context_get(L);
+    handle_push(L, &channel_type, lua_touserdata(L, 1), false);
+    return 1;
+}
+
+tidepool_status tidepool_push_channel(lua_State *L, tidepool_channel *channel)
+{
+    return L && channel ? protect(L, push_channel, channel_of(channel), 1)
+                        : api_invalid("L or channel is NULL");
+}
+
+tidepool_status tidepool_take_channel(lua_State *L, int index, tidepool_channel **channel)
+{
+    if (!L || !channel) {
+        return api_invalid("L or channel is NULL");
+    }
+    *channel = handle_test(L, index, channel_type.name);
+    if (!*channel) {
+        return api_invalid("the value is not a channel");
+    }
+    channel_hold_outside(channel_of(*channel));
+    return TIDEPOOL_OK;
 }

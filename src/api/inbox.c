@@ -38,7 +38,7 @@ tidepool_status tidepool_inbox_add(tidepool_inbox *inbox, tidepool_task *task)
     if (!inbox_may_add(&inbox->inbox, task_of(task))) {
         return api_refused(REFUSED_INHERITED);
     }
-    return inbox_add(&inbox->inbox, task_of(task)->pool, task_of(task), 0)
+    return inbox_add(&inbox->inbox, task_of(task)->pool, task_of(task), (intptr_t)task)
                ? TIDEPOOL_OK
                : api_refused(REFUSED_NO_MEMORY);
 }
@@ -46,8 +46,11 @@ tidepool_status tidepool_inbox_add(tidepool_inbox *inbox, tidepool_task *task)
 tidepool_task *tidepool_inbox_take(tidepool_inbox *inbox)
 {
     struct task *task;
-    bool taken = inbox && inbox_take(&inbox->inbox, 0, 1, &task, &(int64_t){0}) == WAIT_DONE;
-    return taken ? handle_of(task) : NULL;
+    int64_t handle = 0;
+    if (inbox) {
+        inbox_take(&inbox->inbox, 0, 1, &task, &handle);
+    }
+    return (tidepool_task *)(intptr_t)handle; // NOLINT(performance-no-int-to-ptr)
 }
 
 void tidepool_inbox_destroy(tidepool_inbox *inbox)

@@ -226,10 +226,16 @@ tidepool_status read_task_options(const tidepool_task_options *given, struct tas
     if (!(own.delay >= 0)) {
         return api_invalid("delay must be 0 or more");
     }
+    if (!(own.period >= 0) || (own.period > 0 && own.delay > 0)) {
+        return api_invalid("period must be 0 or more, and a task that has one takes no delay");
+    }
     *request = (struct task_request){.name = own.name,
                                      .calls_back = own.done != NULL,
-                                     .delayed = own.delay > 0,
-                                     .delay = span_from_seconds(own.delay)};
+                                     .delayed = own.delay + own.period > 0,
+                                     .delay = span_from_seconds(own.delay + own.period),
+                                     .repeats = own.period > 0,
+                                     .fixed_delay = own.fixed_delay,
+                                     .keep_going = own.keep_going};
     if (own.key) {
         *key = key_of(KEY_STRING, own.key, strlen(own.key));
         request->key = key;

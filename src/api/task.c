@@ -14,8 +14,6 @@ struct c_task {
     struct task_block *block; /* NULL if it has an allocation of its own */
 };
 
-_Static_assert(offsetof(struct c_task, task) == sizeof(tidepool_task), "see task_of");
-
 static THREAD_LOCAL int callback_depth;
 
 bool is_in_callback(void)
@@ -23,12 +21,11 @@ bool is_in_callback(void)
     return callback_depth > 0;
 }
 
-void call_done(struct task *task)
+void call_done(tidepool_task *task)
 {
-    tidepool_task *handle = handle_of(task);
-    if (handle->done) {
+    if (task->done) {
         callback_depth++;
-        handle->done(handle, (tidepool_status)task->outcome, handle->data);
+        task->done(task, (tidepool_status)task_of(task)->outcome, task->data);
         callback_depth--;
     }
 }
@@ -65,6 +62,11 @@ static enum outcome run_function(struct task *task, void **local)
     return own->returned == 0 ? OUTCOME_OK : OUTCOME_ERROR;
 }
 
+static void settled(struct task *task)
+{
+    call_done(&CONTAINER_OF(task, struct c_task, task)->handle);
+}
+
 static const char *name_of_function(const struct task *task)
 {
     (void)task;
@@ -93,7 +95,7 @@ tidepool_status tidepool_submit(tidepool_pool *pool, int (*function)(void *), vo
                                 const tidepool_task_options *options, tidepool_task **task)
 {
     static const struct task_kind kind = {.run = run_function,
-                                          .settled = call_done,
+                                          .settled = settled,
                                           .default_name = name_of_function,
                                           .report = report_function,
                                           .destroy = destroy};
@@ -115,7 +117,7 @@ tidepool_status tidepool_submit(tidepool_pool *pool, int (*function)(void *), vo
     if (!own) {
         return api_refused(REFUSED_NO_MEMORY);
     }
-    own->handle = (tidepool_task){0};
+    own->handle = (tidepool_task){&own->task};
     own->block = block;
     own->function = function;
     own->argument = argument;
@@ -142,7 +144,7 @@ tidepool_status tidepool_wait(tidepool_task *task, double timeout)
 
 bool tidepool_cancel(tidepool_task *task)
 {
-    return task && task_cancel(task_of(task));
+    return task && !pool_config(task_of(task)->pool)->is_remote && task_cancel(task_of(task));
 }
 
 bool tidepool_stopping(void)
@@ -158,7 +160,8 @@ static bool has_failed(tidepool_task *task)
 
 static const struct failure *failure_of(tidepool_task *task)
 {
-    return has_failed(task) ? job_failure(task_of(task), task_of(task)->outcome) : NULL;
+    const struct task *source = has_failed(task) ? task_failure_source(task_of(task)) : NULL;
+    return source ? job_failure(source, source->outcome) : NULL;
 }
 
 const char *tidepool_message(tidepool_task *task)
@@ -172,8 +175,9 @@ const char *tidepool_message(tidepool_task *task)
     }
     char storage[256];
     struct buffer text = BUFFER_OVER(storage);
-    task_explain(task_of(task), task_of(task)->outcome, &text);
-    task_of(task)->kind->report(task_of(task), task_of(task)->outcome, &text);
+    const struct task *source = task_failure_source(task_of(task));
+    task_explain(source, source->outcome, &text);
+    source->kind->report(source, source->outcome, &text);
     char *message = strdup(buffer_text(&text));
     char *earlier = NULL;
     buffer_free(&text);

@@ -9,6 +9,9 @@
 /* Packs the whole stack. */
 static int keep_results(lua_State *L, struct job *job)
 {
+    if (task_repeats(&job->task)) {
+        lua_settop(L, 0); /* nobody could read them */
+    }
     guard_settle_memory(L);
     if (guard_is_stopping(guard_current)) {
         return 0;
@@ -65,9 +68,6 @@ static int call_function(lua_State *L)
         insert_inputs(L, dependencies_of(&job->task));
     }
     job_call(L, job, lua_gettop(L) - 1, LUA_MULTRET);
-    if (task_repeats(&job->task)) {
-        lua_settop(L, 0); /* nobody could read them */
-    }
     return keep_results(L, job);
 }
 

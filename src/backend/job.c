@@ -160,6 +160,10 @@ void job_clear(struct job *job)
     parcel_clear(&job->input);
     parcel_clear(&job->results);
     failure_release(job->failure);
+    struct job_handle *handle = atomic_load_explicit(&job->handle, memory_order_relaxed);
+    if (handle) {
+        handle->destroy(handle);
+    }
 }
 
 /* Only from now on could collecting its future free it. */

@@ -15,6 +15,11 @@ struct map_function {
     struct map_ticket *ticket;
 };
 
+/* What the C API keeps with a job, for as long as the job lasts. */
+struct job_handle {
+    void (*destroy)(struct job_handle *handle);
+};
+
 struct job {
     struct task task;
     struct map_function
@@ -26,6 +31,8 @@ struct job {
     /* Written by the runner; see job_failure. */
     struct parcel results;
     struct failure *failure;
+
+    struct job_handle *_Atomic handle; /* set once, or NULL */
 };
 
 /* NULL when out of memory. Fill in `input`, the function and its arguments, before submitting. */

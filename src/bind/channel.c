@@ -48,7 +48,7 @@ static _Noreturn void raise_closed(lua_State *L, struct channel *channel)
     int text = lua_gettop(L) + 1; /* above the handle, which keeps the error alive */
     if (parcel_try_unpack(L, message_parcel(error), in_sandbox()) != LUA_OK) {
         const char *reason = error_push_text(L, text);
-        error_raise(L, OUTCOME_CLOSED, "the channel was closed by an error: %s", reason);
+        error_raise(L, OUTCOME_CLOSED, CLOSED_BY_ERROR, reason);
     }
     lua_settop(L, text + 1);
     lua_pushvalue(L, text);
@@ -180,7 +180,7 @@ static int method_close(lua_State *L)
     if (kind == OUTCOME_CLOSED) {
         lua_getfield(L, 2, "message"); /* passed down a pipeline as it is */
     } else {
-        lua_pushfstring(L, "the channel was closed by an error: %s", error_push_text(L, 2));
+        lua_pushfstring(L, CLOSED_BY_ERROR, error_push_text(L, 2));
     }
     int text = lua_gettop(L);
     lua_pushcfunction(L, close_with_error);

@@ -20,6 +20,7 @@ struct offer {
 
 struct channel {
     atomic_uint references;
+    atomic_uint outsiders; /* changed under the lock */
     unsigned generation;
     size_t capacity;
     struct channel_source *source;
@@ -126,6 +127,37 @@ static void rouse_listener(struct channel *channel)
     }
 }
 
+/* Waiters are woken when the first comes and the last goes, to choose their deadlines anew. */
+static void count_outsider(struct channel *channel, bool is_new)
+{
+    if (channel_inherited(channel)) {
+        return;
+    }
+    lock_acquire(&channel->lock);
+    if (is_new ? channel->outsiders++ == 0 : --channel->outsiders == 0) {
+        while (!list_empty(&channel->listeners)) {
+            rouse_listener(channel);
+        }
+        for (struct list *link = channel->offers.next; link != &channel->offers;
+             link = link->next) {
+            thread_wake(CONTAINER_OF(link, struct offer, link)->thread);
+        }
+    }
+    unlock(channel);
+}
+
+void channel_hold_outside(struct channel *channel)
+{
+    channel_retain(channel);
+    count_outsider(channel, true);
+}
+
+void channel_release_outside(struct channel *channel)
+{
+    count_outsider(channel, false);
+    channel_release(channel);
+}
+
 static void store(struct channel *channel, struct message *message)
 {
     list_append(&channel->messages, &message->link);
@@ -140,7 +172,7 @@ static enum wait_result await_acceptance(struct channel *channel, struct offer *
     rouse_listener(channel);
     while (offer->message && !channel->closed && result == WAIT_DONE) {
         unlock(channel);
-        result = wait_for_wake(deadline);
+        result = wait_for_wake(deadline_if_external(deadline, channel->outsiders > 0));
         lock_acquire(&channel->lock);
     }
     /* However short the timeout, a receiver that was already waiting gets its turn. */
@@ -247,6 +279,16 @@ static bool look_at_all(struct listener *listeners, size_t count, bool then_list
     return closed == count;
 }
 
+static bool has_unseen_sender(const struct listener *listeners, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (listeners[i].channel->source || listeners[i].channel->outsiders > 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static enum wait_result channel_receive(struct listener *listeners, size_t count, int64_t deadline,
                                         struct message **message, size_t *index)
 {
@@ -255,14 +297,13 @@ static enum wait_result channel_receive(struct listener *listeners, size_t count
         if (channel_inherited(listeners[i].channel)) {
             return WAIT_INHERITED;
         }
-        deadline = deadline_if_external(deadline, listeners[i].channel->source != NULL);
         listeners[i].thread = thread_self();
         listeners[i].listening = false;
     }
     const struct stop_token *stop = stop_current();
     enum wait_result result = stop && stop_is_due(stop) ? WAIT_STOPPED : WAIT_DONE;
     while (result == WAIT_DONE && !look_at_all(listeners, count, true, message, index)) {
-        result = wait_for_wake(deadline);
+        result = wait_for_wake(deadline_if_external(deadline, has_unseen_sender(listeners, count)));
     }
     if (result == WAIT_TIMED_OUT && look_at_all(listeners, count, false, message, index)) {
         result = WAIT_DONE;

@@ -37,6 +37,11 @@ void channel_retain(struct channel *channel);
 void channel_release(struct channel *channel);
 bool channel_inherited(const struct channel *channel);
 
+/* A reference of an application's thread, which may send or receive at any time. While there is
+ * one, no wait on the channel counts as endless. */
+void channel_hold_outside(struct channel *channel);
+void channel_release_outside(struct channel *channel);
+
 /* What can be done with a channel. One that stands for a channel of another process has its own. */
 struct channel_ops {
     /* With WAIT_DONE, `sent` is false if the channel is closed. An unsent message stays the

@@ -1,5 +1,5 @@
-/* The bytes of a parcel, in native byte order. They are never stored. wire/check.c follows this
- * too.
+/* The bytes of a parcel, in native byte order. They are never stored. wire/check.c and
+ * api/value_reader.c follow this too.
  *
  *   parcel   = value* fill* [modules u32:their-size] attachment*
  *   table    = TAG_TABLE|TAG_ENVIRONMENT  u32:items u32:pairs  table-body
@@ -49,6 +49,11 @@ enum tag {
     FLAG_DEFERRED = 0x40,
     FLAG_SHARED = 0x80
 };
+
+static inline bool tag_has_body(enum tag tag)
+{
+    return tag == TAG_TABLE || tag == TAG_ENVIRONMENT || tag == TAG_RETURNED || tag == TAG_FUNCTION;
+}
 
 #define NO_ATTACHMENT UINT32_MAX
 enum { SHORT_STRING = 64, KEY_SLOTS = 128 };

@@ -4,6 +4,8 @@
 #include "sync/channel.h"
 #include "value/parcel.h"
 
+#define CLOSED_BY_ERROR "the channel was closed by an error: %s"
+
 struct parcel_message {
     struct message message;
     struct parcel parcel; /* one value; for a channel's error, its text and perhaps its value */

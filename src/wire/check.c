@@ -256,8 +256,7 @@ static void check_object(struct checker *checker, size_t offset)
 {
     unsigned flags = (unsigned char)checker->start[offset] & ~(unsigned)TAG_MASK;
     enum tag tag = tag_at(checker, offset);
-    bool has_body =
-        tag == TAG_TABLE || tag == TAG_ENVIRONMENT || tag == TAG_RETURNED || tag == TAG_FUNCTION;
+    bool has_body = tag_has_body(tag);
     if (flags & FLAG_DEFERRED && !(has_body && flags & FLAG_SHARED)) {
         fail(checker, "something is left empty that cannot be filled");
     }
@@ -321,7 +320,7 @@ static size_t check_value(struct checker *checker)
     return offset;
 }
 
-const char *parcel_check(const struct parcel *parcel, enum trust trust, struct buffer *values)
+const char *parcel_check(const struct parcel *parcel, enum trust trust)
 {
     struct object storage[16];
     struct checker checker = {parcel,
@@ -331,10 +330,7 @@ const char *parcel_check(const struct parcel *parcel, enum trust trust, struct b
                               trust,
                               .objects = BUFFER_OVER(storage)};
     for (size_t i = 0; i < parcel->count && !checker.problem; i++) {
-        size_t offset = check_value(&checker);
-        if (values) {
-            buffer_append(values, &offset, sizeof offset);
-        }
+        check_value(&checker);
     }
     check_fills(&checker);
     if (checker.next != checker.end) {

@@ -9,8 +9,7 @@ enum trust {
     TRUST_POINTERS    /* also light userdata: the parcel is of this process */
 };
 
-/* NULL if the parcel is sound, and otherwise what is wrong. `values`, if given, gets the offset of
- * each of the parcel's values as a size_t: for a second reference, that of the first. */
-const char *parcel_check(const struct parcel *parcel, enum trust trust, struct buffer *values);
+/* NULL if the parcel is sound, and otherwise what is wrong. */
+const char *parcel_check(const struct parcel *parcel, enum trust trust);
 
 extern const char check_ran_out_of_memory[];

@@ -200,7 +200,7 @@ static void take_parcel(struct codec *codec, struct frame *frame, struct parcel 
     const char *problem =
         frame->problem || codec->make_proxy
             ? frame->problem
-            : parcel_check(parcel, is_shared_table ? TRUST_PLAIN_DATA : codec->trust, NULL);
+            : parcel_check(parcel, is_shared_table ? TRUST_PLAIN_DATA : codec->trust);
     if (problem) {
         frame_fail(frame, problem == check_ran_out_of_memory ? frame_ran_out_of_memory : problem);
         parcel_clear(parcel);

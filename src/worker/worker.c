@@ -203,7 +203,7 @@ static void take_task(struct frame *order, struct job *job, struct task_plan *pl
 static void put_failure(struct frame *report, const struct failure *failure)
 {
     /* An error of init is from before the sandbox has closed. */
-    bool is_allowed = !config->sandbox || !parcel_check(&failure->value, TRUST_PLAIN_DATA, NULL);
+    bool is_allowed = !config->sandbox || !parcel_check(&failure->value, TRUST_PLAIN_DATA);
     frame_put(report, failure->is_stop);
     frame_put_bytes(report, failure->message, failure->message_size);
     frame_put_text(report, failure->traceback);
