@@ -9,7 +9,7 @@ BINDIR ?= $(PREFIX)/bin
 LIBDIR ?= $(PREFIX)/lib
 INCLUDEDIR ?= $(PREFIX)/include
 DATADIR ?= $(PREFIX)/share
-LUA_CMODDIR ?= $(PREFIX)/lib/lua/5.4
+LUA_CMODDIR ?= $(PREFIX)/lib/lua/$(shell pkg-config --modversion $(LUA_PC) | cut -d. -f1,2)
 
 # Recursive, so that they are looked up after `make deps` has installed Lua.
 LUA ?= lua5.4
@@ -20,15 +20,19 @@ LUA_LIBS ?= $(shell pkg-config --libs $(LUA_PC))
 LUA_ARCHIVE ?= $(wildcard $(shell pkg-config --silence-errors --variable=libdir $(LUA_PC))/lib$(LUA_PC).a)
 WHOLE_LUA = -Wl,-E,--whole-archive $(LUA_ARCHIVE) -Wl,--no-whole-archive
 # Only the command uses it, as a sandboxed worker process. Empty, it is built without.
-SECCOMP_LIBS ?= $(shell pkg-config --silence-errors --libs libseccomp)
+SECCOMP_LIBS ?= $(if $(filter linux,$(PLATFORM)),$(shell pkg-config --silence-errors --libs libseccomp))
 # For tidepool.redis. With REDIS_PC empty, that module only says what to install.
 found = $(shell for name in $1; do pkg-config --exists $$name && echo $$name && break; done)
 REDIS_PC ?= $(and $(call found,hiredis),$(call found,msgpack-c msgpack),hiredis $(call found,msgpack-c msgpack) \
-	$(and $(call found,hiredis_ssl),hiredis_ssl openssl))
+	$(and $(call found,hiredis_ssl),$(call found,openssl),hiredis_ssl openssl))
 REDIS_FLAGS = $(if $(REDIS_PC),-DTIDEPOOL_HIREDIS $(if $(filter hiredis_ssl,$(REDIS_PC)),-DTIDEPOOL_TLS) \
 	$(patsubst -I%,-isystem %,$(shell pkg-config --cflags $(REDIS_PC))))
 REDIS_LIBS = $(if $(REDIS_PC),$(shell pkg-config --libs $(REDIS_PC)))
-OBJCOPY ?= objcopy
+# The compiler knows its own binutils, which matters when it is a cross compiler.
+OBJCOPY ?= $(shell $(CC) -print-prog-name=objcopy)
+# linux, or posix for a system without Linux's own calls.
+PLATFORM ?= $(if $(findstring linux,$(shell $(CC) -dumpmachine)),linux,posix)
+PLATFORM := $(PLATFORM)
 CFLAGS ?= -O2 -g
 
 # One of: reference, asan, tsan, coverage. See docs/testing.md.
@@ -44,14 +48,15 @@ FLAGS_coverage := --coverage -fprofile-update=atomic -O0
 WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wformat=2 \
 	-Wno-missing-field-initializers -Wno-format-nonliteral
 PROJECT_FLAGS = -std=c11 -D_XOPEN_SOURCE=700 -Isrc $(patsubst -I%,-isystem %,$(LUA_CFLAGS)) $(WARNINGS) \
-	$(if $(SECCOMP_LIBS),-DTIDEPOOL_SECCOMP)
+	-D_FILE_OFFSET_BITS=64 $(if $(SECCOMP_LIBS),-DTIDEPOOL_SECCOMP) $(if $(filter posix,$(PLATFORM)),-DTIDEPOOL_POSIX)
 COMPILE = $(CC) $(PROJECT_FLAGS) $(CPPFLAGS) $(CFLAGS) $(FLAGS_$(VARIANT)) -pthread \
 	-fPIC -fno-plt -fvisibility=hidden -MMD -MP
 LINK = $(CC) $(CFLAGS) $(FLAGS_$(VARIANT)) $(LDFLAGS) -pthread
 SYSTEM_LIBS := -ldl -lm
 
 OTHER_ARENA := $(if $(filter reference,$(VARIANT)),%/arena.c %/slabs.c,%/arena_reference.c)
-SOURCES := $(filter-out src/cli/% src/worker/% src/redis/% $(OTHER_ARENA),$(wildcard src/*/*.c))
+OTHER_PLATFORM := %/platform_$(if $(filter linux,$(PLATFORM)),posix,linux).c
+SOURCES := $(filter-out src/cli/% src/worker/% src/redis/% $(OTHER_ARENA) $(OTHER_PLATFORM),$(wildcard src/*/*.c))
 OBJECTS := $(SOURCES:%.c=$(BUILD)/obj/%.o) $(BUILD)/obj/built_ins.o
 HOST_OBJECTS := $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard src/cli/*.c src/worker/*.c))
 
@@ -139,7 +144,7 @@ $(SHARED): $(OBJECTS)
 # As one object with local symbols, so that ours cannot clash with an application's.
 $(STATIC): $(OBJECTS)
 	$(call say,AR,$@)
-	$(LD) -r $^ -o $(BUILD)/obj/tidepool.o
+	$(CC) -r -nostdlib $^ -o $(BUILD)/obj/tidepool.o
 	$(OBJCOPY) --localize-hidden $(BUILD)/obj/tidepool.o
 	rm -f $@ && $(AR) rcs $@ $(BUILD)/obj/tidepool.o
 

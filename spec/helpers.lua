@@ -14,7 +14,7 @@ local PRELUDE = 'local tidepool = require "tidepool" '
 tidepool.defaults { isolation = isolation }
 
 -- Only a broken spec ever waits this long.
-local PATIENCE = 60
+local PATIENCE = tonumber(os.getenv "PATIENCE") or 60
 
 -- Tasks that call `pass` stay there until the gate opens.
 function helpers.gate()
@@ -153,7 +153,8 @@ local function with_modules(folders, program)
   return ("env LUA_CPATH=%s %s"):format(helpers.quote(cpath .. inherited_cpath), program)
 end
 helpers.host = with_modules("spec", helpers.quote(root .. "/" .. helpers.build .. "/bin/tidepool"))
-helpers.stock_lua = with_modules("lua spec", os.getenv "TIDEPOOL_LUA" or "lua5.4")
+helpers.lua = os.getenv "TIDEPOOL_LUA" or "lua5.4"
+helpers.stock_lua = with_modules("lua spec", helpers.lua)
 
 -- Goes before an interpreter, and lets its script require the fixtures.
 helpers.with_fixtures = ("LUA_PATH=%s "):format(

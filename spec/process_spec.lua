@@ -293,7 +293,10 @@ describe("worker processes", function()
   it("say when the module finds no worker program at all #plain", function()
     local folder <close> = helpers.folder()
     tidepool.run { "cp", "build/lua/tidepool.so", folder.path }
-    local interpreter = ("PATH=/usr/bin LUA_CPATH=%s lua5.4"):format(folder "?.so")
+    local interpreter = ("PATH=/nowhere LUA_CPATH=%s $(command -v %s)"):format(
+      folder "?.so",
+      helpers.lua
+    )
     contains(
       helpers.script('tidepool.new { isolation = "process" }', interpreter).err,
       "worker program is missing"

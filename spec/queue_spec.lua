@@ -222,13 +222,42 @@ describe("a queue", function()
 end)
 
 describe("connecting to a queue", function()
+  local has_tls = helpers.read(helpers.build .. "/flags"):find "TIDEPOOL_TLS"
+
+  -- Debian 12's hiredis has no TLS. The port for Lua 5.5 has one that does.
+  if has_tls then
+    it("by TLS runs a job, and checks the server's certificate and name", function()
+      local folder <close> = helpers.folder()
+      local certificate, key = folder "certificate", folder "key"
+      local request =
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -out %s -keyout %s"
+      assert.equal(0, helpers.shell(request:format(certificate, key)).status)
+      local listener = assert(require("socket").bind("127.0.0.1", 0))
+      local port = select(2, listener:getsockname())
+      listener:close()
+      local flags =
+        "--bind 127.0.0.1 --tls-port %d --tls-cert-file %s --tls-key-file %s --tls-auth-clients no"
+      local site <close> = open_site(flags:format(port, certificate, key))
+      site:serve()
+      local function submit(host, trusted)
+        return helpers.script(
+          'print(#require("tidepool.redis").connect(arg[1]):submit(require("jobs").echo, ("x"):rep(1 << 20)):get())',
+          ("SSL_CERT_FILE=%s %s%s"):format(trusted, helpers.with_fixtures, helpers.host),
+          ("rediss://%s:%d"):format(host, port)
+        )
+      end
+      assert.equal("1048576\n", submit("localhost", certificate).out)
+      contains(submit("127.0.0.1", certificate).err, "unavailable")
+      contains(submit("localhost", "/dev/null").err, "unavailable")
+    end)
+  end
+
   it("logs in, picks a database, and shows no password", function()
     local site <close>, _, server = open_site()
     server:call("ACL", "SETUSER", "me", "on", ">se@cr/et", "~tidepool:*", "&tidepool:*", "+@all")
     local queue <close> = redis.connect(("unix://me:se%%40cr%%2Fet@%s?db=2"):format(server.path))
     queue:submit(jobs.echo)
     contains(server:call("INFO", "keyspace"), "db2:keys=2")
-    local has_tls = helpers.read(helpers.build .. "/flags"):find "TIDEPOOL_TLS"
     for url, part in pairs {
       ["unix://me:secret@" .. server.path] = "unavailable: the server at",
       ["unix://:secret@" .. server.path .. ".none"] = "No such file",

@@ -2,6 +2,7 @@
  * calls through the wrappers below, which also count what is still held. */
 #include "c/api.h"
 #include "sync/thread.h"
+#include "value/lua_versions.h"
 
 #include <errno.h>
 #include <lauxlib.h>
@@ -146,7 +147,7 @@ static lua_State *open_scenarios(void)
 {
     tidepool_options options = defaults();
     options.warn = ignore;
-    lua_State *L = lua_newstate(allocate, NULL);
+    lua_State *L = create_lua_state(allocate, NULL);
     luaL_openlibs(L);
     OK(tidepool_configure_state(L, &options));
     luaL_requiref(L, "tidepool", luaopen_tidepool, false);

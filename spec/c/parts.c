@@ -77,6 +77,7 @@ static void percentiles_are_at_most_an_eighth_too_high(void)
     CHECK(histogram_summary(&histogram).max == FOREVER);
 }
 
+#ifndef TIDEPOOL_POSIX
 static void write_file(const char *path, const char *text)
 {
     FILE *file = fopen(path, "w");
@@ -102,6 +103,7 @@ static void the_cpu_quota_is_the_lowest_up_the_cgroup_tree(void)
     write_file("cpu,cpuacct/cpu.cfs_quota_us", "50000\n");
     CHECK(platform_cpu_quota("groups", ".") == 1);
 }
+#endif
 
 int main(int argc, char **argv)
 {
@@ -109,7 +111,9 @@ int main(int argc, char **argv)
         TEST(the_arena_agrees_with_a_model),
         TEST(what_a_worker_sends_is_accepted_whole_and_survived_damaged),
         TEST(the_arena_reuses_memory_freed_in_another_size),
-        TEST(percentiles_are_at_most_an_eighth_too_high),
-        TEST(the_cpu_quota_is_the_lowest_up_the_cgroup_tree)};
+#ifndef TIDEPOOL_POSIX
+        TEST(the_cpu_quota_is_the_lowest_up_the_cgroup_tree),
+#endif
+        TEST(percentiles_are_at_most_an_eighth_too_high)};
     return run_tests(tests, COUNT_OF(tests), argv[argc > 0]);
 }

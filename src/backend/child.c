@@ -65,8 +65,10 @@ static int spawn(struct child *child)
         return errno;
     }
     char number[16];
+    /* Where the system does not tell a program its own file, its name must. */
+    char *name = platform_own_program ? "tidepool" : launch->program;
     struct command_spec spec = {launch->program,
-                                (char *[]){"tidepool", WORKER_FLAG, number, NULL},
+                                (char *[]){name, WORKER_FLAG, number, NULL},
                                 {-1, -1, -1},
                                 .environment = launch->environment,
                                 .folder = launch->folder,

@@ -14,11 +14,17 @@ enum { MOST_LEVELS = 4 }; /* from lib/lua/5.4/tidepool.so up to the prefix */
 static bool is_the_command;
 static char own_file[PATH_MAX];
 
+static const char *find_program(char *path);
+
 /* Now, since its name may be relative to a directory that the process will leave. */
 __attribute__((constructor)) static void note_own_file(void)
 {
+    char path[PATH_MAX];
     const char *file = platform_file_of(own_file, &(uintptr_t){0});
-    if (!realpath(file && strchr(file, '/') ? file : platform_own_program, own_file)) {
+    if (!file || !strchr(file, '/')) {
+        file = platform_own_program ? platform_own_program : find_program(path);
+    }
+    if (!file || !realpath(file, own_file)) {
         own_file[0] = '\0';
     }
 }
@@ -26,6 +32,11 @@ __attribute__((constructor)) static void note_own_file(void)
 const char *launch_own_file(void)
 {
     return own_file;
+}
+
+const char *launch_self(void)
+{
+    return platform_own_program ? platform_own_program : own_file;
 }
 
 void launch_own_program(void)
@@ -81,7 +92,7 @@ struct launch *launch_create(const char *program, const struct wire_types *types
     if (!program && named && *named) {
         program = named;
     } else if (!program) {
-        program = is_the_command ? platform_own_program : find_program(path);
+        program = is_the_command ? launch_self() : find_program(path);
     }
     struct launch *launch = calloc(1, sizeof *launch);
     if (!launch) {

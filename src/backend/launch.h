@@ -21,3 +21,6 @@ void launch_own_program(void);
 
 /* The file that this code was loaded from, or "". */
 const char *launch_own_file(void);
+
+/* In the command: a path that starts it again. */
+const char *launch_self(void);

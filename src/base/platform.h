@@ -1,4 +1,4 @@
-/* Every call that POSIX lacks. A port rewrites platform.c and nothing else. */
+/* Everything that differs between systems. A port changes the platform files and nothing else. */
 #pragma once
 
 #include <spawn.h>
@@ -8,12 +8,18 @@
 #include <stdint.h>
 #include <stdio.h>
 
-/* Read by a signal handler, so it must not be allocated on first use. */
+/* Read by a signal handler, so it must not be allocated on first use. musl never does that, and
+ * refuses this model in a library that dlopen loads. */
+#if defined(__GLIBC__) || !defined(__linux__)
 #define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
+#else
+#define THREAD_LOCAL _Thread_local
+#endif
 
 enum { CACHE_LINE = 64 };
 
-/* Sleeps while *word is `expected`; may return for no reason. False if a signal handler ran. */
+/* Sleeps while *word is `expected`; may return for no reason. False if a signal handler ran,
+ * or may have. */
 bool platform_sleep(atomic_uint *word, unsigned expected, int64_t deadline);
 
 /* Never touches *word, which may be gone by now. */
@@ -21,7 +27,7 @@ void platform_wake(atomic_uint *word);
 
 static inline void platform_pause(void)
 {
-#if defined(__x86_64__)
+#if defined(__x86_64__) || defined(__i386__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
     __asm__ volatile("yield");
@@ -34,11 +40,11 @@ size_t platform_cores(void);
 /* The same, lowered to the cgroup's quota. */
 size_t platform_cpus(void);
 
-/* The quota in whole processors, or SIZE_MAX. The arguments stand for /proc/self/cgroup and
- * /sys/fs/cgroup. */
+/* Only on Linux: the quota in whole processors, or SIZE_MAX. The arguments stand for
+ * /proc/self/cgroup and /sys/fs/cgroup. */
 size_t platform_cpu_quota(const char *membership, const char *mount);
 
-/* This thread's stack. Zeros when out of memory. */
+/* This thread's stack. Zeros if the system does not tell. */
 struct stack_range {
     uintptr_t floor;
     size_t size;
@@ -81,18 +87,24 @@ void platform_keep_heap(void);
 /* As open with O_CLOEXEC. */
 int platform_open(const char *path, int flags);
 
-/* A descriptor that is readable between raise and lower. -1 on failure. */
-int platform_flag_open(void);
-void platform_flag_raise(int flag);
-void platform_flag_lower(int flag);
+/* A descriptor that is readable between raise and lower. NO_FLAG on failure. */
+struct flag {
+    int readable, writable;
+};
+#define NO_FLAG ((struct flag){-1, -1})
+struct flag platform_flag_open(void);
+void platform_flag_raise(struct flag flag);
+void platform_flag_lower(struct flag flag);
+void platform_flag_close(struct flag flag); /* NO_FLAG is harmless */
 
 /* A pipe whose ends no child process inherits, however another thread times its fork. */
 bool platform_pipe(int ends[2]);
 
-/* Visits each open FILE that no other thread is using. fflush(NULL) would wait for those. */
-void platform_each_idle_stream(void (*visit)(FILE *stream));
+/* Visits each open FILE that no other thread is using. fflush(NULL) would wait for those.
+ * False if the C library does not list them. */
+bool platform_each_idle_stream(void (*visit)(FILE *stream));
 
-/* A descriptor that is readable once the child has ended. -1 on failure. */
+/* A descriptor that poll reports once the child has ended. -1 on failure. */
 int platform_open_process(pid_t id);
 
 /* A connected pair of local stream sockets, as platform_pipe. */
@@ -104,21 +116,24 @@ struct process_memory {
 };
 struct process_memory platform_process_memory(pid_t id);
 
-/* Has this process killed when the thread that started it ends. */
-void platform_die_with_parent(void);
+/* Has this process killed when its parent ends, which holds the other end of the socket `link`.
+ * On Linux the end of the thread that started it is enough. */
+void platform_die_with_parent(int link);
 
 /* Kills the other processes of this one's session, but for its leader. Gives how many were alive.
  */
 size_t platform_kill_session(void);
 
-/* A path that starts this program, even after its file has been replaced. */
-extern const char platform_own_program[];
+/* A path that starts this program, even after its file has been replaced. NULL if there is none. */
+extern const char *const platform_own_program;
 
 /* The file that `address` was loaded from, or NULL, and its offset in that. */
 const char *platform_file_of(const void *address, uintptr_t *offset);
 
-/* Makes a child start in `folder`. Returns 0 or an errno value. */
-int platform_spawn_in_folder(posix_spawn_file_actions_t *actions, const char *folder);
+/* As posix_spawn, in `folder` unless that is NULL. */
+int platform_spawn(pid_t *id, const char *path, posix_spawn_file_actions_t *actions,
+                   const posix_spawnattr_t *attributes, char *const *arguments,
+                   char *const *environment, const char *folder);
 
 /* Makes a child close every descriptor from `first` up. Returns 0 or an errno value. */
 int platform_spawn_close_from(posix_spawn_file_actions_t *actions, int first);

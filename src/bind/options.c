@@ -245,12 +245,12 @@ static void push_value(lua_State *L, enum rule rule, const void *field)
     } else if (rule <= RULE_REPEATS) {
         push_count(L, *integer, rule == RULE_REPEATS && *integer == INT64_MAX);
     } else if (rule <= RULE_FRACTION) {
-        double number = *(const double *)field;
-        lua_Integer whole;
-        if (number == floor(number) && lua_numbertointeger(number, &whole)) {
+        int is_whole;
+        lua_pushnumber(L, *(const double *)field);
+        lua_Integer whole = lua_tointegerx(L, -1, &is_whole);
+        if (is_whole) {
+            lua_pop(L, 1);
             lua_pushinteger(L, whole);
-        } else {
-            lua_pushnumber(L, number);
         }
     } else {
         lua_pushstring(L, choices_of(rule)[*(const unsigned *)field]);

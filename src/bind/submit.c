@@ -3,10 +3,11 @@
 
 #include "monitor/dependencies.h"
 #include "value/error.h"
+#include "value/lua_versions.h"
 #include "value/paths.h"
 
 /* Lua's stack holds a million values, and a function that takes `...` may copy them once. */
-enum { MOST_INPUTS = LUAI_MAXSTACK / 2 - 1000 };
+enum { MOST_INPUTS = MOST_STACK_SLOTS / 2 - 1000 };
 
 enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
                           const struct task_request *request)

@@ -16,7 +16,8 @@ static const char usage[] =
     "       tidepool serve URL --allow MODULE [options]   run a Redis queue's jobs; see its "
     "--help\n"
     "       tidepool status URL [--name NAME]             show a Redis queue\n"
-    "Runs a Lua 5.4 script that can require \"tidepool\", and finishes the work it submitted.\n"
+    "Runs a " LUA_VERSION
+    " script that can require \"tidepool\", and finishes the work it submitted.\n"
     "\n"
     "  -e code       run code\n"
     "  -l mod        require mod into the global mod; -l g=mod into the global g\n"

@@ -114,6 +114,7 @@ void *worker_main(void *argument)
     struct worker *worker = argument;
     struct pool *pool = worker->pool;
     thread_attach(&worker->thread);
+    thread_note_stack(pool->config.environment.stack_size);
     worker->thread.wait_long = wait_as_blocked;
     name_thread(worker);
 

@@ -222,17 +222,14 @@ static int spawn(pid_t *id, const struct command_spec *spec)
                 error = posix_spawn_file_actions_adddup2(&actions, spec->streams[stream], stream);
             }
         }
-        if (!error && spec->folder) {
-            error = platform_spawn_in_folder(&actions, spec->folder);
-        }
         if (!error && spec->link) {
             error = posix_spawn_file_actions_adddup2(&actions, spec->link, spec->link_number);
         }
         int end = spec->link ? spec->link_number : descriptors_first_free();
         if (!error &&
             (error = descriptors_keep_only_original(&actions, end, end + (spec->link != 0))) == 0) {
-            error = posix_spawn(id, spec->path, &actions, &attributes, spec->arguments,
-                                spec->environment ? spec->environment : environ);
+            error = platform_spawn(id, spec->path, &actions, &attributes, spec->arguments,
+                                   spec->environment ? spec->environment : environ, spec->folder);
         }
         posix_spawn_file_actions_destroy(&actions);
     }

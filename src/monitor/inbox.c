@@ -17,7 +17,8 @@ struct inbox_entry {
 
 void inbox_init(struct inbox *inbox, enum decider decider)
 {
-    *inbox = (struct inbox){.generation = process_generation(), .decider = decider, .flag = -1};
+    *inbox =
+        (struct inbox){.generation = process_generation(), .decider = decider, .flag = NO_FLAG};
     list_init(&inbox->candidates);
     list_init(&inbox->pending);
     list_init(&inbox->blocked);
@@ -33,7 +34,7 @@ static bool decides(const struct inbox *inbox, const struct task *task)
 
 static void set_flag(struct inbox *inbox, bool raised)
 {
-    if (inbox->flag >= 0 && inbox->raised != raised) {
+    if (inbox->flag.readable >= 0 && inbox->raised != raised) {
         inbox->raised = raised;
         (raised ? platform_flag_raise : platform_flag_lower)(inbox->flag);
     }
@@ -175,7 +176,7 @@ enum wait_result inbox_take(struct inbox *inbox, int64_t deadline, size_t batch,
     struct inbox_entry *entry = CONTAINER_OF(inbox->ready.next, struct inbox_entry, link);
     *tag = entry->tag;
     *task = remove_entry(entry);
-    if (inbox->flag >= 0 && list_empty(&inbox->ready)) {
+    if (inbox->flag.readable >= 0 && list_empty(&inbox->ready)) {
         refresh(inbox);
     }
     return WAIT_DONE;
@@ -209,18 +210,16 @@ void inbox_destroy(struct inbox *inbox, bool cancel)
         }
         task_release(task);
     }
-    if (inbox->flag >= 0) {
-        close(inbox->flag);
-    }
+    platform_flag_close(inbox->flag);
 }
 
 int inbox_descriptor(struct inbox *inbox)
 {
-    if (inbox->flag < 0 && !process_inherited(inbox->generation)) {
+    if (inbox->flag.readable < 0 && !process_inherited(inbox->generation)) {
         lock_acquire(&inbox->lock);
         inbox->flag = platform_flag_open();
         read_news(inbox);
         lock_release(&inbox->lock);
     }
-    return inbox->flag;
+    return inbox->flag.readable;
 }

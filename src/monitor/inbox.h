@@ -23,7 +23,7 @@ struct inbox {
     size_t awaited;   /* how many more must succeed before `sleeper` is woken */
     struct inbox_entry *helped;
     struct thread *sleeper;
-    int flag; /* raised while a finished task waits; -1 until asked for */
+    struct flag flag; /* raised while a finished task waits; NO_FLAG until asked for */
     bool raised;
 };
 

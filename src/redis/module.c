@@ -1,10 +1,10 @@
+#define _GNU_SOURCE /* for getentropy */
 #include "redis/native.h"
 
 #include "stdlib/modules.h"
 #include "tidepool.h"
 
 #include <string.h>
-#include <sys/random.h>
 #include <unistd.h>
 
 TIDEPOOL_API int luaopen_tidepool_redis(lua_State *L);

@@ -3,6 +3,7 @@
 #include "stdlib/library.h"
 #include "stdlib/modules.h"
 #include "value/error.h"
+#include "value/lua_versions.h"
 
 #include <lualib.h>
 
@@ -144,11 +145,7 @@ static int close_coroutine(lua_State *L, lua_State *coroutine)
         luaL_error(L, "C stack overflow"); /* Lua 5.4.4 does not count chained closes */
     }
     lua_State *closer = guard_switch(guard, coroutine);
-#if LUA_VERSION_RELEASE_NUM >= 50406
-    int status = lua_closethread(coroutine, L);
-#else
-    int status = lua_resetthread(coroutine);
-#endif
+    int status = close_thread(coroutine, L);
     guard_switch(guard, closer);
     if (status != LUA_OK) {
         lua_xmove(coroutine, L, 1);

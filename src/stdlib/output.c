@@ -2,6 +2,7 @@
 
 #include "base/console.h"
 #include "stdlib/library.h"
+#include "value/lua_versions.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -74,13 +75,11 @@ static bool join_arguments(lua_State *L, int first)
     luaL_buffinit(L, &text);
     for (int i = first; i <= last; i++) {
         if (lua_type(L, i) == LUA_TNUMBER && !lua_isinteger(L, i)) {
-            char digits[64]; /* write, unlike tostring, adds no ".0" */
-            lua_number2str(digits, sizeof digits, lua_tonumber(L, i));
-            luaL_addstring(&text, digits);
+            push_float_as_written(L, i);
         } else {
             lua_pushvalue(L, i);
-            luaL_addvalue(&text);
         }
+        luaL_addvalue(&text);
     }
     luaL_pushresult(&text);
     lua_insert(L, first);

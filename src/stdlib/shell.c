@@ -91,8 +91,8 @@ static int io_popen(lua_State *L)
     luaL_setmetatable(L, LUA_FILEHANDLE);
 
     fflush(stdout);
-    if (!guard_current) {
-        platform_each_idle_stream(flush_if_regular);
+    if (!guard_current && !platform_each_idle_stream(flush_if_regular)) {
+        fflush(NULL);
     }
     int ends[2];
     if (!platform_pipe(ends)) {

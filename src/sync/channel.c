@@ -34,7 +34,7 @@ struct channel {
     size_t roused;         /* listeners woken that have not looked yet */
     bool closed;
     struct message *error;
-    int flag; /* -1 until asked for */
+    struct flag flag; /* NO_FLAG until asked for */
     bool is_raised;
 };
 
@@ -47,7 +47,7 @@ struct channel *channel_create(size_t capacity, struct channel_source *source)
                                     .capacity = capacity,
                                     .source = source,
                                     .ops = &local_channel,
-                                    .flag = -1};
+                                    .flag = NO_FLAG};
         list_init(&channel->messages);
         list_init(&channel->offers);
         list_init(&channel->listeners);
@@ -84,9 +84,7 @@ void channel_release(struct channel *channel)
             list_append(&channel->messages, &channel->error->link);
         }
         messages_destroy(&channel->messages);
-        if (channel->flag >= 0) {
-            close(channel->flag);
-        }
+        platform_flag_close(channel->flag);
         free(channel);
     }
 }
@@ -98,7 +96,7 @@ bool channel_inherited(const struct channel *channel)
 
 static void unlock(struct channel *channel)
 {
-    if (channel->flag >= 0 && channel_ops(channel) == &local_channel) {
+    if (channel->flag.readable >= 0 && channel_ops(channel) == &local_channel) {
         bool is_ready = channel->length > 0 || !list_empty(&channel->offers) || channel->closed;
         if (is_ready != channel->is_raised) {
             (is_ready ? platform_flag_raise : platform_flag_lower)(channel->flag);
@@ -111,7 +109,10 @@ static void unlock(struct channel *channel)
 static int channel_descriptor(struct channel *channel)
 {
     lock_acquire(&channel->lock);
-    int flag = channel->flag = channel->flag >= 0 ? channel->flag : platform_flag_open();
+    if (channel->flag.readable < 0) {
+        channel->flag = platform_flag_open();
+    }
+    int flag = channel->flag.readable;
     int error = errno;
     unlock(channel);
     errno = error;
@@ -407,18 +408,18 @@ void channel_set_error(struct channel *channel, struct message *error)
 int channel_adopt_descriptor(struct channel *channel, int descriptor)
 {
     lock_acquire(&channel->lock);
-    if (channel->flag >= 0) {
-        dup2(descriptor, channel->flag);
-        fcntl(channel->flag, F_SETFD, FD_CLOEXEC);
+    if (channel->flag.readable >= 0) {
+        dup2(descriptor, channel->flag.readable);
+        fcntl(channel->flag.readable, F_SETFD, FD_CLOEXEC);
         close(descriptor);
     } else {
-        channel->flag = descriptor;
+        channel->flag.readable = descriptor;
     }
     unlock(channel);
-    return channel->flag;
+    return channel->flag.readable;
 }
 
 bool channel_has_descriptor(const struct channel *channel)
 {
-    return channel->flag >= 0;
+    return channel->flag.readable >= 0;
 }

@@ -5,12 +5,14 @@
 enum {
     LUA_STACK_NEED = 640 << 10, /* Lua's own limit on C calls takes up to 453 KiB */
     BORROWED_STACK = 1 << 20,   /* the most that we use of an application's */
+    STACK_IN_USE_AT_START = 64 << 10,
     DEFERRED_WAKES = 8
 };
 
 THREAD_LOCAL struct thread *thread_current;
 
 static THREAD_LOCAL struct thread adopted;
+static THREAD_LOCAL struct stack_range estimated_stack;
 static THREAD_LOCAL atomic_uint *deferred[DEFERRED_WAKES];
 static THREAD_LOCAL int deferred_count;
 
@@ -27,6 +29,12 @@ struct thread *thread_adopt(void)
     return &adopted;
 }
 
+void thread_note_stack(size_t size)
+{
+    size_t below = size - STACK_IN_USE_AT_START;
+    estimated_stack = (struct stack_range){(uintptr_t)__builtin_frame_address(0) - below, below};
+}
+
 /* Few threads ever ask, and for the main one the answer is slow to get. */
 static struct stack_range own_stack(void)
 {
@@ -34,7 +42,7 @@ static struct stack_range own_stack(void)
     if (stack.size == 0) {
         stack = platform_stack();
     }
-    return stack;
+    return stack.size > 0 ? stack : estimated_stack;
 }
 
 /* A small stack keeps half of itself in reserve, or no task could run on it at all. */

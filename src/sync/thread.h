@@ -55,6 +55,9 @@ void thread_borrow_stack(struct thread *self);
 /* True if the stack has room for all that one more Lua state may put on it. */
 bool thread_has_stack_for_lua(void);
 
+/* At the start of a thread of ours, for a system that does not tell where a stack is. */
+void thread_note_stack(size_t size);
+
 /* Call it under the lock that lists `thread`. The system call waits until lock_release. */
 void thread_wake(struct thread *thread);
 void thread_send_wakes(void);

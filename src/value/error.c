@@ -1,6 +1,7 @@
 #include "value/error.h"
 
 #include "base/text.h"
+#include "value/lua_versions.h"
 
 #include <lauxlib.h>
 
@@ -81,7 +82,7 @@ void error_need_stack(lua_State *L, int slots)
     }
     lua_Debug frame;
     bool overflows =
-        lua_gettop(L) + slots > LUAI_MAXSTACK / 2 || lua_getstack(L, DEEP_STACK, &frame);
+        lua_gettop(L) + slots > MOST_STACK_SLOTS / 2 || lua_getstack(L, DEEP_STACK, &frame);
     lua_pushstring(L, overflows ? "stack overflow (too many values)" : "not enough memory");
     error_throw(L);
 }

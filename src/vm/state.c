@@ -7,6 +7,7 @@
 #include "stdlib/inspect.h"
 #include "stdlib/known_modules.h"
 #include "stdlib/late_files.h"
+#include "value/lua_versions.h"
 #include "value/paths.h"
 #include "value/transfer_cache.h"
 
@@ -74,14 +75,14 @@ static int open_libraries(lua_State *L)
 
 enum outcome state_build(struct state *state)
 {
-    lua_State *L = lua_newstate(arena_allocate, state->arena);
+    lua_State *L = create_lua_state(arena_allocate, state->arena);
     state->has_known_objects = false;
     if (L) {
         lua_setwarnf(L, show_warning, state);
-        int pause = lua_gc(L, LUA_GCSETPAUSE, FIRST_PAUSE);
+        int pause = set_collector_pause(L, FIRST_PAUSE);
         lua_pushcfunction(L, open_libraries);
         if (lua_pcall(L, 0, 1, 0) == LUA_OK) {
-            lua_gc(L, LUA_GCSETPAUSE, pause);
+            set_collector_pause(L, pause);
             lua_pushcfunction(L, failure_note_traceback);
             lua_pushnil(L);
             state->L = L;
@@ -283,10 +284,10 @@ bool state_save(struct state *state, struct image *image)
     }
     if (attach_known_objects(state, false)) {
         bool small = guard->meter->used < SMALL_IMAGE && lua_gc(L, LUA_GCISRUNNING);
-        int pause = small ? lua_gc(L, LUA_GCSETPAUSE, FIRST_PAUSE) : 0;
+        int pause = small ? set_collector_pause(L, FIRST_PAUSE) : 0;
         lua_gc(L, LUA_GCCOLLECT);
         if (small) {
-            lua_gc(L, LUA_GCSETPAUSE, pause);
+            set_collector_pause(L, pause);
         }
         size_t size = image == &state->base
                           ? SIZE_MAX

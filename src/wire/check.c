@@ -1,6 +1,7 @@
 #include "wire/check.h"
 
 #include "value/format.h"
+#include "value/lua_versions.h"
 #include "value/names.h"
 
 #include <math.h>
@@ -199,7 +200,7 @@ static void check_table_counts(struct checker *checker)
 static void check_rebuilt(struct checker *checker, size_t offset)
 {
     uint32_t count = READ(checker, uint32_t);
-    if (count == 0 || count > LUAI_MAXSTACK) {
+    if (count == 0 || count > MOST_STACK_SLOTS) {
         fail(checker, "an object is rebuilt from too few or too many values");
     }
     descend(checker);

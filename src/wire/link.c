@@ -89,10 +89,11 @@ enum link_status link_send(struct link *link, struct frame *frame)
     union ancillary ancillary;
     if (header.descriptors > 0) {
         message.msg_control = memset(&ancillary, 0, sizeof ancillary);
-        message.msg_controllen = CMSG_SPACE(frame->descriptors.size);
-        ancillary.aligned = (struct cmsghdr){.cmsg_len = CMSG_LEN(frame->descriptors.size),
-                                             .cmsg_level = SOL_SOCKET,
-                                             .cmsg_type = SCM_RIGHTS};
+        message.msg_controllen = (socklen_t)CMSG_SPACE(frame->descriptors.size);
+        ancillary.aligned =
+            (struct cmsghdr){.cmsg_len = (socklen_t)CMSG_LEN(frame->descriptors.size),
+                             .cmsg_level = SOL_SOCKET,
+                             .cmsg_type = SCM_RIGHTS};
         memcpy(CMSG_DATA(&ancillary.aligned), frame->descriptors.data, frame->descriptors.size);
     }
     enum link_status status = send_all(link, &message);
@@ -136,7 +137,8 @@ static enum link_status receive_some(struct link *link, char *bytes, size_t *siz
                                  .msg_iovlen = 1,
                                  .msg_control = link->takes_descriptors ? &ancillary : NULL,
                                  .msg_controllen = link->takes_descriptors ? sizeof ancillary : 0};
-        ssize_t count = recvmsg(link->socket, &message, !spins && may_block(link) ? 0 : MSG_DONTWAIT);
+        ssize_t count =
+            recvmsg(link->socket, &message, !spins && may_block(link) ? 0 : MSG_DONTWAIT);
         if (count > 0) {
             keep_descriptors(link, &message);
             *size = (size_t)count;

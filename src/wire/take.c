@@ -1,6 +1,7 @@
 /* The reading half of codec.h. Nothing that it reads is believed. */
 #include "value/code_cache.h"
 #include "value/key.h"
+#include "value/lua_versions.h"
 #include "value/moved.h"
 #include "value/shared.h"
 #include "wire/codec.h"
@@ -176,7 +177,7 @@ static void take_parcel(struct codec *codec, struct frame *frame, struct parcel 
 {
     char storage[256];
     struct buffer bytes = BUFFER_OVER(storage);
-    int count = (int)frame_take_below(frame, LUAI_MAXSTACK + 1);
+    int count = (int)frame_take_below(frame, MOST_STACK_SLOTS + 1);
     bool has_effects = frame_take_below(frame, 2);
     frame_take_large(frame, &bytes);
     size_t modules_size;

@@ -40,7 +40,7 @@ void parent_check(const struct frame *frame)
 void parent_connect(int socket, const struct wire_types *types)
 {
     static const char greeting[GREETING_SIZE] = WORKER_GREETING;
-    platform_die_with_parent(); /* if that is gone already, so is the link */
+    platform_die_with_parent(socket); /* if that is gone already, so is the link */
     link_to_parent = (struct link){socket, -1, FOREVER, SIZE_MAX / 2, true};
     codec_init(&parent_codec, types, TRUST_CODE);
     if (fcntl(socket, F_SETFD, FD_CLOEXEC) != 0 || write(socket, greeting, sizeof greeting) < 0) {

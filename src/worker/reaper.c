@@ -3,6 +3,7 @@
  */
 #include "worker/worker.h"
 
+#include "backend/launch.h"
 #include "base/platform.h"
 #include "guard/commands.h"
 
@@ -23,7 +24,7 @@ int reaper_start(void)
     if (!reaper && !platform_pipe(ends)) {
         error = errno;
     } else if (!reaper) {
-        struct command_spec spec = {platform_own_program,
+        struct command_spec spec = {launch_self(),
                                     (char *[]){"tidepool", REAPER_FLAG, NULL},
                                     {ends[0], ends[0], ends[0]},
                                     .is_helper = true};

@@ -1,0 +1,287 @@
+/* Linux's own calls. platform_posix.c does without them. */
+#define _GNU_SOURCE
+#include "base/platform_inside.h"
+
+#include "base/clock.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/random.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { HUGE_PAGE = 2 << 20 };
+
+/* The kernel's numbers, which the headers of musl or of an older glibc lack. */
+enum { FUTEX_WAKE_ONE = 1 | 128, FUTEX_WAIT_UNTIL = 9 | 128, POPULATE_FOR_WRITING = 23 };
+
+bool platform_sleep(atomic_uint *word, unsigned expected, int64_t deadline)
+{
+    /* Even FOREVER is passed as a time: a wait without one is restarted after a signal handler.
+     * The call takes two longs, however wide time_t is. */
+    long until[2] = {(long)time_min(deadline / SECOND, LONG_MAX), (long)(deadline % SECOND)};
+    return syscall(SYS_futex, word, FUTEX_WAIT_UNTIL, expected, until, NULL, UINT_MAX) == 0 ||
+           errno != EINTR;
+}
+
+void platform_wake(atomic_uint *word)
+{
+    syscall(SYS_futex, word, FUTEX_WAKE_ONE, 1, NULL, NULL, 0);
+}
+
+size_t platform_cores(void)
+{
+    cpu_set_t allowed[8];
+    if (sched_getaffinity(0, sizeof allowed, allowed) != 0) {
+        return 1;
+    }
+    return (size_t)CPU_COUNT_S(sizeof allowed, allowed);
+}
+
+/* A word that is not a number, as "max", reads as 0. */
+static void read_numbers(const char *folder, const char *name, long *numbers, int count)
+{
+    char path[PATH_MAX + 32];
+    char line[128];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (!file) {
+        return;
+    }
+    char *next = fgets(line, sizeof line, file);
+    for (int i = 0; next && i < count; i++) {
+        numbers[i] = strtol(next, &next, 10);
+    }
+    fclose(file);
+}
+
+/* A quota anywhere above the group binds it too. */
+static size_t lowest_quota(char *folder, size_t mount_length, size_t lowest)
+{
+    for (;;) {
+        long share[2] = {0, 0};
+        read_numbers(folder, "cpu.max", share, 2);
+        read_numbers(folder, "cpu.cfs_quota_us", &share[0], 1);
+        read_numbers(folder, "cpu.cfs_period_us", &share[1], 1);
+        if (share[0] > 0 && share[1] > 0) {
+            size_t cpus = (size_t)((share[0] + share[1] - 1) / share[1]);
+            lowest = cpus < lowest ? cpus : lowest;
+        }
+        char *parent = strrchr(folder + mount_length, '/');
+        if (!parent) {
+            return lowest;
+        }
+        *parent = '\0';
+    }
+}
+
+size_t platform_cpu_quota(const char *membership, const char *mount)
+{
+    size_t lowest = SIZE_MAX;
+    FILE *file = fopen(membership, "re");
+    if (!file) {
+        return lowest;
+    }
+    /* Lines read "id:controllers:/group"; version 2 names no controllers. */
+    char line[PATH_MAX / 2];
+    while (fgets(line, sizeof line, file)) {
+        char *rest = line;
+        strsep(&rest, ":");
+        const char *controllers = strsep(&rest, ":");
+        const char *group = strsep(&rest, "\n");
+        if (group && (!*controllers || strstr(controllers, "cpu"))) {
+            char folder[PATH_MAX];
+            snprintf(folder, sizeof folder, "%s/%s%s", mount, controllers, group);
+            lowest = lowest_quota(folder, strlen(mount) + 1, lowest);
+        }
+    }
+    fclose(file);
+    return lowest;
+}
+
+size_t platform_cpus(void)
+{
+    size_t cores = platform_cores();
+    size_t quota = platform_cpu_quota("/proc/self/cgroup", "/sys/fs/cgroup");
+    return quota < cores ? quota : cores;
+}
+
+struct stack_range platform_stack(void)
+{
+    pthread_attr_t attributes;
+    void *floor = NULL;
+    size_t size = 0;
+    if (pthread_getattr_np(pthread_self(), &attributes) == 0) {
+        pthread_attr_getstack(&attributes, &floor, &size);
+        pthread_attr_destroy(&attributes);
+    }
+    /* Of the main thread's stack, musl tells only the part that has been used. */
+    struct rlimit limit;
+    if (floor && platform_thread_number() == getpid() && getrlimit(RLIMIT_STACK, &limit) == 0 &&
+        size < limit.rlim_cur / 4 * 3 && size < USUAL_MAIN_STACK / 4 * 3) {
+        size_t whole =
+            limit.rlim_cur < USUAL_MAIN_STACK ? (size_t)limit.rlim_cur : USUAL_MAIN_STACK;
+        size_t usable = whole / 4 * 3; /* arguments and the environment may take a quarter */
+        return (struct stack_range){(uintptr_t)floor + size - usable, usable};
+    }
+    return (struct stack_range){(uintptr_t)floor, size};
+}
+
+long platform_thread_number(void)
+{
+    return syscall(SYS_gettid);
+}
+
+/* The letter after the name in a stat file, or 0. */
+static char read_state(const char *format, long number)
+{
+    char text[64]; /* "number (name) state ..." */
+    snprintf(text, sizeof text, format, number);
+    int file = open(text, O_RDONLY | O_CLOEXEC);
+    if (file < 0) {
+        return 0;
+    }
+    ssize_t size = read(file, text, sizeof text - 3);
+    close(file);
+    memset(text + (size > 0 ? size : 0), 0, 3);
+    const char *name_end = strrchr(text, ')');
+    return (char)(name_end ? name_end[2] : 0);
+}
+
+bool platform_thread_is_runnable(long number)
+{
+    return read_state("/proc/self/task/%ld/stat", number) == 'R';
+}
+
+long platform_thread_sleeps(void)
+{
+    struct rusage usage = {0};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_nvcsw;
+}
+
+void platform_name_thread(const char *name)
+{
+    prctl(PR_SET_NAME, name);
+}
+
+uint64_t platform_entropy(void)
+{
+    uint64_t bits = 0;
+    ssize_t count = getrandom(&bits, sizeof bits, GRND_NONBLOCK);
+    return bits + (uint64_t)count + (uint64_t)clock_now();
+}
+
+void *with_huge_pages(void *pages, size_t size)
+{
+    if (size >= HUGE_PAGE) {
+        madvise(pages, size, MADV_HUGEPAGE);
+    }
+    return pages;
+}
+
+void *move_pages(void *pages, size_t old_size, size_t new_size)
+{
+    void *moved = MAP_FAILED;
+#ifdef TIDEPOOL_THREAD_SANITIZER /* it does not see mremap, and would blame the next owner */
+    (void)pages;
+    (void)old_size;
+#else
+    moved = mremap(pages, old_size, new_size, MREMAP_MAYMOVE);
+#endif
+    return moved == MAP_FAILED ? NULL : with_huge_pages(moved, new_size);
+}
+
+void platform_prefault(void *pages, size_t size)
+{
+    madvise(pages, size, POPULATE_FOR_WRITING);
+}
+
+bool platform_make_room(size_t size)
+{
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) {
+        return true;
+    }
+    /* malloc would reserve up to eight 64 MiB heaps for each core, whatever that left. */
+    if (limit.rlim_cur < (rlim_t)platform_cores() << 30) {
+        use_one_heap();
+    }
+    /* Read, not probed with a mapping, which would starve other threads while it lasted. */
+    long pages = 0;
+    read_numbers("/proc/self", "statm", &pages, 1);
+    return (rlim_t)pages * (rlim_t)sysconf(_SC_PAGESIZE) + size <= limit.rlim_cur;
+}
+
+struct flag platform_flag_open(void)
+{
+    int counter = above_standard_streams(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+    return (struct flag){counter, counter};
+}
+
+void platform_flag_raise(struct flag flag)
+{
+    eventfd_write(flag.writable, 1);
+}
+
+void platform_flag_lower(struct flag flag)
+{
+    eventfd_t count;
+    eventfd_read(flag.readable, &count);
+}
+
+int open_process(pid_t id)
+{
+#ifdef SYS_pidfd_open
+    return (int)syscall(SYS_pidfd_open, id, 0);
+#else
+    (void)id;
+    return -1;
+#endif
+}
+
+struct process_memory platform_process_memory(pid_t id)
+{
+    char folder[32];
+    long pages[6] = {0};
+    snprintf(folder, sizeof folder, "/proc/%ld", (long)id);
+    read_numbers(folder, "statm", pages, 6);
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    return (struct process_memory){(size_t)pages[1] * page, (size_t)pages[5] * page};
+}
+
+void platform_die_with_parent(int link)
+{
+    (void)link;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+}
+
+size_t platform_kill_session(void)
+{
+    size_t count = 0;
+    pid_t session = getsid(0);
+    DIR *processes = opendir("/proc");
+    for (const struct dirent *entry; processes && (entry = readdir(processes));) {
+        pid_t id = (pid_t)strtol(entry->d_name, NULL, 10);
+        if (id > 0 && id != getpid() && id != session && getsid(id) == session) {
+            count += read_state("/proc/%ld/stat", id) != 'Z' && kill(id, SIGKILL) == 0;
+        }
+    }
+    if (processes) {
+        closedir(processes);
+    }
+    return count;
+}
+
+const char *const platform_own_program = "/proc/self/exe";

@@ -1,0 +1,235 @@
+/* platform_linux.c in plain POSIX. docs/limits.md says what is lost. */
+#define _GNU_SOURCE /* for getentropy, which POSIX.1-2024 has */
+#include "base/platform_inside.h"
+
+#include "base/clock.h"
+#include "base/hash.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+enum { BUCKETS = 256, LOOK_MILLISECONDS = 50, MOST_KILLED = 4096 };
+
+/* Sleepers share these by the addresses of their words, so that a wake never touches a word. */
+static struct bucket {
+    pthread_mutex_t mutex;
+    pthread_cond_t condition;
+} buckets[BUCKETS];
+
+static pthread_t first_thread;
+static struct stack_range first_stack;
+
+static void reset_buckets(void)
+{
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    for (int i = 0; i < BUCKETS; i++) {
+        pthread_mutex_init(&buckets[i].mutex, NULL);
+        pthread_cond_init(&buckets[i].condition, &attributes);
+    }
+    pthread_condattr_destroy(&attributes);
+}
+
+/* A program's main thread nearly always loads the library, and near the top of its stack. */
+__attribute__((constructor(101))) static void prepare(void)
+{
+    reset_buckets();
+    pthread_atfork(NULL, NULL, reset_buckets);
+    struct rlimit limit = {0};
+    getrlimit(RLIMIT_STACK, &limit);
+    size_t whole = limit.rlim_cur < USUAL_MAIN_STACK ? (size_t)limit.rlim_cur : USUAL_MAIN_STACK;
+    first_stack.size = whole / 4 * 3;
+    first_stack.floor = (uintptr_t)__builtin_frame_address(0) - first_stack.size;
+    first_thread = pthread_self();
+}
+
+static struct bucket *bucket_of(const atomic_uint *word)
+{
+    return &buckets[hash_mix((uintptr_t)word) % BUCKETS];
+}
+
+/* A signal does not end a wait on a condition. So a thread that takes signals, as our own do not,
+ * wakes now and then, and says that a handler may have run. */
+bool platform_sleep(atomic_uint *word, unsigned expected, int64_t deadline)
+{
+    sigset_t blocked;
+    pthread_sigmask(SIG_BLOCK, NULL, &blocked);
+    int64_t span = sigismember(&blocked, SIGINT) ? 3600 * SECOND : LOOK_MILLISECONDS * MILLISECOND;
+    int64_t end = time_min(deadline, deadline_after(span));
+    struct timespec until = {(time_t)(end / SECOND), (long)(end % SECOND)};
+    struct bucket *bucket = bucket_of(word);
+    pthread_mutex_lock(&bucket->mutex);
+    bool was_woken = atomic_load(word) != expected ||
+                     pthread_cond_timedwait(&bucket->condition, &bucket->mutex, &until) == 0;
+    pthread_mutex_unlock(&bucket->mutex);
+    return was_woken || end == deadline || sigismember(&blocked, SIGINT);
+}
+
+void platform_wake(atomic_uint *word)
+{
+    struct bucket *bucket = bucket_of(word);
+    pthread_mutex_lock(&bucket->mutex);
+    pthread_cond_broadcast(&bucket->condition);
+    pthread_mutex_unlock(&bucket->mutex);
+}
+
+size_t platform_cores(void)
+{
+    long count = sysconf(_SC_NPROCESSORS_ONLN);
+    return count > 1 ? (size_t)count : 1;
+}
+
+size_t platform_cpus(void)
+{
+    return platform_cores();
+}
+
+struct stack_range platform_stack(void)
+{
+    return pthread_equal(pthread_self(), first_thread) ? first_stack : (struct stack_range){0};
+}
+
+long platform_thread_number(void)
+{
+    return 0;
+}
+
+/* With these two answers, a stopped task's time is counted by the clock. */
+bool platform_thread_is_runnable(long number)
+{
+    (void)number;
+    return false;
+}
+
+long platform_thread_sleeps(void)
+{
+    return (long)(clock_now() / MILLISECOND % INT32_MAX);
+}
+
+void platform_name_thread(const char *name)
+{
+    (void)name;
+}
+
+uint64_t platform_entropy(void)
+{
+    uint64_t bits = 0;
+    int status = getentropy(&bits, sizeof bits);
+    return bits + (uint64_t)status + (uint64_t)clock_now();
+}
+
+void *with_huge_pages(void *pages, size_t size)
+{
+    (void)size;
+    return pages;
+}
+
+void *move_pages(void *pages, size_t old_size, size_t new_size)
+{
+    (void)pages;
+    (void)old_size;
+    (void)new_size;
+    return NULL;
+}
+
+void platform_prefault(void *pages, size_t size)
+{
+    (void)pages;
+    (void)size;
+}
+
+bool platform_make_room(size_t size)
+{
+    (void)size;
+    return true;
+}
+
+struct flag platform_flag_open(void)
+{
+    int ends[2];
+    if (!platform_pipe(ends)) {
+        return NO_FLAG;
+    }
+    fcntl(ends[0], F_SETFL, O_NONBLOCK);
+    fcntl(ends[1], F_SETFL, O_NONBLOCK);
+    return (struct flag){ends[0], ends[1]};
+}
+
+void platform_flag_raise(struct flag flag)
+{
+    ssize_t count = write(flag.writable, "", 1);
+    (void)count; /* a full pipe is readable already */
+}
+
+void platform_flag_lower(struct flag flag)
+{
+    char bytes[64];
+    while (read(flag.readable, bytes, sizeof bytes) == sizeof bytes) {
+    }
+}
+
+int open_process(pid_t id)
+{
+    (void)id;
+    return -1;
+}
+
+struct process_memory platform_process_memory(pid_t id)
+{
+    (void)id;
+    return (struct process_memory){0};
+}
+
+static struct {
+    pid_t id;
+    int link;
+} parent;
+
+/* A parent that lives closes the link too, and then gives its worker time to end. */
+static void *watch_parent(void *unused)
+{
+    while (poll(&(struct pollfd){parent.link, 0, 0}, 1, -1) < 1) {
+    }
+    while (getppid() == parent.id) {
+        poll(NULL, 0, LOOK_MILLISECONDS);
+    }
+    kill(getpid(), SIGKILL);
+    return unused;
+}
+
+void platform_die_with_parent(int link)
+{
+    parent.id = getppid();
+    parent.link = link;
+    start_watcher(watch_parent, NULL);
+}
+
+size_t platform_kill_session(void)
+{
+    pid_t found[MOST_KILLED];
+    size_t count = 0;
+    pid_t session = getsid(0);
+    FILE *list = popen("command -p ps -A -o pid= -o stat=", "r");
+    for (char line[64], *state; list && count < MOST_KILLED && fgets(line, sizeof line, list);) {
+        pid_t id = (pid_t)strtol(line, &state, 10);
+        found[count] = id;
+        count += id > 0 && id != getpid() && id != session && !strchr(state, 'Z');
+    }
+    if (list) {
+        pclose(list); /* first, since ps is in the session too */
+    }
+    size_t killed = 0;
+    for (size_t i = 0; i < count; i++) {
+        killed += getsid(found[i]) == session && kill(found[i], SIGKILL) == 0;
+    }
+    return killed;
+}
+
+const char *const platform_own_program = NULL;

@@ -1,0 +1,59 @@
+/* The releases of Lua that tidepool accepts, and what differs between them. */
+#pragma once
+
+#include <lauxlib.h>
+
+#if LUA_VERSION_NUM < 504 || LUA_VERSION_RELEASE_NUM < 50404
+#error                                                                                             \
+    "tidepool needs Lua 5.4.4 or later: before that, a finalizer can keep a task from being stopped"
+#endif
+
+/* Lua 5.5 has the same limit, but keeps it out of its headers. */
+#ifdef LUAI_MAXSTACK
+enum { MOST_STACK_SLOTS = LUAI_MAXSTACK };
+#else
+enum { MOST_STACK_SLOTS = 1000000 };
+#endif
+
+static inline lua_State *create_lua_state(lua_Alloc allocate, void *data)
+{
+#if LUA_VERSION_NUM >= 505
+    return lua_newstate(allocate, data, luaL_makeseed(NULL));
+#else
+    return lua_newstate(allocate, data);
+#endif
+}
+
+/* Returns the previous pause. */
+static inline int set_collector_pause(lua_State *L, int pause)
+{
+#if LUA_VERSION_NUM >= 505
+    return lua_gc(L, LUA_GCPARAM, LUA_GCPPAUSE, pause);
+#else
+    return lua_gc(L, LUA_GCSETPAUSE, pause);
+#endif
+}
+
+static inline int close_thread(lua_State *coroutine, lua_State *from)
+{
+#if LUA_VERSION_RELEASE_NUM >= 50406
+    return lua_closethread(coroutine, from);
+#elif LUA_VERSION_RELEASE_NUM == 50405
+    return lua_resetthread(coroutine, from);
+#else
+    (void)from;
+    return lua_resetthread(coroutine);
+#endif
+}
+
+/* As file:write shows it. In Lua 5.4 that adds no ".0", unlike tostring. */
+static inline void push_float_as_written(lua_State *L, int index)
+{
+#if LUA_VERSION_NUM >= 505
+    lua_pushvalue(L, index);
+#else
+    char digits[64];
+    lua_number2str(digits, sizeof digits, lua_tonumber(L, index));
+    lua_pushstring(L, digits);
+#endif
+}
