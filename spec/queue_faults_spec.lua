@@ -1,6 +1,7 @@
 local helpers = require "spec.helpers"
 local jobs = require "jobs"
 local open_site = require "spec.queue_helpers"
+local tidepool = require "tidepool"
 local contains, eventually, failure = helpers.contains, helpers.eventually, helpers.failure
 
 describe("a queue's job", function()
@@ -49,6 +50,72 @@ describe("a queue's job", function()
     gate.open()
     assert.equal(2, future:get(60))
     helpers.has_counts(queue, { completed = 1, failed = 0, active = 0, queued = 0 })
+  end)
+
+  it("fails alone, and is logged, if its worker cannot store what it returns", function()
+    local site <close>, queue = open_site()
+    local worker = site:serve()
+    for _, count in ipairs { 100001, 600000 } do
+      assert.equal("transfer", helpers.failure(queue:submit(jobs.many, count)).kind)
+    end
+    helpers.refuses("table value", queue.map, queue, jobs.unspeakable, { 1 })
+    assert.equal(100000, select("#", queue:submit(jobs.many, 100000):get(60)))
+    helpers.has_counts(queue, { completed = 1, failed = 3 })
+    assert.equal(2, helpers.count(worker:output(), "(jobs.many) failed: transfer"))
+  end)
+
+  it("runs again when the server goes back to before it was taken", function()
+    local site <close>, queue, server = open_site()
+    local gate = site:gate()
+    local future = queue:submit(jobs.hold, gate.path, 0.08)
+    server:call "SAVE"
+    site:serve "--max-workers 2 --lease 1"
+    gate.await_runs(1)
+    server:kill()
+    server.flags = "--appendonly no" -- so it starts from the snapshot
+    server:start()
+    gate.await_runs(2)
+    gate.open()
+    assert.equal(2, future:get(60))
+  end)
+
+  it("never gets the outcome of an earlier one with its id", function()
+    local site <close>, queue = open_site()
+    local view = queue:with { id = "again" }
+    site:serve "--isolation state"
+    for round = 1, 200 do
+      local future = view:submit(jobs.echo, round)
+      while round % 2 == 0 and future:status() ~= "done" do
+        tidepool.sleep(0)
+      end
+      assert.same({ round, true }, { future:get(60), queue:forget "again" })
+      assert.is_true(view:after(1000, jobs.echo):cancel() and queue:forget "again")
+      local failed = queue:submit(jobs.fail_until, site:gate("gate" .. round).path, 2)
+      assert.is_true(failed:wait(60))
+      assert.is_true(queue:retry(failed:id()):get(60))
+    end
+  end)
+
+  it("draws a warning while no worker serves its queue", function()
+    local site <close> = open_site()
+    local source = [[
+      local future = require("tidepool.redis").connect(arg[1], { name = "tpyo" }):submit "jobs.echo"
+      repeat tidepool.sleep(0.05) until io.open(arg[2]):read "a" ~= ""
+    ]]
+    local log = site.server.folder .. "/log"
+    helpers.script(source, nil, ("%s %s 2>%s"):format(site.server.url, log, log))
+    helpers.contains(helpers.read(log), "queue 'tpyo' has no workers")
+  end)
+
+  it("is submitted by a script whose standard streams are closed", function()
+    local site <close>, queue = open_site()
+    local source = [[
+      local queue = require("tidepool.redis").connect(arg[1])
+      io.stderr:write "FLUSHALL\r\n"
+      queue:submit "jobs.echo"
+    ]]
+    assert.equal(0, helpers.script(source, nil, site.server.url .. " <&- 2>&-").status)
+    assert.equal(1, queue:stats().queued)
   end)
 
   it("outlives a kill of the server, after which both sides go on", function()

@@ -26,7 +26,7 @@ local OPTIONS = "\x91\x81\xA7retries\x02"
 local FAILURE = "\x94\xA5error\xA2no\xA5trace\x81\xA4code\x04"
 
 describe("version 1 of a queue's format", function()
-  local null = require("cjson").null
+  local null = require("probe").null
   local values = table.pack(nil, null, true, -1, 300, 1.5, "é", "\255", { null, {} }, { k = 1 })
 
   it("is what is written", function()
@@ -112,7 +112,8 @@ describe("a queue's worker", function()
     submit_raw(server, "result", { state = "done", outcome = "\xC1" })
     contains(failure(queue:future "result"), "stored result cannot be read")
     submit_raw(server, "sound", { arguments = "\x91\x01", keep = "x", retries_used = "x" })
-    assert.same({ 1, "" }, { queue:future("sound"):get(60), worker:output() })
+    assert.equal(1, queue:future("sound"):get(60))
+    assert.equal("", (worker:output():gsub("[^\n]* failed: [^\n]*\n", "")))
     helpers.has_counts(queue, { queued = 0, active = 0, failed = 12 })
   end)
 

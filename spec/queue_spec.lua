@@ -14,7 +14,7 @@ describe("a queue", function()
   lazy_teardown(function() local _ <close> = site end)
 
   it("runs a module's function, or its name, with plain data", function()
-    local null = require("cjson").null
+    local null = require("probe").null
     local values = table.pack(
       nil,
       null,
@@ -246,7 +246,7 @@ describe("connecting to a queue", function()
           ("rediss://%s:%d"):format(host, port)
         )
       end
-      assert.equal("1048576\n", submit("localhost", certificate).out)
+      assert.same({ status = 0, out = "1048576\n", err = "" }, submit("localhost", certificate))
       contains(submit("127.0.0.1", certificate).err, "unavailable")
       contains(submit("localhost", "/dev/null").err, "unavailable")
     end)

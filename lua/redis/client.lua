@@ -38,6 +38,7 @@ function Client.new(url, name)
       name = name,
       client = native.random_name(),
       futures = tidepool.store(),
+      keys = tidepool.store(),
       sending = tidepool.store(),
       control = tidepool.channel(),
     },
@@ -84,9 +85,45 @@ function Client:new_id()
 end
 
 ---@param watch tidepool.redis.Watch
-local function listen(watch)
+---@param pool tidepool.Pool
+local function listen(watch, pool)
   require "tidepool.redis"
-  debug.getregistry()["tidepool.redis"] "listener"(watch)
+  debug.getregistry()["tidepool.redis"] "listener"(watch, pool)
+end
+
+---An id can stand for one job after another. So only the first future of an id that this client made is
+---kept under that id, and any other under a number of its own.
+---@param id string
+---@return tidepool.Future? future that has not ended
+---@return string|integer key
+function Client:open_future(id)
+  local key = self.watch.keys:get(id) or id
+  local future = self.watch.futures:get(key)
+  return future and not future:wait(0) and future or nil, key
+end
+
+---@param id string
+---@return integer
+function Client:new_key(id)
+  local watch = self.watch
+  if #watch.keys > 2 * #watch.futures + 1000 then
+    for former, key in pairs(watch.keys:snapshot()) do
+      if not watch.futures:get(key) then watch.keys:set(former, nil) end
+    end
+  end
+  self.made = self.made + 1
+  watch.keys:set(id, self.made)
+  return self.made
+end
+
+---The id may mean another job after this, so the future of the present one gets its outcome first.
+---@param script "retry"|"forget"
+---@param id string
+---@return boolean
+function Client:replace(script, id)
+  local future = self:open_future(id)
+  if future then future:status() end
+  return self:run(script, { id }) == 1
 end
 
 ---Runs `submit` or `watch` for these jobs. Their futures exist first, since an outcome may come before
@@ -95,32 +132,36 @@ end
 ---@param name string for the futures
 ---@param ids string[]
 ---@param arguments (string|number)[]
+---@param are_fresh? boolean the ids are from `new_id`, and unused
 ---@return (tidepool.Future|false)[] futures false for a job that `watch` did not find
-function Client:follow(script, name, ids, arguments)
+function Client:follow(script, name, ids, arguments, are_fresh)
   self:check_open()
-  local watch, futures, are_new = self.watch, {}, {}
+  local watch, futures, keys, are_new = self.watch, {}, {}, {}
   if not self.listener or self.listener:wait(0) then
     if self.listener then self.listener:get() end
     -- As a subtask, it would end with a task that is cancelled.
-    self.listener = core.submit_apart(self.pool, listen, watch)
+    self.listener = core.submit_apart(self.pool, listen, watch, self.pool)
   end
   for place, id in ipairs(ids) do
-    watch.sending:set(id, true)
-    futures[place] = watch.futures:get(id)
+    if not are_fresh then
+      futures[place], keys[place] = self:open_future(id)
+    end
     if not futures[place] then
       futures[place], are_new[place] = core.remote_future(self.pool, name, id, self.place), true
-      watch.futures:set(id, futures[place])
+      keys[place] = are_fresh and id or self:new_key(id)
+      watch.sending:set(keys[place], true)
+      watch.futures:set(keys[place], futures[place])
     end
   end
   local found, reason = self.server:try_script(script, self.keys:with(ids), arguments)
-  for place, id in ipairs(ids) do
+  for place, key in ipairs(keys) do
     local job = found and found[place]
     local is_absent = not job and (not found or script == "watch")
     if is_absent and are_new[place] then core.abandon(futures[place]) end
     if is_absent and are_new[place] or job and outcomes.resolve(futures[place], job[1], job[2]) then
-      watch.futures:set(id, nil)
+      watch.futures:set(key, nil)
     end
-    watch.sending:set(id, nil)
+    watch.sending:set(key, nil)
     futures[place] = not is_absent and futures[place]
   end
   self.server:check(found, reason)
@@ -132,10 +173,10 @@ function Client:close()
   self.is_closed = true
   self.server:close()
   self.watch.control:close()
-  for id, future in pairs(self.watch.futures:snapshot()) do
+  for key, future in pairs(self.watch.futures:snapshot()) do
     local message = "queue '%s' was closed; job '%s' goes on"
-    core.fail(future, "closed", message:format(core.label(self.name), core.label(id)))
-    self.watch.futures:set(id, nil)
+    core.fail(future, "closed", message:format(core.label(self.name), core.label(future:id())))
+    self.watch.futures:set(key, nil)
   end
   self.pool:close(0.1)
 end

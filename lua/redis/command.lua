@@ -95,6 +95,7 @@ function commands.serve(given)
   }
   return function(client)
     settings.signals, settings.grace = tidepool.signals("TERM", "INT"), given.grace or 30
+    settings.logs = true
     import "worker"(client, pool, settings)
     pool:close(0)
   end

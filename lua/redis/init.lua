@@ -88,7 +88,8 @@ local function submitter(view, name, delay, is_item)
       "submit",
       settings.name or name,
       ids,
-      table.move(encoded, 1, #encoded, #arguments + 1, arguments)
+      table.move(encoded, 1, #encoded, #arguments + 1, arguments),
+      settings.id == nil
     )
   end
 end
@@ -133,11 +134,11 @@ function methods.future(queue, id)
 end
 
 function methods.retry(queue, id)
-  local is_queued = view_of(queue).client:run("retry", { check_id(id) }) == 1
+  local is_queued = view_of(queue).client:replace("retry", check_id(id))
   return is_queued and methods.future(queue, id) or nil
 end
 
-function methods.forget(queue, id) return view_of(queue).client:run("forget", { check_id(id) }) == 1 end
+function methods.forget(queue, id) return view_of(queue).client:replace("forget", check_id(id)) end
 
 function methods.stats(queue)
   local figures, stats = view_of(queue).client:run("stats", {}), {}

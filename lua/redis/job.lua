@@ -10,7 +10,9 @@ local options, outcomes = import "options", import "outcomes"
 ---@field settings table
 ---@field retries_used integer
 ---@field started_at number
+---@field name string of its function
 ---@field action? "done"|"failed"|"retry"|"release"
+---@field failure? { kind: string, message: string }
 ---@field detail? string|integer the outcome, or a delay in milliseconds
 
 local job = {}
@@ -19,6 +21,18 @@ local job = {}
 ---@param message string
 ---@param ... any
 local function refuse(kind, message, ...) error(core.make_error(kind, message:format(...))) end
+
+---@param self tidepool.redis.Job
+---@param err { kind: string, message: string }
+local function fail(self, err)
+  self.action, self.detail, self.failure = "failed", outcomes.encode_failure(err), err
+end
+
+---Ctrl-C is meant for the worker, and not for the job at hand.
+---@param err any
+local function raise_if_interrupt(err)
+  if type(err) == "string" and err:find "interrupted" then error(err, 0) end
+end
 
 ---Most jobs of a queue have the same options, so the last that were read are kept.
 ---@param pool tidepool.Pool
@@ -82,15 +96,14 @@ function job.starter(pool, allow)
   return function(self, ...)
     local ok, err = pcall(start, self, ...)
     if ok then return end
-    if type(err) == "string" and err:find "interrupted" then error(err, 0) end
+    raise_if_interrupt(err)
     if not core.is_open(pool) then
       self.action, self.detail = "release", 0
       return
     end
     local failure = type(err) == "table" and err
       or { kind = "transfer", message = "the job is malformed: " .. err }
-    self.action, self.detail =
-      "failed", outcomes.encode_failure { kind = failure.kind, message = failure.message }
+    fail(self, { kind = failure.kind, message = failure.message })
   end
 end
 
@@ -113,6 +126,10 @@ local function encode_results(self, ok, ...)
   if not ok then return nil, first end
   if self.settings.is_item and first == nil and reason ~= nil then
     local message = type(reason) == "table" and rawget(reason, "message") or reason
+    -- A job's __tostring must not run in the loop that renews the lease.
+    if type(message) == "table" or type(message) == "userdata" then
+      message = ("(error object is a %s value)"):format(type(message))
+    end
     return nil, { kind = "error", message = tostring(message), value = reason }
   end
   local bytes, place, problem
@@ -131,7 +148,13 @@ local RETRIED = { error = true, timeout = true, crashed = true }
 ---@param self tidepool.redis.Job
 function job.conclude(self)
   local future = self.future --[[@as tidepool.Future]]
-  local bytes, err = encode_results(self, future:result())
+  local ok, bytes, err = pcall(function() return encode_results(self, future:result()) end)
+  if not ok then
+    raise_if_interrupt(bytes)
+    local reason = type(bytes) == "table" and rawget(bytes, "message") or bytes
+    local message = "the job's results cannot be stored: "
+    err = { kind = "transfer", message = message .. (type(reason) == "string" and reason or "?") }
+  end
   if not err then
     self.action, self.detail = "done", bytes
   elseif future:status() == "cancelled" then
@@ -139,7 +162,7 @@ function job.conclude(self)
   elseif RETRIED[err.kind] and self.retries_used < (self.settings.retries or 0) then
     self.action, self.detail = "retry", retry_delay(self)
   else
-    self.action, self.detail = "failed", outcomes.encode_failure(err)
+    fail(self, err)
   end
 end
 

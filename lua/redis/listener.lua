@@ -11,38 +11,44 @@ local QUIET, RETRY_AFTER, AUDIT_AFTER, PAGE = 5, 0.2, 30, 200
 ---@field address tidepool.redis.Address
 ---@field name string
 ---@field client string
----@field futures tidepool.Store by id, until they end
----@field sending tidepool.Store the ids that the server may not have yet
+---@field futures tidepool.Store by key, until they end; see Client:open_future
+---@field keys tidepool.Store by id, where that is not the key itself
+---@field sending tidepool.Store the keys of jobs that the server may not have yet
 ---@field control tidepool.Channel closed to stop at once; a value lets it stop once no future is open
 
 ---@param watch tidepool.redis.Watch
----@param id string
+---@param key string|integer
 ---@param state string
 ---@param bytes string|false
-local function resolve(watch, id, state, bytes)
-  local future = watch.futures:get(id)
-  if future and outcomes.resolve(future, state, bytes) then watch.futures:set(id, nil) end
+local function resolve(watch, key, state, bytes)
+  local future = watch.futures:get(key)
+  if future and outcomes.resolve(future, state, bytes) then watch.futures:set(key, nil) end
 end
 
 ---@param watch tidepool.redis.Watch
 ---@param server tidepool.redis.Server
----@param ids string[]
+---@param keys (string|integer)[]
 ---@return boolean answered
-local function ask_about(watch, server, ids)
-  for first = 1, #ids, PAGE do
-    local page, were_sent = table.move(ids, first, math.min(#ids, first + PAGE - 1), 1, {}), {}
-    for place, id in ipairs(page) do
-      were_sent[place] = not watch.sending:get(id) and watch.futures:get(id)
+local function ask_about(watch, server, keys)
+  for first = 1, #keys, PAGE do
+    local ids, asked = {}, {}
+    for place = first, math.min(#keys, first + PAGE - 1) do
+      local key = keys[place]
+      local future = watch.futures:get(key)
+      if future then
+        ids[#ids + 1] = future:id()
+        asked[#ids] = { key = key, future = future, was_sent = not watch.sending:get(key) }
+      end
     end
-    local found = server:try_script("watch", Keys.new(watch.name):with(page), { watch.client })
+    local found = server:try_script("watch", Keys.new(watch.name):with(ids), { watch.client })
     if not found then return false end
-    for place, id in ipairs(page) do
+    for place, job in ipairs(asked) do
       if found[place] then
-        resolve(watch, id, found[place][1], found[place][2])
-      elseif were_sent[place] and were_sent[place] == watch.futures:get(id) then
+        resolve(watch, job.key, found[place][1], found[place][2])
+      elseif job.was_sent then
         local message = "the server no longer has job '%s': it has expired, or the server lost it"
-        core.fail(were_sent[place], "unavailable", message:format(core.label(id)))
-        watch.futures:set(id, nil)
+        core.fail(job.future, "unavailable", message:format(core.label(ids[place])))
+        watch.futures:set(job.key, nil)
       end
     end
   end
@@ -53,11 +59,11 @@ end
 ---@param server tidepool.redis.Server
 ---@return boolean answered
 local function audit(watch, server)
-  local ids = {}
-  for id in pairs(watch.futures:snapshot()) do
-    ids[#ids + 1] = id
+  local keys = {}
+  for key in pairs(watch.futures:snapshot()) do
+    keys[#keys + 1] = key
   end
-  return ask_about(watch, server, ids)
+  return ask_about(watch, server, keys)
 end
 
 ---@param watch tidepool.redis.Watch
@@ -65,15 +71,18 @@ end
 ---@param message string an id, a state and an outcome for each job; false for a large outcome
 ---@return boolean is_complete
 local function read_notice(watch, server, message)
-  local list, large = native.decode(message) or { n = 0 }, {}
+  local list, to_ask = native.decode(message) or { n = 0 }, {}
   for at = 1, list.n - 2, 3 do
-    if type(list[at]) == "string" and type(list[at + 2]) == "string" then
-      resolve(watch, list[at], list[at + 1], list[at + 2])
-    elseif type(list[at]) == "string" then
-      large[#large + 1] = list[at]
+    local id, state, bytes = tostring(list[at]), list[at + 1], list[at + 2]
+    if type(bytes) == "string" then
+      resolve(watch, id, state, bytes)
+    else
+      to_ask[#to_ask + 1] = id
     end
+    -- For a future with a key of its own, the notice may be of an earlier job with that id.
+    to_ask[#to_ask + 1] = watch.keys:get(id)
   end
-  return ask_about(watch, server, large)
+  return ask_about(watch, server, to_ask)
 end
 
 ---@param watch tidepool.redis.Watch
@@ -83,10 +92,27 @@ local function is_needed(watch)
   return select(2, watch.control:receive(0)) ~= "closed"
 end
 
+local has_warned = false
+
+---A mistyped name would otherwise be a wait with no word.
+---@param watch tidepool.redis.Watch
+---@param server tidepool.redis.Server
+---@param pool tidepool.Pool
+local function warn_if_unserved(watch, server, pool)
+  if has_warned or #watch.futures == 0 then return end
+  local figures = server:try_script("stats", Keys.new(watch.name):with {}, {})
+  if figures and #figures[1] == 0 and figures[2] > 0 then
+    has_warned = true
+    local message = "queue '%s' has no workers: its jobs wait for `tidepool serve` with that --name"
+    core.warn(pool, message:format(core.label(watch.name)))
+  end
+end
+
 ---Returns when the connection fails, or the listener is not needed any more.
 ---@param watch tidepool.redis.Watch
 ---@param server tidepool.redis.Server
-local function listen_once(watch, server)
+---@param pool tidepool.Pool
+local function listen_once(watch, server, pool)
   local subscriber <close> = Server.new(watch.address)
   local is_subscribed = subscriber:try { "SUBSCRIBE", Keys.new(watch.name).prefix .. watch.client }
   local socket, is_sound = subscriber.socket, audit(watch, server) and is_subscribed
@@ -101,6 +127,7 @@ local function listen_once(watch, server)
       )
     elseif kind == "nothing" then
       is_sound, has_pinged = not has_pinged and socket:send { "PING" }, true
+      warn_if_unserved(watch, server, pool)
     else
       heard_at, has_pinged = core.now(), false
       is_sound = kind == "reply" and (reply[1] ~= "message" or read_notice(watch, server, reply[3]))
@@ -113,10 +140,11 @@ local function listen_once(watch, server)
 end
 
 ---@param watch tidepool.redis.Watch
-return function(watch)
+---@param pool tidepool.Pool
+return function(watch, pool)
   local server <close> = Server.new(watch.address)
   while is_needed(watch) do
-    listen_once(watch, server)
+    listen_once(watch, server, pool)
     if is_needed(watch) then native.await(RETRY_AFTER) end
   end
 end

@@ -192,8 +192,12 @@ for place = FIRST_JOB, #KEYS do
   local entry, action, detail = ARGV[at], ARGV[at + 1], ARGV[at + 2]
   local state, current, owner, keep, clients, used = read(key, 'state', 'entry', 'worker', 'keep', 'clients', 'retries_used')
   local is_mine = state == 'running' and current == entry and owner == ARGV[1]
-  if is_mine or current ~= entry then acknowledged[#acknowledged + 1] = entry end
-  if is_mine and (action == 'done' or action == 'failed') then
+  -- A server that lost its latest writes has delivered the entry again, while the job still ran here.
+  local was_rolled_back = state == 'queued' and (not current or current == entry)
+  if is_mine or was_rolled_back or current ~= entry then acknowledged[#acknowledged + 1] = entry end
+  if was_rolled_back then
+    enqueue(key)
+  elseif is_mine and (action == 'done' or action == 'failed') then
     conclude(key, action, detail, keep, clients)
   elseif is_mine then
     if action == 'retry' then call('HSET', key, 'retries_used', counter(used) + 1, 'state', 'scheduled', 'entry', '') end

@@ -28,6 +28,7 @@ local MOST_AT_ONCE, BYTES_AT_ONCE = 200, 1 << 20
 ---@field looked_at number
 ---@field read_at? number when the open read was sent
 ---@field is_in_step? boolean it has every entry that the server has delivered to it
+---@field logs? boolean each job that fails for good
 ---@field said table<string, boolean>
 local Worker = {}
 Worker.__index = Worker
@@ -53,6 +54,7 @@ function Worker:claim(reply)
       local job = {
         id = ids[place],
         entry = arguments[place + 2],
+        name = fields[1],
         retries_used = fields[4],
         started_at = core.now(),
       }
@@ -86,6 +88,13 @@ function Worker:collect()
   end
 end
 
+---@param job tidepool.redis.Job
+function Worker:log_failure(job)
+  local label, failure = core.label, assert(job.failure)
+  local message = "job '%s' (%s) failed: %s: %s"
+  self:say(message:format(label(job.id), label(job.name), failure.kind, label(failure.message)))
+end
+
 function Worker:report()
   while #self.reports > 0 do
     local ids, arguments, bytes, reports = {}, { self.lease.worker }, 0, self.reports
@@ -97,7 +106,9 @@ function Worker:report()
     end
     self.client:run("report", ids, arguments)
     for place = 1, #ids do
-      self.held[reports[place].entry] = nil
+      local job = reports[place]
+      self.held[job.entry] = nil
+      if job.failure and self.logs then self:log_failure(job) end
     end
     self.reports = table.move(reports, #ids + 1, #reports, 1, {})
   end
@@ -234,7 +245,7 @@ end
 
 ---@param client tidepool.redis.Client
 ---@param pool tidepool.Pool
----@param settings { allow: string[], lease: number?, signals: tidepool.Channel?, grace: number? }
+---@param settings { allow: string[], lease: number?, signals: tidepool.Channel?, grace: number?, logs: boolean? }
 return function(client, pool, settings)
   client:check_open()
   if type(pool) ~= "userdata" or core.is_inline(pool) then
@@ -251,6 +262,7 @@ return function(client, pool, settings)
     held = {},
     reports = {},
     said = {},
+    logs = settings.logs,
     ended = 0,
     started = 0,
     busy = 0,

@@ -4,12 +4,15 @@
 
 #include "base/clock.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <hiredis.h>
 #include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdbool.h>
+#include <string.h>
+#include <unistd.h>
 
 #ifdef TIDEPOOL_TLS
 #include <hiredis_ssl.h>
@@ -79,7 +82,7 @@ static void drop_broken_pipe(const sigset_t *previous, bool has_failed)
 static int send_command(lua_State *L)
 {
     redisContext *context = ((struct connection *)luaL_checkudata(L, 1, type_name))->context;
-    size_t count = lua_rawlen(L, 2);
+    size_t count = (size_t)lua_rawlen(L, 2);
     size_t *sizes = lua_newuserdatauv(L, count * (sizeof(size_t) + sizeof(char *)), 0);
     const char **words = (const char **)(sizes + count);
     for (size_t i = 0; i < count; i++) {
@@ -228,7 +231,7 @@ int connection_open(lua_State *L)
     const char *host = luaL_checkstring(L, 1);
     int port = (int)luaL_optinteger(L, 2, 0);
     bool uses_tls = lua_toboolean(L, 3);
-    struct timeval limit = {.tv_sec = luaL_checkinteger(L, 4)};
+    struct timeval limit = {.tv_sec = (time_t)luaL_checkinteger(L, 4)};
     struct connection *connection = lua_newuserdatauv(L, sizeof *connection, 0);
     *connection = (struct connection){0};
     if (luaL_newmetatable(L, type_name)) {
@@ -248,7 +251,13 @@ int connection_open(lua_State *L)
     if (!context || context->err || redisSetTimeout(context, limit) != REDIS_OK) {
         return fail(L, context ? NULL : "not enough memory");
     }
-    fcntl(context->fd, F_SETFD, FD_CLOEXEC);
+    /* In the place of a closed standard stream, it would get what is printed. */
+    int moved = fcntl(context->fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    if (moved < 0) {
+        return fail(L, strerror(errno));
+    }
+    close(context->fd);
+    context->fd = moved;
     const char *problem = uses_tls ? start_tls(context, host) : NULL;
     lua_pushvalue(L, 1);
     return problem ? fail(L, problem) : 1;

@@ -6,7 +6,7 @@
 #include <math.h>
 #include <msgpack.h>
 
-enum { NULL_EXTENSION = 0 };
+enum { NULL_EXTENSION = 0, MOST_VALUES = 100000 };
 
 struct encoder {
     lua_State *L;
@@ -102,7 +102,7 @@ static const char *encode_value(struct encoder *encoder, int depth)
     } else if (type == LUA_TNUMBER) {
         msgpack_pack_double(packer, lua_tonumber(L, -1));
     } else if (type == LUA_TSTRING) {
-        encode_string(encoder, lua_tostring(L, -1), lua_rawlen(L, -1));
+        encode_string(encoder, lua_tostring(L, -1), (size_t)lua_rawlen(L, -1));
     } else {
         return type == LUA_TTABLE      ? encode_table(encoder, depth)
                : type == LUA_TFUNCTION ? "a function"
@@ -125,8 +125,8 @@ int values_encode(lua_State *L)
     int count = lua_gettop(L);
     luaL_checkstack(L, 4 * DEEPEST + LUA_MINSTACK, NULL);
     struct encoder encoder = {L, {&encoder, write_bytes}};
-    const char *problem = NULL;
-    int place = 0;
+    const char *problem = count > MOST_VALUES ? "past the limit of 100,000 values" : NULL;
+    int place = problem ? MOST_VALUES + 1 : 0;
     msgpack_pack_array(&encoder.packer, (size_t)count);
     for (; place < count && !problem; lua_settop(L, count)) {
         lua_pushvalue(L, ++place);
