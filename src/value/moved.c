@@ -92,6 +92,30 @@ static int close_file(lua_State *L)
     return luaL_fileresult(L, fclose(stream->f) == 0, NULL);
 }
 
+/* ungetc is sure to take only one byte. So stdio reads them itself, from a pipe that stands in for
+ * the file for a moment. */
+static bool refill(FILE *file, const struct buffer *unread)
+{
+    int ends[2];
+    int real = fcntl(fileno(file), F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    if (real < 0 || !platform_pipe(ends)) {
+        close(real);
+        return false;
+    }
+    fcntl(ends[1], F_SETFL, O_NONBLOCK);
+    bool is_written = write(ends[1], unread->data, unread->size) == (ssize_t)unread->size;
+    close(ends[1]);
+    dup2(ends[0], fileno(file));
+    bool is_whole =
+        is_written && ungetc(getc(file), file) != EOF && read(ends[0], &(char){0}, 1) == 0;
+    dup2(real, fileno(file));
+    fcntl(fileno(file), F_SETFD, FD_CLOEXEC);
+    close(real);
+    close(ends[0]);
+    return is_whole;
+}
+
+/* Closes the descriptor if it fails. */
 static bool reopen_file(struct moved *moved)
 {
     static const char *const modes[] = {[O_RDONLY] = "r", [O_WRONLY] = "w", [O_RDWR] = "r+"};
@@ -99,13 +123,15 @@ static bool reopen_file(struct moved *moved)
     FILE *file =
         (flags & O_ACCMODE) <= O_RDWR ? fdopen(moved->descriptor, modes[flags & O_ACCMODE]) : NULL;
     if (!file) {
+        close(moved->descriptor);
         return false;
     }
     if (flags & O_APPEND) {
         setvbuf(file, NULL, _IOLBF, 0);
     }
-    for (size_t left = moved->unread.size; left > 0; left--) {
-        ungetc((unsigned char)moved->unread.data[left - 1], file);
+    if (moved->unread.size > 0 && !refill(file, &moved->unread)) {
+        fclose(file);
+        return false;
     }
     memcpy(moved->bytes, &(luaL_Stream){file, close_file}, sizeof(luaL_Stream));
     return true;
@@ -155,8 +181,8 @@ static void deliver(lua_State *L, void *object)
                     moved->module ? "socket" : "file");
     }
     if (moved->descriptor >= 0 && !reopen_file(moved)) {
-        close(moved->descriptor);
-        error_raise_memory(L);
+        error_raise(L, OUTCOME_TRANSFER,
+                    "a moved file cannot arrive: no memory or descriptor is left");
     }
     if (!moved->is_foreign) {
         memcpy(bytes, moved->bytes, moved->size);
@@ -208,7 +234,7 @@ static const char *check_socket(lua_State *L, const char *type)
     lua_Number descriptor = lua_tonumber(L, -1);
     luaL_argcheck(L, descriptor >= 0, 1, "the socket is not open");
     char *bytes = lua_touserdata(L, 1);
-    size_t size = lua_rawlen(L, 1);
+    size_t size = (size_t)lua_rawlen(L, 1);
     luaL_argcheck(L,
                   size > SOCKET_HEADER_WORDS * sizeof(void *) && *(int *)bytes == descriptor &&
                       relocate(bytes, size, (uintptr_t)bytes, (uintptr_t)bytes) == SELF_POINTERS,
@@ -227,7 +253,7 @@ int moved_move(lua_State *L)
         check_file(L, stream);
     }
     const char *module = stream ? NULL : check_socket(L, type);
-    size_t size = lua_rawlen(L, 1);
+    size_t size = (size_t)lua_rawlen(L, 1);
     struct handle *handle = handle_new(L, &moved_type);
     struct moved *moved = handle_hold(L, handle, malloc(sizeof *moved + size));
     char *bytes = lua_touserdata(L, 1);
@@ -254,7 +280,10 @@ static bool detach_file(struct moved *moved)
     int empty = platform_open("/dev/null", O_RDONLY);
     moved->descriptor = empty < 0 ? -1 : fcntl(fileno(file), F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
     if (moved->descriptor >= 0) {
-        fflush(file);
+        /* musl would drop what it has read ahead, even where it cannot seek back. */
+        if (lseek(moved->descriptor, 0, SEEK_CUR) >= 0 || platform_may_need_flush(file)) {
+            fflush(file);
+        }
         dup2(empty, fileno(file));
         for (int byte; (byte = getc(file)) != EOF;) {
             buffer_append(&moved->unread, &(char){(char)byte}, 1);
