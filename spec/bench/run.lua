@@ -8,6 +8,12 @@ local function ours(case) return build .. "/bin/tidepool spec/bench/speed.lua " 
 local function memory(case) return build .. "/bin/tidepool spec/bench/memory.lua " .. case end
 local function peer(case) return stock_lua .. " spec/bench/peers.lua " .. case end
 local function native(case) return build .. "/spec/bench/native " .. case end
+
+-- These servers keep nothing on disk, which a queue warns of.
+local function queue(case)
+  return ("%s/bin/tidepool spec/bench/queue.lua %s 2>/dev/null"):format(build, case)
+end
+
 local function pinned(command) return "taskset -c 0 " .. command end
 
 local function twice(command, other)
@@ -29,14 +35,25 @@ local function verdict(relation, target, met)
   return target and ("%s %g%s"):format(relation, target, met and "" or ", **missed**") or "none"
 end
 
+local title, has_rows
+
+local function group(name)
+  title, has_rows = name, false
+end
+
 local function row(name, ...)
+  if not has_rows then
+    has_rows = true
+    print(("\n## %s\n"):format(title))
+    print "| work; beside what | tidepool | beside | ratio | target |\n| --- | --- | --- | --- | --- |"
+  end
   print("| " .. table.concat({ name, ... }, " | ") .. " |")
   io.stdout:flush()
 end
 
 -- True if the row needs nothing more.
 local function is_done(name, command)
-  if not name:find(filter, 1, true) then return true end
+  if not (title .. ": " .. name):find(filter, 1, true) then return true end
   if not other_commit then return false end
   local there, script, case =
     "cd " .. other_commit .. "; ", command:match "(spec/bench/%a+%.lua) (%S+)"
@@ -56,7 +73,8 @@ end
 
 -- How many times as fast as the best of the others.
 local function faster(name, target, command, ...)
-  if is_done(name, command) then return end
+  local lacks_peer = (...):find "bullmq" and not os.execute "test -d build/bullmq/node_modules"
+  if lacks_peer or is_done(name, command) then return end
   local closest
   for _, other in ipairs { ... } do
     local times = measure.beside(command, other)
@@ -111,7 +129,7 @@ end
 
 local function growth(prefix, command)
   local function grows(name, large, small, options)
-    costs(prefix .. ": " .. name, 1.5, command(large), command(small), options)
+    costs(prefix .. name, 1.5, command(large), command(small), options)
   end
   grows("1,000,000 queued; 100,000", "queued 1000000", "queued 100000")
   grows("1,000,000 timers; 100,000", "timers 1000000", "timers 100000")
@@ -122,26 +140,61 @@ end
 
 local function megabytes(kibibytes) return ("%.1f MB"):format(kibibytes / 1000) end
 
-row("work", "tidepool", "beside", "ratio", "target")
-row("---", "---", "---", "---", "---")
-
 local tiny, luv_tiny = ours "tiny 200000 2", peer "luv_tiny 200000"
 local round_trip, luv_round_trip = ours "round_trip 20000", peer "luv_round_trip 20000"
 local new_states, c_tasks = native "new_states 400", native "tidepool_tasks 1000000"
 local channel, glib_queue = ours "channel_round_trip 30000", native "glib_round_trip 30000"
+local python, echo = "python3 spec/bench/process_pool.py ", build .. "/spec/bench/echo "
+local process_round_trip = ours "process_round_trip 10000"
+local bulk, wait = queue "bullmq bulk 10000", queue "bullmq wait 2000"
 
-faster("tiny tasks, a future each; luv", 2.5, tiny, luv_tiny)
-faster("tiny tasks by `map`; luv", 4, ours "map 200000", luv_tiny)
-faster("submit and wait; luv", 10, round_trip, luv_round_trip)
+group "Headlines"
 costs("fresh states; `reuse_state`", 1.3, tiny, ours "tiny 200000 2 reuse")
-faster("three modules by `init`; new states", 200, ours "modules_by_init 50000", new_states)
-faster("three modules as upvalues; new states", 3, ours "modules_by_upvalue 2000", new_states)
 costs(
   "cjson, `re`, `pl.stringx` and `lfs` as upvalues; `reuse_state`",
   2,
   ours "four_modules 50000 pattern",
   ours "four_modules 50000 pattern reuse"
 )
+costs(
+  "luacheck over real files; two `lua5.4` processes",
+  1.15,
+  ours "luacheck",
+  twice(peer "luacheck 1 2", peer "luacheck 2 2")
+)
+faster("threads: tiny tasks, a future each; luv", 2.5, tiny, luv_tiny)
+faster(
+  "worker processes: tiny tasks; Python's `ProcessPoolExecutor`",
+  10,
+  ours "process_tiny 50000",
+  python .. "tiny 5000"
+)
+faster("a queue: empty jobs by `map`; BullMQ's `addBulk`", 3, queue "map 50000 process", bulk)
+
+group "Small tasks"
+faster("tiny tasks by `map`; luv", 4, ours "map 200000", luv_tiny)
+faster("submit and wait; luv", 10, round_trip, luv_round_trip)
+faster(
+  "empty C tasks; libuv or GThreadPool",
+  1.25,
+  c_tasks,
+  native "libuv_tasks 1000000",
+  native "glib_tasks 1000000"
+)
+faster("empty C tasks; oneTBB", nil, c_tasks, build .. "/spec/bench/tbb 1000000")
+costs(
+  "1,000 sleepers, cold; `pthread_create`",
+  1.25,
+  ours "sleepers 1000",
+  native "bare_sleepers 1000"
+)
+costs("with a timeout; without", 1.05, ours "heavy arithmetic 100", ours "heavy arithmetic")
+costs("cancelling a loop; a bare signal", 3, ours "cancel 3000", native "signal_round_trip 3000")
+saturates("under the lock, a tiny task; all its processor time", 1000000)
+
+group "Modules and data"
+faster("three modules by `init`; new states", 200, ours "modules_by_init 50000", new_states)
+faster("three modules as upvalues; new states", 3, ours "modules_by_upvalue 2000", new_states)
 costs(
   "the same, and `re` compiles a text; `reuse_state`, which remembers it",
   2,
@@ -161,12 +214,6 @@ costs(
   twice(peer "matrix 300 1 2", peer "matrix 300 2 2")
 )
 costs(
-  "luacheck over real files; two `lua5.4` processes",
-  1.15,
-  ours "luacheck",
-  twice(peer "luacheck 1 2", peer "luacheck 2 2")
-)
-costs(
   "20,000 objects of a script's class returned; plain tables",
   2,
   ours "returned 20000 objects",
@@ -179,7 +226,6 @@ costs(
   ours "returned 20000 tables weigh",
   { show = function(bytes) return ("%.0f bytes"):format(bytes) end }
 )
-faster("`store:add` from two workers; a channel round trip", 2, ours "store_add 2000000", channel)
 faster(
   "100,000 records there and back; cjson",
   3,
@@ -194,20 +240,9 @@ faster(
   twice(peer "serial arithmetic 2")
 )
 faster("table-heavy work; serial `lua5.4`", 2, ours "heavy tables", peer "serial tables")
-faster(
-  "empty C tasks; libuv or GThreadPool",
-  1.25,
-  c_tasks,
-  native "libuv_tasks 1000000",
-  native "glib_tasks 1000000"
-)
-faster("empty C tasks; oneTBB", nil, c_tasks, build .. "/spec/bench/tbb 1000000")
-costs(
-  "1,000 sleepers, cold; `pthread_create`",
-  1.25,
-  ours "sleepers 1000",
-  native "bare_sleepers 1000"
-)
+costs("shared lookup by word; plain", 4, ours "lookup words shared", ours "lookup words plain")
+costs("shared lookup by index; plain", 4, ours "lookup list shared", ours "lookup list plain")
+faster("`store:add` from two workers; a channel round trip", 2, ours "store_add 2000000", channel)
 faster("channel round trip; GAsyncQueue", 2, channel, glib_queue)
 faster(
   "channel stream; GAsyncQueue",
@@ -215,139 +250,98 @@ faster(
   ours "channel_stream 1000000",
   native "glib_stream 1000000"
 )
-costs("with a timeout; without", 1.05, ours "heavy arithmetic 100", ours "heavy arithmetic")
-costs("cancelling a loop; a bare signal", 3, ours "cancel 3000", native "signal_round_trip 3000")
-costs("shared lookup by word; plain", 4, ours "lookup words shared", ours "lookup words plain")
-costs("shared lookup by index; plain", 4, ours "lookup list shared", ours "lookup list plain")
 
-costs(
-  "growth: a map of objects, 1,001 unused modules; none",
-  1.5,
-  ours "objects 50000 loaded",
-  ours "objects 50000"
-)
-costs(
-  "growth: `{ i }` by a channel, the same modules; none",
-  1.5,
-  ours "table_messages 500000 loaded",
-  ours "table_messages 500000"
-)
-costs("growth: closing a pool beside 20,000; alone", 1.5, ours "close 20000", ours "close 0")
-costs("growth: `imap` of 10 million; 1 million", 1.2, ours "imap 10000000", ours "imap 1000000")
-costs(
-  "growth: its peak memory; 1 million",
-  1.05,
-  ours "imap_peak 10000000",
-  ours "imap_peak 1000000",
-  { show = megabytes }
-)
-growth("growth", ours)
-costs(
-  "growth: `all` of 1,000,000; 100,000",
-  1.5,
-  ours "combinator 1000000",
-  ours "combinator 100000"
-)
+group "Workflows"
+costs("a chain of 1,000,000 `when`; 100,000", 1.5, ours "chain 1000000", ours "chain 100000")
+costs("a fan-in of 1,000,000 `when`; 100,000", 1.5, ours "fan_in 1000000", ours "fan_in 100000")
+costs("tiny tasks with 1,000 keys; none", 1.5, ours "keyed 200000 keys", ours "keyed 200000")
+faster('`run { "true" }`; `os.execute "true"`', 1, ours "command 1000 run", ours "command 1000")
+keeps("left after 1,000,000 keys", 10, "MB", memory "after_keys 1000000")
+keeps("the error of `rate = 1000` over five seconds", 2, "%", ours "rate 5")
+keeps("starts that come early after a pause", 0, "starts", ours "rate 0.2 burst")
 
-costs("flow: a chain of 1,000,000 `when`; 100,000", 1.5, ours "chain 1000000", ours "chain 100000")
+group "Worker processes"
+faster("submit and wait; Python's", 4, process_round_trip, python .. "wait 2000")
+costs("submit and wait; a bare socket pair", 2, process_round_trip, echo .. "10000 1")
 costs(
-  "flow: a fan-in of 1,000,000 `when`; 100,000",
-  1.5,
-  ours "fan_in 1000000",
-  ours "fan_in 100000"
-)
-costs("flow: tiny tasks with 1,000 keys; none", 1.5, ours "keyed 200000 keys", ours "keyed 200000")
-faster(
-  'flow: `run { "true" }`; `os.execute "true"`',
-  1,
-  ours "command 1000 run",
-  ours "command 1000"
-)
-keeps("flow: left after 1,000,000 keys", 10, "MB", memory "after_keys 1000000")
-keeps("flow: the error of `rate = 1000` over five seconds", 2, "%", ours "rate 5")
-keeps("flow: starts that come early after a pause", 0, "starts", ours "rate 0.2 burst")
-
-local python, echo = "python3 spec/bench/process_pool.py ", build .. "/spec/bench/echo "
-local process_round_trip = ours "process_round_trip 10000"
-faster(
-  "processes: tiny tasks; Python's `ProcessPoolExecutor`",
-  10,
-  ours "process_tiny 50000",
-  python .. "tiny 5000"
-)
-faster("processes: submit and wait; Python's", 4, process_round_trip, python .. "wait 2000")
-costs("processes: submit and wait; a bare socket pair", 2, process_round_trip, echo .. "10000 1")
-costs(
-  "processes: 10 MB there and back; a bare socket pair",
+  "10 MB there and back; a bare socket pair",
   3,
   ours "process_round_trip 40 10",
   echo .. "40 10000000"
 )
+costs("arithmetic; threads", 1.05, ours "heavy arithmetic 1e999 process", ours "heavy arithmetic")
 costs(
-  "processes: arithmetic; threads",
-  1.05,
-  ours "heavy arithmetic 1e999 process",
-  ours "heavy arithmetic"
-)
-costs(
-  'processes: replacing a crashed worker; `lua5.4 -e ""`',
+  'replacing a crashed worker; `lua5.4 -e ""`',
   3,
   ours "replace_worker 200",
   ours "start_lua 200"
 )
-keeps("processes: an idle worker's own memory", 1, "MB", memory "idle_process")
+keeps("an idle worker's own memory", 1, "MB", memory "idle_process")
 
--- These servers keep nothing on disk, which a queue warns of.
-local function queue(case)
-  return ("%s/bin/tidepool spec/bench/queue.lua %s 2>/dev/null"):format(build, case)
-end
-if os.execute "test -d build/bullmq/node_modules" then
-  local bulk, wait = queue "bullmq bulk 10000", queue "bullmq wait 2000"
-  faster("Redis: empty jobs by `map`; BullMQ's `addBulk`", 3, queue "map 50000 process", bulk)
-  faster("Redis: the same with `--isolation state`", 3, queue "map 50000 state", bulk)
-  faster("Redis: submit and wait; BullMQ", 4, queue "round_trip 4000 process", wait)
-  faster("Redis: submit and wait with `--isolation state`", 4, queue "round_trip 4000 state", wait)
-end
-faster(
-  "Redis: 10 ms jobs on 16 `serve` processes; on 1",
-  14,
-  queue "sleeping 16",
-  queue "sleeping 1"
-)
+group "Queues"
+faster("10 ms jobs on 16 `serve` processes; on 1", 14, queue "sleeping 16", queue "sleeping 1")
 costs(
-  "Redis: a backlog of 1,000,000; 100,000",
+  "a backlog of 1,000,000; 100,000",
   1.5,
   queue "backlog 1000000",
   queue "backlog 100000",
   { rounds = 1 }
 )
 costs(
-  "Redis: a client's peak memory in an `imap` of 1,000,000; 100,000",
+  "a client's peak memory in an `imap` of 1,000,000; 100,000",
   1.2,
   queue "imap_peak 1000000",
   queue "imap_peak 100000",
   { show = megabytes, rounds = 1 }
 )
-keeps("Redis: an idle worker", 2, "commands a second", queue "idle 13")
-keeps("Redis: the server's processor time for a job", nil, "µs", queue "server_time 50000")
+keeps("an idle worker", 2, "commands a second", queue "idle 13")
+keeps("the server's processor time for a job", nil, "µs", queue "server_time 50000")
+faster("empty jobs by `map` with `--isolation state`; BullMQ", 3, queue "map 50000 state", bulk)
+faster("submit and wait; BullMQ", 4, queue "round_trip 4000 process", wait)
+faster("submit and wait with `--isolation state`; BullMQ", 4, queue "round_trip 4000 state", wait)
 
+group "Growth"
+costs(
+  "a map of objects, 1,001 unused modules; none",
+  1.5,
+  ours "objects 50000 loaded",
+  ours "objects 50000"
+)
+costs(
+  "`{ i }` by a channel, the same modules; none",
+  1.5,
+  ours "table_messages 500000 loaded",
+  ours "table_messages 500000"
+)
+costs("closing a pool beside 20,000; alone", 1.5, ours "close 20000", ours "close 0")
+costs("`imap` of 10 million; 1 million", 1.2, ours "imap 10000000", ours "imap 1000000")
+costs(
+  "the peak memory of that `imap`; 1 million",
+  1.05,
+  ours "imap_peak 10000000",
+  ours "imap_peak 1000000",
+  { show = megabytes }
+)
+costs("`all` of 1,000,000; 100,000", 1.5, ours "combinator 1000000", ours "combinator 100000")
+growth("", ours)
+
+group "Few cores"
 faster("one core: tiny tasks; luv", nil, pinned(tiny), pinned(luv_tiny))
 faster("one core: submit and wait; luv", nil, pinned(round_trip), pinned(luv_round_trip))
 faster("one core: channel round trip; GAsyncQueue", nil, pinned(channel), pinned(glib_queue))
-growth("one core", function(case) return pinned(ours(case)) end)
-
+growth("one core: ", function(case) return pinned(ours(case)) end)
 faster(
   "two other busy programs: submit and wait; luv",
   nil,
   crowded(round_trip),
   crowded(luv_round_trip)
 )
-saturates("under the lock, a tiny task; all its processor time", 1000000)
 
-keeps("memory: a queued tiny task", 256, "bytes", memory "queued_task 500000")
-keeps("memory: an idle worker", 160, "KiB", memory "idle_worker 200")
-keeps("memory: left after a 500 MB task", 10, "MB", memory "after_large_task")
-keeps("memory: left after 1,000 workers", 10, "MB", memory "after_burst 1000")
-keeps("memory: 1,000 readers of a 20 MB shared table", 10, "MB", memory "shared_readers")
-keeps("memory: the worst of nine loops that drop 300 MB or more", 20, "MB", memory "level")
+group "Memory and rest"
+keeps("a queued tiny task", 256, "bytes", memory "queued_task 500000")
+keeps("an idle worker", 160, "KiB", memory "idle_worker 200")
+keeps("left after a 500 MB task", 10, "MB", memory "after_large_task")
+keeps("left after 1,000 workers", 10, "MB", memory "after_burst 1000")
+keeps("1,000 readers of a 20 MB shared table", 10, "MB", memory "shared_readers")
+keeps("the worst of nine loops that drop 300 MB or more", 20, "MB", memory "level")
 keeps("processor time of an idle pool in a second", 1, "ms", memory "idle_cpu")
