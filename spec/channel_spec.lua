@@ -241,7 +241,6 @@ describe("a channel", function()
       pool:submit(function() channel:receive() end)
       pool:submit(function() channel:send(1) end)
       repeat tidepool.sleep(0.05) until io.open(...):read "a" ~= ""
-      channel:close()
       pool:shutdown_now()
     ]],
       nil,

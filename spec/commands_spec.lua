@@ -120,7 +120,7 @@ for name, interpreter in pairs(helpers.interpreters) do
         quote(folder "trace") .. " <&- >&-"
       )
       assert.equal("true", run.err)
-      assert.is_table(require("cjson").decode(helpers.read(folder "trace")))
+      assert.is_table((require("dkjson").decode(helpers.read(folder "trace"))))
     end)
   end)
 end

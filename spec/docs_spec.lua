@@ -25,16 +25,17 @@ end
 
 for _, page in ipairs(pages) do
   local text = helpers.read(page)
+  local function heading_before(place) return ("\n" .. text:sub(1, place)):match ".*\n#+ ([^\n]*)" end
   describe(page, function()
     for place, code in text:gmatch "()```lua\n(.-)```" do
       it(
-        "has a working Lua example at byte " .. place,
+        "has a working Lua example under " .. heading_before(place),
         function() check(helpers.script(code), promised(code, "%-%-> ([^\n]*)")) end
       )
     end
 
     for place, code in text:gmatch "()```c\n(.-)```" do
-      it("has a working C example at byte " .. place .. " #plain", function()
+      it("has a working C example under " .. heading_before(place) .. " #plain", function()
         local folder <close> = helpers.folder()
         helpers.write(folder "example.c", code)
         local command =
@@ -94,7 +95,7 @@ describe("everything that is exported", function()
     local function symbols(arguments)
       local found = {}
       for name in helpers.shell("nm -g --defined-only " .. arguments).out:gmatch "%x+ %a (%S+)" do
-        found[name] = true
+        found[name] = name ~= "_init" and name ~= "_fini" or nil -- musl's start files add those
       end
       return found
     end

@@ -56,7 +56,7 @@ describe("a future", function()
       error(setmetatable({ io.tmpfile() }, { __tostring = function() return "worded" end }))
     end))
     assert.same({ "error", "worded" }, { err.kind, err.message, err.value })
-    contains(failure(pool:submit(error)), "nil value")
+    contains(failure(pool:submit(error)), select(2, pcall(error)) or "nil value")
     contains(failure(pool:submit(error, setmetatable({}, { __tostring = error }))), "table value")
   end)
 

@@ -15,7 +15,7 @@ describe("the tidepool command", function()
   it("runs -e and -l in order, and - from stdin", function()
     assert.equal(
       "1\ntable\ttable\n",
-      host("-e 'print(1)' -l dkjson -l j=cjson -e 'print(type(dkjson), type(j))'").out
+      host("-e 'print(1)' -l dkjson -l j=lpeg -e 'print(type(dkjson), type(j))'").out
     )
     assert.equal("x\n", helpers.shell("echo 'print(...)' | " .. helpers.host .. " - x").out)
   end)
@@ -34,7 +34,7 @@ describe("the tidepool command", function()
     local file = "@" .. helpers.write(folder "init.lua", "print 'file'")
     for environment, out in pairs {
       ["LUA_INIT='print(arg[1])'"] = "-e\n1\n",
-      ["LUA_INIT='print(0)' LUA_INIT_5_4=" .. file] = "file\n1\n",
+      [("LUA_INIT='print(0)' LUA_INIT_5_%s=%s"):format(_VERSION:sub(-1), file)] = "file\n1\n",
     } do
       assert.equal(
         out,
@@ -65,7 +65,7 @@ describe("the tidepool command", function()
   end)
 
   it("shows its version and its help", function()
-    assert.matches("^tidepool %d+%.%d+%.%d+ %(Lua 5%.4", host("-v").out)
+    assert.matches("^tidepool %d+%.%d+%.%d+ %(" .. _VERSION, host("-v").out)
     local help = host "--help"
     assert.equal(0, help.status)
     for option in help.out:gmatch "\n  (%-[%-%a]*)" do

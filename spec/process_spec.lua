@@ -109,7 +109,7 @@ describe("worker processes", function()
     local pool <close>, ids = processes { max_workers = 4, timeout = 0.2 }, tidepool.channel()
     local futures = {
       pool:submit(string.find, ("a"):rep(60), ("a*"):rep(30) .. "b"),
-      pool:submit(string.rep, "", 1e15),
+      pool:submit(table.move, {}, 1, 1e15, 1),
       pool:submit(function() probe.signal(19) end),
       pool:with({ timeout = math.huge }):submit(function()
         ids:send(io.popen("sleep 1000 & echo $!; wait"):read "n")
@@ -164,7 +164,7 @@ describe("worker processes", function()
       channel:send { value }
       contains(helpers.transfer_refusal(pool, function() channel:receive() end), "cannot cross")
     end
-    assert.equal(require("cjson").null, pool:submit(select, 1, require("cjson").null):get())
+    assert.equal(require("probe").null, pool:submit(select, 1, require("probe").null):get())
   end)
 
   it("pass on the channels, stores and shared tables that a task makes", function()
@@ -209,13 +209,13 @@ describe("worker processes", function()
   it("take the data that stdio has read ahead from a pipe", function()
     local folder <close>, pool = helpers.folder(), processes()
     tidepool.run { "mkfifo", folder "fifo" }
-    pool:submit(helpers.write, folder "fifo", "one\ntwo\nthree\n")
+    pool:submit(helpers.write, folder "fifo", "one\ntwo\n" .. ("three\n"):rep(2000))
     local file = io.open(folder "fifo")
     assert.equal("one", file:read())
     local line, rest = pool
       :submit(function(moved) return moved:read(), tidepool.move(moved) end, tidepool.move(file))
       :get()
-    assert.same({ "two", "three\n" }, { line, rest:read "a" })
+    assert.same({ "two", ("three\n"):rep(2000) }, { line, rest:read "a" })
   end)
 
   it("finish a task's own pools before its future resolves", function()

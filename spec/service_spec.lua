@@ -3,7 +3,7 @@ local tidepool = require "tidepool"
 
 -- Gives a script `kill(name)`, which returns once the signal is on its way.
 local KILL = [[
-  local function kill(name) require("luv").kill(require("luv").os_getpid(), "sig" .. name) end
+  local function kill(name) require("probe").signal(({ hup = 1, int = 2, usr1 = 10, usr2 = 12, term = 15 })[name]) end
 ]]
 
 describe("pool:close", function()

@@ -17,7 +17,7 @@ describe("a shared table", function()
       [""] = "a\0b",
       [long] = 1,
       [long .. "2"] = 2,
-      null = require("cjson").null,
+      null = require("probe").null,
     }
   end
 

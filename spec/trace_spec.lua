@@ -1,5 +1,5 @@
 local helpers = require "spec.helpers"
-local json = require "cjson"
+local json = require(_VERSION == "Lua 5.4" and "cjson" or "dkjson") -- no cjson is packaged for 5.5
 local tidepool = require "tidepool"
 
 local function events(path, phase, name)

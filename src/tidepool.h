@@ -185,7 +185,8 @@ typedef enum tidepool_type {
 
 /* A Lua value. Tables nest at most 200 deep. One from Lua comes without its metatable, and is safe
  * to walk by recursion. TIDEPOOL_OTHER stands in for a table inside itself, for one that lies too
- * deep, and for one that is met again after 10,000,000 values have been repeated in that way. */
+ * deep, and for one that is met again after 10,000,000 values have been repeated in that way. A
+ * table that is reached by several ways is read once, and cut as it was where it was first met. */
 typedef struct tidepool_value {
     tidepool_type type;
     union {
@@ -287,7 +288,8 @@ TIDEPOOL_API bool tidepool_cancel(tidepool_task *task);
 TIDEPOOL_API bool tidepool_stopping(void);
 
 /* Lends a Lua task's results, for as long as the task's handle lasts. `count` may be NULL. It never
- * blocks: without results it gives the task's outcome, or PENDING, or MEMORY. */
+ * blocks: without results it gives the task's outcome, or PENDING, or MEMORY. A channel among them
+ * counts as held by C until the task has no handle left, and no future in Lua. */
 TIDEPOOL_API tidepool_status tidepool_get_results(tidepool_task *task,
                                                   const tidepool_value **results, size_t *count);
 

@@ -41,7 +41,8 @@ static bool stop_if_dead(void)
 
 static size_t with_margin(size_t base, size_t limit, size_t times, size_t megabytes)
 {
-    return limit > SIZE_MAX / 16 ? SIZE_MAX : base + times * limit + (megabytes << 20);
+    size_t fixed = base + (megabytes << 20);
+    return limit > (SIZE_MAX - fixed) / times ? SIZE_MAX : fixed + times * limit;
 }
 
 /* A limit of the kernel's would only make malloc fail, which each module answers in its own way. */

@@ -13,7 +13,12 @@
 
 /* A worker's first bytes, in a shape that no version may change. Raise the link's number with every
  * change to frames or parcels. */
-#define WORKER_GREETING "tidepool " TIDEPOOL_VERSION ", link 1, " LUA_VERSION
+#if SIZE_MAX > UINT32_MAX
+#define WORD_SIZE ""
+#else
+#define WORD_SIZE ", 32-bit"
+#endif
+#define WORKER_GREETING "tidepool " TIDEPOOL_VERSION ", link 1, " LUA_VERSION WORD_SIZE
 enum { GREETING_SIZE = 64 };
 
 enum { MAP_SLOTS = 4 }; /* maps whose functions a worker keeps */

@@ -8,8 +8,13 @@
 
 static inline uint64_t hash_mix(uint64_t word)
 {
+#ifdef __SIZEOF_INT128__
     __uint128_t product = (__uint128_t)word * GOLDEN_RATIO;
     return (uint64_t)(product >> 64) ^ (uint64_t)product;
+#else
+    uint64_t product = (word ^ word >> 32) * GOLDEN_RATIO;
+    return product ^ product >> 32;
+#endif
 }
 
 static inline uint64_t hash_seeded(uint64_t seed, const char *bytes, size_t size)

@@ -77,7 +77,8 @@ void hash_table_remove(struct hash_table *table, struct hash_node *node)
 struct hash_node *hash_table_next(struct hash_table *table, const struct hash_node *node)
 {
     struct hash_node *next = node ? node->next : NULL;
-    for (size_t i = node ? (node->key.hash & table->mask) + 1 : 0; !next && i <= table->mask; i++) {
+    for (size_t i = node ? (size_t)(node->key.hash & table->mask) + 1 : 0;
+         !next && i <= table->mask; i++) {
         next = *bucket_of(table, i);
     }
     return next;

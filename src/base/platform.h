@@ -18,8 +18,7 @@
 
 enum { CACHE_LINE = 64 };
 
-/* Sleeps while *word is `expected`; may return for no reason. False if a signal handler ran,
- * or may have. */
+/* Sleeps while *word is `expected`; may return for no reason. False if a signal handler ran. */
 bool platform_sleep(atomic_uint *word, unsigned expected, int64_t deadline);
 
 /* Never touches *word, which may be gone by now. */
@@ -103,6 +102,9 @@ bool platform_pipe(int ends[2]);
 /* Visits each open FILE that no other thread is using. fflush(NULL) would wait for those.
  * False if the C library does not list them. */
 bool platform_each_idle_stream(void (*visit)(FILE *stream));
+
+/* False only if it is known that `stream` has no output that waits for a flush. */
+bool platform_may_need_flush(FILE *stream);
 
 /* A descriptor that poll reports once the child has ended. -1 on failure. */
 int platform_open_process(pid_t id);

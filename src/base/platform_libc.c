@@ -4,10 +4,15 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#ifdef __linux__
+#include <stdio_ext.h>
+#endif
 
 #if defined(__GLIBC__) && !defined(TIDEPOOL_POSIX)
 #define GLIBC_MINOR __GLIBC_MINOR__
@@ -90,6 +95,15 @@ bool platform_each_idle_stream(void (*visit)(FILE *stream))
 }
 
 #endif
+
+bool platform_may_need_flush(FILE *stream)
+{
+#if defined(__linux__) && !defined(TIDEPOOL_POSIX)
+    return __fpending(stream) > 0;
+#else
+    return (fcntl(fileno(stream), F_GETFL) & O_ACCMODE) != O_RDONLY;
+#endif
+}
 
 int platform_spawn_close_from(posix_spawn_file_actions_t *actions, int first)
 {

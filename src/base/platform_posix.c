@@ -1,10 +1,12 @@
 /* platform_linux.c in plain POSIX. docs/limits.md says what is lost. */
-#define _GNU_SOURCE /* for getentropy, which POSIX.1-2024 has */
+#define _GNU_SOURCE /* for getentropy and ppoll, which POSIX.1-2024 has */
 #include "base/platform_inside.h"
 
 #include "base/clock.h"
 #include "base/hash.h"
+#include "base/list.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
@@ -16,10 +18,18 @@
 
 enum { BUCKETS = 256, LOOK_MILLISECONDS = 50, MOST_KILLED = 4096 };
 
+/* A signal does not end a wait on a condition, so a thread that takes signals waits on a pipe. */
+struct pipe_sleeper {
+    struct list link;
+    const atomic_uint *word;
+    struct flag flag;
+};
+
 /* Sleepers share these by the addresses of their words, so that a wake never touches a word. */
 static struct bucket {
     pthread_mutex_t mutex;
     pthread_cond_t condition;
+    struct list pipe_sleepers;
 } buckets[BUCKETS];
 
 static pthread_t first_thread;
@@ -33,6 +43,7 @@ static void reset_buckets(void)
     for (int i = 0; i < BUCKETS; i++) {
         pthread_mutex_init(&buckets[i].mutex, NULL);
         pthread_cond_init(&buckets[i].condition, &attributes);
+        list_init(&buckets[i].pipe_sleepers);
     }
     pthread_condattr_destroy(&attributes);
 }
@@ -55,21 +66,45 @@ static struct bucket *bucket_of(const atomic_uint *word)
     return &buckets[hash_mix((uintptr_t)word) % BUCKETS];
 }
 
-/* A signal does not end a wait on a condition. So a thread that takes signals, as our own do not,
- * wakes now and then, and says that a handler may have run. */
+static struct timespec to_timespec(int64_t time)
+{
+    return (struct timespec){(time_t)(time / SECOND), (long)(time % SECOND)};
+}
+
+/* With the bucket's mutex. Without a descriptor to spare, it only naps. */
+static bool sleep_on_pipe(struct bucket *bucket, const atomic_uint *word, int64_t span)
+{
+    struct pipe_sleeper self = {.word = word, .flag = platform_flag_open()};
+    struct timespec left = to_timespec(self.flag.readable < 0 ? time_min(span, MILLISECOND) : span);
+    list_append(&bucket->pipe_sleepers, &self.link);
+    pthread_mutex_unlock(&bucket->mutex);
+    bool was_signalled =
+        ppoll(&(struct pollfd){self.flag.readable, POLLIN, 0}, 1, &left, NULL) < 0 &&
+        errno == EINTR;
+    pthread_mutex_lock(&bucket->mutex);
+    list_remove(&self.link);
+    platform_flag_close(self.flag);
+    return !was_signalled;
+}
+
 bool platform_sleep(atomic_uint *word, unsigned expected, int64_t deadline)
 {
     sigset_t blocked;
     pthread_sigmask(SIG_BLOCK, NULL, &blocked);
-    int64_t span = sigismember(&blocked, SIGINT) ? 3600 * SECOND : LOOK_MILLISECONDS * MILLISECOND;
-    int64_t end = time_min(deadline, deadline_after(span));
-    struct timespec until = {(time_t)(end / SECOND), (long)(end % SECOND)};
+    int64_t now = clock_now();
+    int64_t span = time_min(deadline - now, 3600 * SECOND);
+    struct timespec until = to_timespec(now + span);
     struct bucket *bucket = bucket_of(word);
+    bool was_quiet = true;
     pthread_mutex_lock(&bucket->mutex);
-    bool was_woken = atomic_load(word) != expected ||
-                     pthread_cond_timedwait(&bucket->condition, &bucket->mutex, &until) == 0;
+    bool sleeps = atomic_load(word) == expected && span > 0;
+    if (sleeps && sigismember(&blocked, SIGINT)) { /* as in our own threads */
+        pthread_cond_timedwait(&bucket->condition, &bucket->mutex, &until);
+    } else if (sleeps) {
+        was_quiet = sleep_on_pipe(bucket, word, span);
+    }
     pthread_mutex_unlock(&bucket->mutex);
-    return was_woken || end == deadline || sigismember(&blocked, SIGINT);
+    return was_quiet;
 }
 
 void platform_wake(atomic_uint *word)
@@ -77,6 +112,13 @@ void platform_wake(atomic_uint *word)
     struct bucket *bucket = bucket_of(word);
     pthread_mutex_lock(&bucket->mutex);
     pthread_cond_broadcast(&bucket->condition);
+    for (struct list *link = bucket->pipe_sleepers.next; link != &bucket->pipe_sleepers;
+         link = link->next) {
+        const struct pipe_sleeper *sleeper = CONTAINER_OF(link, struct pipe_sleeper, link);
+        if (sleeper->word == word) {
+            platform_flag_raise(sleeper->flag);
+        }
+    }
     pthread_mutex_unlock(&bucket->mutex);
 }
 

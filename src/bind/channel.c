@@ -136,7 +136,7 @@ int channel_select(lua_State *L)
 {
     luaL_checktype(L, 1, LUA_TTABLE);
     int64_t deadline = check_deadline(L, 2);
-    size_t count = lua_rawlen(L, 1);
+    size_t count = (size_t)lua_rawlen(L, 1);
     luaL_argcheck(L, count > 0, 1, "a list of at least one channel expected");
     struct listener *listeners = lua_newuserdatauv(L, count * sizeof *listeners, 1);
     lua_createtable(L, (int)count, 0); /* the caller's list may change while a module loads */
@@ -234,7 +234,7 @@ int channel_new(lua_State *L)
             raise_at_caller(L, "a channel's capacity must be a whole number, 0 or more (got %s)",
                             luaL_tolstring(L, 1, NULL));
         }
-        capacity = (size_t)given;
+        capacity = (lua_Unsigned)given < UNLIMITED ? (size_t)given : UNLIMITED;
     }
     struct handle *handle = handle_new(L, &channel_type);
     handle_hold(L, handle, channel_create(capacity, NULL));

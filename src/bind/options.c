@@ -211,7 +211,8 @@ static void read_value(lua_State *L, enum rule rule, void *field)
     int is_integer;
     lua_Integer integer = lua_tointegerx(L, -1, &is_integer);
     if (rule <= RULE_POSITIVE_LIMIT) {
-        *(size_t *)field = is_integer ? (size_t)integer : UNLIMITED;
+        *(size_t *)field =
+            is_integer && (lua_Unsigned)integer < UNLIMITED ? (size_t)integer : UNLIMITED;
     } else if (rule <= RULE_POSITIVE_SPAN) {
         *(int64_t *)field = span_from_seconds(lua_tonumber(L, -1));
     } else if (rule <= RULE_REPEATS) {

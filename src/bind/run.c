@@ -18,7 +18,7 @@ enum { WORDS = 1, INPUT, FOLDER, ADDED };
 /* The list at `index` keeps the strings alive. */
 static char **push_strings(lua_State *L, int index)
 {
-    size_t count = lua_rawlen(L, index);
+    size_t count = (size_t)lua_rawlen(L, index);
     char **strings = lua_newuserdatauv(L, (count + 1) * sizeof *strings, 0);
     for (size_t i = 0; i <= count; i++, lua_pop(L, 1)) {
         lua_rawgeti(L, index, (lua_Integer)i + 1);
@@ -147,7 +147,7 @@ int core_run(lua_State *L)
     struct handle *handle = handle_new(L, &type);
     lua_toclose(L, -1);
     struct capture *capture = handle_hold(L, handle, malloc(sizeof *capture));
-    int error = capture_start(capture, &spec, lua_tostring(L, INPUT), lua_rawlen(L, INPUT));
+    int error = capture_start(capture, &spec, lua_tostring(L, INPUT), (size_t)lua_rawlen(L, INPUT));
     if (error) {
         raise_not_started(L, &spec, error);
     }

@@ -209,6 +209,7 @@ static int run(lua_State *L)
         lua_pushboolean(L, true);
         lua_setfield(L, LUA_REGISTRYINDEX, "LUA_NOENV");
     }
+    lua_warning(L, "@off", false); /* a new state of Lua 5.5 has them on */
     luaL_openlibs(L);
     output_on_broken_pipe(end_as_lua_does);
     output_install(L, library_replace);

@@ -172,10 +172,12 @@ static int coroutine_resume(lua_State *L)
 
 static int coroutine_close(lua_State *L)
 {
-    lua_State *coroutine = check_coroutine(L);
+    lua_State *coroutine = lua_tothread(L, 1);
     lua_Debug frame;
-    if (coroutine == L || (lua_status(coroutine) == LUA_OK && lua_getstack(coroutine, 0, &frame))) {
-        return luaL_error(L, "cannot close a %s coroutine", coroutine == L ? "running" : "normal");
+    if (!coroutine || coroutine == L ||
+        (lua_status(coroutine) == LUA_OK && lua_getstack(coroutine, 0, &frame))) {
+        return library_call_replaced(
+            L); /* an error, or in Lua 5.5 a coroutine that closes itself */
     }
     bool began_in_cleanup = guard_is_cleaning_up(guard_current);
     int status = close_coroutine(L, coroutine);
@@ -243,11 +245,11 @@ static int coroutine_wrap(lua_State *L)
 void control_install(lua_State *L)
 {
     static const luaL_Reg base[] = {{"pcall", base_pcall}, {"xpcall", base_xpcall}, {NULL, NULL}};
-    static const luaL_Reg coroutine[] = {{"resume", coroutine_resume},
-                                         {"wrap", coroutine_wrap},
-                                         {"close", coroutine_close},
-                                         {NULL, NULL}};
+    static const luaL_Reg coroutine[] = {
+        {"resume", coroutine_resume}, {"wrap", coroutine_wrap}, {NULL, NULL}};
     library_replace(L, LUA_GNAME, base, false);
     library_replace(L, LUA_GNAME, (const luaL_Reg[]){{"load", base_load}, {NULL, NULL}}, true);
     library_replace(L, LUA_COLIBNAME, coroutine, false);
+    library_replace(L, LUA_COLIBNAME, (const luaL_Reg[]){{"close", coroutine_close}, {NULL, NULL}},
+                    true);
 }

@@ -27,7 +27,7 @@ static uint64_t shallow_digest(lua_State *L)
     int type = lua_type(L, -1);
     uint64_t bits = (uint64_t)lua_toboolean(L, -1);
     if (type == LUA_TSTRING) {
-        bits = hash_bytes(lua_tostring(L, -1), lua_rawlen(L, -1));
+        bits = hash_bytes(lua_tostring(L, -1), (size_t)lua_rawlen(L, -1));
     } else if (type == LUA_TNUMBER) {
         memcpy(&bits, &(double){lua_tonumber(L, -1)}, sizeof(double));
         bits += (uint64_t)lua_tointeger(L, -1) + (uint64_t)lua_isinteger(L, -1);

@@ -25,7 +25,7 @@ static struct generator find_generator(lua_State *L)
     lua_getglobal(L, LUA_MATHLIBNAME);
     lua_getfield(L, -1, "random");
     lua_getupvalue(L, -1, 1);
-    struct generator generator = {lua_touserdata(L, -1), lua_rawlen(L, -1)};
+    struct generator generator = {lua_touserdata(L, -1), (size_t)lua_rawlen(L, -1)};
     lua_rawsetp(L, LUA_REGISTRYINDEX, generator.bytes); /* even if `math` goes */
     lua_pop(L, 2);
     return generator;

@@ -87,17 +87,18 @@ static bool join_arguments(lua_State *L, int first)
     return true;
 }
 
-static bool write_text(FILE *file, const char *text, size_t size)
+/* Returns how many bytes were written. */
+static size_t write_text(FILE *file, const char *text, size_t size)
 {
     if (file == stdout || file == stderr) {
-        return console_write(file, text, size);
+        return console_write(file, text, size) ? size : 0;
     }
     int flags = size > FITS_ANY_BUFFER ? fcntl(fileno(file), F_GETFL) : -1;
     /* stdio would split it at the end of its buffer. */
     ssize_t done =
         flags >= 0 && flags & O_APPEND && fflush(file) == 0 ? write(fileno(file), text, size) : 0;
     size_t rest = size - (size_t)(done > 0 ? done : 0);
-    return fwrite(text + size - rest, 1, rest, file) == rest;
+    return size - rest + fwrite(text + size - rest, 1, rest, file);
 }
 
 static FILE *open_stream_at(lua_State *L, int index)
@@ -111,14 +112,15 @@ static int write_joined(lua_State *L, FILE *file)
 {
     size_t size;
     const char *text = lua_tolstring(L, 2, &size);
-    if (write_text(file, text, size)) {
+    size_t written = write_text(file, text, size);
+    if (written == size) {
         lua_settop(L, 1);
         return 1;
     }
     if (file == stdout) {
         check_stdout(L, true);
     }
-    return luaL_fileresult(L, false, NULL);
+    return push_write_failure(L, written);
 }
 
 static int io_write(lua_State *L)

@@ -57,3 +57,14 @@ static inline void push_float_as_written(lua_State *L, int index)
     lua_pushstring(L, digits);
 #endif
 }
+
+/* What a failed file:write returns. Lua 5.5 adds the count. */
+static inline int push_write_failure(lua_State *L, size_t written)
+{
+    int results = luaL_fileresult(L, 0, NULL);
+    if (LUA_VERSION_NUM >= 505) {
+        lua_pushinteger(L, (lua_Integer)written);
+        results++;
+    }
+    return results;
+}

@@ -173,7 +173,7 @@ static void pack_function_body(struct packer *packer, int function, size_t offse
             pack_value(packer, lua_gettop(L), strcmp(name, "_ENV") ? AS_UPVALUE : AS_ENVIRONMENT);
         } else {
             uint64_t owner = cell->place;
-            add_flags(packer, owner >> 8, FLAG_SHARED);
+            add_flags(packer, (size_t)(owner >> 8), FLAG_SHARED);
             put_tagged(&packer->out, TAG_JOIN, &(uint64_t){owner >> 8}, sizeof owner);
             buffer_append(&packer->out, &(uint8_t){owner & 0xFF}, 1);
         }
@@ -223,7 +223,7 @@ void pack_backlog(struct packer *packer, lua_Integer down_to)
             uint64_t offset = entry->place;
             entry->mark = MARK_COPIED;
             put_tagged(&packer->out, TAG_FILL, &offset, sizeof offset);
-            pack_body(packer, lua_gettop(L), type, offset);
+            pack_body(packer, lua_gettop(L), type, (size_t)offset);
         }
         lua_pop(L, 1);
     }
@@ -421,7 +421,7 @@ static void pack_reference(struct packer *packer, int index, struct seen_entry e
     if (entry.mark == MARK_DEFERRED && packer->rebuilding > 0) {
         defer(packer, index); /* a second time, so that it is filled before the call */
     }
-    add_flags(packer, entry.place, FLAG_SHARED);
+    add_flags(packer, (size_t)entry.place, FLAG_SHARED);
     put_tagged(&packer->out, TAG_REFERENCE, &(uint64_t){entry.place}, sizeof(uint64_t));
 }
 
@@ -452,7 +452,7 @@ void pack_object(struct packer *packer, int index, int type, enum position posit
         pack_table(packer, index, address, position);
     } else if (type == LUA_TSTRING) {
         place(packer, entry, MARK_OPAQUE);
-        put_string(&packer->out, lua_tostring(L, index), lua_rawlen(L, index));
+        put_string(&packer->out, lua_tostring(L, index), (size_t)lua_rawlen(L, index));
     } else if (type == LUA_TFUNCTION) {
         pack_function(packer, index, address);
     } else if (type == LUA_TUSERDATA) {

@@ -43,7 +43,7 @@ void seen_free(struct seen *seen);
 static inline struct seen_entry *seen_probe(const struct seen *seen, const void *address)
 {
     uintptr_t number = (uintptr_t)address;
-    size_t index = hash_mix(number >> 12) + ((number & 0xFFF) >> 6);
+    size_t index = (size_t)hash_mix(number >> 12) + ((number & 0xFFF) >> 6);
     for (size_t step = 1;; index += step++) {
         struct seen_entry *slot = &seen->slots[index & (seen->capacity - 1)];
         if (slot->address == address || !slot->address) {

@@ -103,7 +103,7 @@ static const char *recall(struct unpacker *unpacker)
 /* The table is on top of the stack, and `mark` points to its number. */
 static void keep_arrival(struct unpacker *unpacker, const char *mark, unsigned flags)
 {
-    lua_pushinteger(unpacker->L, (mark - unpacker->start) * 4 + flags);
+    lua_pushinteger(unpacker->L, (lua_Integer)(mark - unpacker->start) * 4 + flags);
     keep(unpacker, ARRIVAL_SLOT(++unpacker->arrivals));
     lua_pop(unpacker->L, 1);
     keep(unpacker, ARRIVAL_SLOT(++unpacker->arrivals));
@@ -290,7 +290,7 @@ static void unpack_object(struct unpacker *unpacker, const char *tag)
 {
     switch (*tag & TAG_MASK) {
     case TAG_STRING:
-        push_bytes(unpacker, READ(unpacker, uint64_t));
+        push_bytes(unpacker, (size_t)READ(unpacker, uint64_t));
         break;
     case TAG_NEW_KEY: {
         uint8_t slot = READ(unpacker, uint8_t);

@@ -84,8 +84,8 @@ static int capture(lua_State *L)
     int value = lua_gettop(L) - 1;
     const char *text = error_push_text(L, -1);
     bool is_own = kind == OUTCOME_OK || kind == OUTCOME_PENDING;
-    *failure =
-        failure_create(is_own ? OUTCOME_ERROR : kind, text, lua_rawlen(L, -1), traceback, suspects);
+    *failure = failure_create(is_own ? OUTCOME_ERROR : kind, text, (size_t)lua_rawlen(L, -1),
+                              traceback, suspects);
     if (*failure) {
         (*failure)->is_stop = is_stopping() && (*failure)->kind != OUTCOME_ERROR;
         lua_pushvalue(L, value);
