@@ -6,12 +6,13 @@ version = "dev-1"
 source = { url = "git+file://." }
 
 description = {
-  summary = "An elastic thread pool in which each task has its own Lua state",
+  summary = "An elastic pool for isolated Lua tasks, on threads, processes or machines",
   license = "MIT",
 }
 
 supported_platforms = { "linux" }
-dependencies = { "lua >= 5.4, < 5.5" }
+-- LuaRocks cannot tell 5.4.3 from 5.4.4, so the build refuses an older Lua, and gives the reason.
+dependencies = { "lua >= 5.4, < 5.6" }
 
 build = {
   type = "make",

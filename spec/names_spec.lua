@@ -69,7 +69,8 @@ local function run(source, interpreter)
   return helpers.shell(command:format(interpreter, folder "job.lua", helpers.quote(folder "?.lua")))
 end
 
-local SUBMIT = " local ok, value = tidepool.new():submit(%s):result() print(ok and value or value.kind)"
+local SUBMIT =
+  " local ok, value = tidepool.new():submit(%s):result() print(ok and value or value.kind)"
 
 describe("what was handed over is what arrives:", function()
   for name, change in pairs(changes) do
@@ -116,11 +117,14 @@ describe("what was handed over is what arrives:", function()
   end)
 
   it("by name, under another metatable of package.loaded", function()
-    local result = run([[
+    local result = run(
+      [[
       local tidepool = require "tidepool"
       setmetatable(package.loaded, {})
       local M = require "mine"
-    ]] .. SUBMIT:format "function(shut) return shut == require('mine').SHUT end, M.SHUT", helpers.host)
+    ]] .. SUBMIT:format "function(shut) return shut == require('mine').SHUT end, M.SHUT",
+      helpers.host
+    )
     assert.equal("true\n", result.out)
   end)
 end)

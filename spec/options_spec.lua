@@ -23,16 +23,13 @@ describe("options", function()
       retries = 0,
       retry_delay = 0,
     }, options)
-    assert.same(
-      { "state", math.huge, math.huge, math.huge, 0 },
-      {
-        options.isolation,
-        options.rate,
-        options.max_tasks,
-        options.max_retry_delay,
-        options.retry_jitter,
-      }
-    )
+    assert.same({ "state", math.huge, math.huge, math.huge, 0 }, {
+      options.isolation,
+      options.rate,
+      options.max_tasks,
+      options.max_retry_delay,
+      options.retry_jitter,
+    })
   end)
 
   it("read back as given, and make a like pool", function()
