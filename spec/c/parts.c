@@ -3,6 +3,7 @@
 #include "base/platform.h"
 #include "c/arena_model.h"
 #include "c/wire_model.h"
+#include "vm/images.h"
 
 #include <sys/stat.h>
 
@@ -105,11 +106,25 @@ static void the_cpu_quota_is_the_lowest_up_the_cgroup_tree(void)
 }
 #endif
 
+static void any_two_keys_that_take_turns_both_get_an_image(void)
+{
+    for (int other = 1; other <= 500; other++) {
+        int first = 0;
+        struct images images = {0};
+        struct image_key keys[] = {{(char *)&first, sizeof first}, {(char *)&other, sizeof other}};
+        for (int turn = 0; turn < 4; turn++) {
+            CHECK((images_add_if_frequent(&images, &keys[turn % 2], 2) != NULL) == (turn >= 2));
+        }
+        images_drop_all(&images);
+    }
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
         TEST(the_arena_agrees_with_a_model),
         TEST(what_a_worker_sends_is_accepted_whole_and_survived_damaged),
+        TEST(any_two_keys_that_take_turns_both_get_an_image),
         TEST(the_arena_reuses_memory_freed_in_another_size),
 #ifndef TIDEPOOL_POSIX
         TEST(the_cpu_quota_is_the_lowest_up_the_cgroup_tree),

@@ -94,21 +94,29 @@ static bool drop_one_unused(struct images *images)
     return false;
 }
 
-struct image *images_add_if_frequent(struct images *images, const struct image_key *key,
-                                     unsigned threshold)
+/* By a search, since two keys that shared a slot would reset each other's count for ever. */
+static struct tally *tally_of(struct images *images, const struct image_key *key)
 {
     uint64_t hash = hash_seeded(hash_mix((uintptr_t)key->code + (uintptr_t)key->map), key->modules,
                                 key->modules_size);
-    size_t slot = hash % (sizeof images->requests / sizeof *images->requests);
-    if (images->requests[slot].hash != hash) {
-        images->requests[slot].hash = hash;
-        images->requests[slot].count = 0;
+    for (size_t i = 0; i < MOST_TALLIES; i++) {
+        if (images->tallies[i].hash == hash) {
+            return &images->tallies[i];
+        }
     }
-    if (++images->requests[slot].count < threshold ||
-        (images->count == MOST_IMAGES && !drop_one_unused(images))) {
+    struct tally *tally = &images->tallies[images->oldest_tally++ % MOST_TALLIES];
+    *tally = (struct tally){hash, 0};
+    return tally;
+}
+
+struct image *images_add_if_frequent(struct images *images, const struct image_key *key,
+                                     unsigned threshold)
+{
+    struct tally *tally = tally_of(images, key);
+    if (++tally->count < threshold || (images->count == MOST_IMAGES && !drop_one_unused(images))) {
         return NULL;
     }
-    images->requests[slot].count = 0;
+    tally->count = 0;
     struct image *image = calloc(1, sizeof *image + key->modules_size);
     if (!image) {
         return NULL;

@@ -7,7 +7,7 @@
 
 #include <stdint.h>
 
-enum { MOST_IMAGES = 16, MOST_IMAGE_BYTES = 128 << 20 };
+enum { MOST_IMAGES = 16, MOST_IMAGE_BYTES = 128 << 20, MOST_TALLIES = 32 };
 
 /* Stands for one map's function, without keeping it alive. */
 struct map_ticket {
@@ -53,10 +53,11 @@ struct images {
     struct image *all[MOST_IMAGES]; /* the latest used is first */
     size_t count;
     uint64_t clock; /* counts tasks */
-    struct {
+    struct tally {
         uint64_t hash;
         unsigned count;
-    } requests[32];
+    } tallies[MOST_TALLIES]; /* of keys that have no entry yet */
+    size_t oldest_tally;
 };
 
 /* NULL if there is none. One whose files have changed by `time` is dropped. */
