@@ -28,7 +28,8 @@ static inline void model_verify(const struct model_block *block, size_t size)
 static inline void model_resize(struct arena *arena, struct model_block *block, size_t size)
 {
     block->bytes = arena_allocate(arena, block->bytes, block->size, size);
-    CHECK((block->bytes != NULL) == (size > 0) && (uintptr_t)block->bytes % 16 == 0);
+    CHECK((block->bytes != NULL) == (size > 0) &&
+          (uintptr_t)block->bytes % _Alignof(max_align_t) == 0);
     model_verify(block, size < block->size ? size : block->size);
     block->size = size;
     block->fill = (unsigned char)(block->fill * 5 + size);

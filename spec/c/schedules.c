@@ -111,11 +111,11 @@ enum park_result __wrap_thread_park(struct thread *self, int64_t deadline)
 
 struct record {
     tidepool_task *_Atomic task;
-    bool accepted, is_plain, is_lua, fails, has_timeout;
-    int retries;
     _Atomic(struct record *) *latest_of_key; /* NULL without a key */
     struct record *inputs[2];
     atomic_int runs, running, endings, outcome;
+    int retries;
+    bool accepted, is_plain, is_lua, fails, has_timeout;
     atomic_bool cancelled, saw_a_stop;
 };
 

@@ -132,7 +132,7 @@ static void unpack_accepted(const struct parcel *parcel)
 /* Each three bytes say where to write what. */
 static void mutate(struct buffer *bytes, const uint8_t *data, size_t size)
 {
-    for (size_t at = 0; at + 3 <= size; at += 3) {
+    for (size_t at = 0; at + 3 <= size && bytes->size > 0; at += 3) {
         bytes->data[(data[at] | (size_t)data[at + 1] << 8) % bytes->size] = (char)data[at + 2];
     }
 }

@@ -151,13 +151,15 @@ tidepool_status tidepool_submit_call(tidepool_pool *pool, const char *module, co
 static tidepool_status lend_results(tidepool_task *task, bool is_whole,
                                     const tidepool_value **results, size_t *count)
 {
-    tidepool_status status = !task                  ? api_invalid("task is NULL")
-                             : !job_of_handle(task) ? api_invalid("a C function has no results")
+    const char *misuse = !task                  ? "task is NULL"
+                         : !job_of_handle(task) ? "a C function has no results"
+                                                : NULL;
+    tidepool_status status = misuse ? api_invalid(misuse)
                              : !task_finished(task_of(task))
                                  ? TIDEPOOL_PENDING
                                  : (tidepool_status)task_of(task)->outcome;
     const struct values *values =
-        status == TIDEPOOL_OK ? results_of(task_of(task), is_whole) : NULL;
+        !misuse && status == TIDEPOOL_OK ? results_of(task_of(task), is_whole) : NULL;
     *results = values ? values->list : NULL;
     if (count) {
         *count = values ? values->count : 0;

@@ -166,7 +166,7 @@ static void copy_defaults(tidepool_task_options *to, const tidepool_options *fro
 tidepool_status read_options(const tidepool_options *given, struct pool_options *options,
                              tidepool_pool *existing)
 {
-    tidepool_options own; /* what an older caller's struct lacks stays as it is */
+    tidepool_options own = {0}; /* what an older caller's struct lacks stays as it is */
     bool is_new = !existing || tidepool_get_options(existing, &own, sizeof own) != TIDEPOOL_OK;
     if (is_new) {
         tidepool_options_init(&own, sizeof own);

@@ -137,35 +137,32 @@ bool start_watcher(void *(*body)(void *), void *argument)
     return started && pthread_detach(id) == 0;
 }
 
-struct watched_child {
-    pid_t id;
-    int pipe;
-};
-
 static void *close_when_ended(void *argument)
 {
-    struct watched_child child = *(struct watched_child *)argument;
-    free(argument);
-    waitid(P_PID, (id_t)child.id, &(siginfo_t){0}, WEXITED | WNOWAIT);
-    close(child.pipe);
+    int link = (int)(intptr_t)argument;
+    pid_t id;
+    if (read(link, &id, sizeof id) == sizeof id) {
+        waitid(P_PID, (id_t)id, &(siginfo_t){0}, WEXITED | WNOWAIT);
+    }
+    close(link);
     return NULL;
 }
 
 int platform_open_process(pid_t id)
 {
-    int ends[2] = {above_standard_streams(open_process(id)), -1};
-    struct watched_child *child = ends[0] < 0 ? malloc(sizeof *child) : NULL;
-    if (child && platform_pipe(ends)) {
-        *child = (struct watched_child){id, ends[1]};
-        if (start_watcher(close_when_ended, child)) {
-            return ends[0];
-        }
-        close(ends[0]);
-        close(ends[1]);
+    int descriptor = above_standard_streams(open_process(id));
+    int ends[2];
+    if (descriptor >= 0 || !platform_socket_pair(ends)) {
+        return descriptor;
     }
-    int descriptor = child ? -1 : ends[0];
-    free(child);
-    return descriptor;
+    /* The number goes by the socket, so that a watcher which starts late holds no memory. */
+    void *link = (void *)(intptr_t)ends[1]; // NOLINT(performance-no-int-to-ptr)
+    if (write(ends[0], &id, sizeof id) == sizeof id && start_watcher(close_when_ended, link)) {
+        return ends[0];
+    }
+    close(ends[0]);
+    close(ends[1]);
+    return -1;
 }
 
 const char *platform_file_of(const void *address, uintptr_t *offset)

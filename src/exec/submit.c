@@ -85,7 +85,8 @@ static bool starts_scheduled(const struct task *task)
 static bool waits_for_key_or_rate(struct pool *pool, const struct task *task)
 {
     return (pool->rate.interval > 0 && (pool->rate.is_throttled || pool->counts.queued > 0)) ||
-           (task_has_key(task) && keys_first(&pool->tasks.keys, task->plan->request.key));
+           (task->plan && task->plan->request.key &&
+            keys_first(&pool->tasks.keys, task->plan->request.key));
 }
 
 static bool is_full(struct pool *pool, const struct task *task)

@@ -22,7 +22,7 @@ struct large {
     size_t size;
     unsigned pins;     /* images that have it */
     uint64_t alive_in; /* the arena's epoch, if it is part of the present contents */
-    _Alignas(GRAIN) char bytes[];
+    _Alignas(max_align_t) char bytes[];
 };
 
 /* A stretch of live memory, and where the image keeps it. */

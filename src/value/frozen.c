@@ -11,7 +11,7 @@ enum { FIRST_BLOCK = 512, LARGEST_BLOCK = 1 << 20, ROOT = 1, BACKLOG = 3 };
 
 struct frozen_block {
     struct frozen_block *next;
-    _Alignas(16) char bytes[];
+    _Alignas(max_align_t) char bytes[];
 };
 
 struct freezer {

@@ -28,7 +28,7 @@ struct moved {
     int descriptor;       /* of a file that has been made ready to cross; else -1 */
     struct buffer unread; /* likewise */
     size_t size;
-    _Alignas(void *) char bytes[];
+    _Alignas(max_align_t) char bytes[];
 };
 
 static void close_if_here(struct moved *moved)
@@ -305,7 +305,8 @@ bool moved_lend(struct moved *moved, struct moved_form *form)
         *form = (struct moved_form){moved->type, moved->descriptor, moved->unread.data,
                                     moved->unread.size};
     } else {
-        return moved->is_gone = false;
+        moved->is_gone = false;
+        return false;
     }
     refcount_add(&moved->references);
     return true;

@@ -42,7 +42,7 @@ struct store_snapshot {
     struct store_value values[]; /* each has its item */
 };
 
-void store_snapshot_free(struct store_snapshot *snapshot);
+void store_snapshot_free(struct store_snapshot *all);
 
 struct store;
 
