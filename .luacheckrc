@@ -2,7 +2,6 @@ std = "lua54"
 max_code_line_length = 100
 max_string_line_length = false
 max_comment_line_length = false
-exclude_files = { "build" }
 
 -- A <close> variable is used by being closed.
 ignore = { "211/_" }

@@ -89,7 +89,7 @@ help:
 	@echo 'make test       run the specs and the C tests'
 	@echo 'make install    and uninstall, with PREFIX and DESTDIR'
 	@echo 'make dist       make a source tarball'
-	@echo 'make bench, sanitize, lint, coverage, fuzz, soak: see docs/testing.md'
+	@echo 'make bench, sanitize, lint, coverage, fuzz, soak, ports: see docs/testing.md'
 
 # With `deps` among the goals, everything else waits for it, under -j too.
 AFTER_DEPS := $(filter deps,$(MAKECMDGOALS))

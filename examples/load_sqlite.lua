@@ -16,8 +16,9 @@ end
 local function load_file(path)
   local connection, rows, number = _G.connection, 0, 0
   assert(connection:execute "BEGIN IMMEDIATE")
-  for line in io.lines(path) do
-    number, line = number + 1, line:gsub("^\xEF\xBB\xBF", ""):gsub("\r$", "")
+  for text in io.lines(path) do
+    local line = text:gsub("^\xEF\xBB\xBF", ""):gsub("\r$", "")
+    number = number + 1
     if line ~= "" then
       local name, amount = line:match "^([^%c]+),(%-?%d+%.?%d*)$"
       if not name then error(("line %d is not name,amount"):format(number), 0) end

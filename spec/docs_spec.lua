@@ -38,8 +38,8 @@ for _, page in ipairs(pages) do
       it("has a working C example under " .. heading_before(place) .. " #plain", function()
         local folder <close> = helpers.folder()
         helpers.write(folder "example.c", code)
-        local command =
-          "${CC:-cc} $CPPFLAGS -Wall -Wextra -Werror -Isrc %s %s/lib/libtidepool.a $(pkg-config --cflags --libs %s) -lm $LDFLAGS -o %s && %s"
+        local command = "${CC:-cc} $CPPFLAGS -Wall -Wextra -Werror -Isrc %s %s/lib/libtidepool.a "
+          .. "$(pkg-config --cflags --libs %s) -pthread -ldl -lm $LDFLAGS -o %s && %s"
         local lua_package = os.getenv "TIDEPOOL_LUA_PC" or "lua5.4"
         local run = helpers.shell(
           command:format(folder "example.c", helpers.build, lua_package, folder "a", folder "a")

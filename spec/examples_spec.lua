@@ -20,7 +20,8 @@ describe("the example", function()
   end)
 
   it("run_plugins reports on plugins that crash, hoard, loop and snoop #plain", function()
-    local command = "LUA_CPATH='build/examples/?.so;;' build/bin/tidepool examples/run_plugins.lua "
+    local cpath = "LUA_CPATH=" .. helpers.quote("build/examples/?.so;" .. package.cpath)
+    local command = cpath .. " build/bin/tidepool examples/run_plugins.lua "
     local run = helpers.shell(command .. "examples/plugins")
     assert.same({ 0, "" }, { run.status, run.err })
     assert.matches("^crash.lua +crashed.*SIGSEGV.*good.lua +ok +42\nhoard.lua +memory", run.out)

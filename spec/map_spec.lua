@@ -27,9 +27,13 @@ describe("maps", function()
   before_each(function() pool = tidepool.new { max_workers = 4 } end)
   after_each(function() pool:close() end)
 
+  it(
+    "give a list that cjson takes for one",
+    function() assert.equal("[2,4]", require("cjson").encode(pool:map(double, { 1, 2 }))) end
+  )
+
   it("give first results in order, as a plain list", function()
     assert.same(range(3000), pool:map(function(x) return x, "dropped" end, range(3000)))
-    assert.equal("[2,4]", require("cjson").encode(pool:map(double, { 1, 2 })))
     assert.same(
       { {}, { false } },
       { pool:map(double, {}), pool:map(function(x) return x end, { false }) }

@@ -6,7 +6,9 @@ local redis = require "tidepool.redis"
 local Site = {}
 Site.__index = Site
 
-function Site:command(words) return "env " .. helpers.with_fixtures .. helpers.host .. " " .. words end
+function Site.command(_, words)
+  return "env " .. helpers.with_fixtures .. helpers.host .. " " .. words
+end
 
 function Site:serve(flags)
   local words = ("serve %s --allow jobs %s"):format(self.server.url, flags or "")

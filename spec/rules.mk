@@ -1,6 +1,6 @@
 # Tests, benchmarks and linters. docs/testing.md describes them.
 
-.PHONY: specs test sanitize coverage fuzz soak benchmarks bench layers lint released c-reference
+.PHONY: specs test sanitize coverage fuzz soak benchmarks bench layers lint released ports c-reference
 
 BUSTED ?= $(shell command -v busted)
 TEST_COMPILE = $(CC) $(PROJECT_FLAGS) -Ispec $(CPPFLAGS) $(CFLAGS) $(FLAGS_$(VARIANT)) -pthread
@@ -58,6 +58,12 @@ released: specs
 	for list in spec/released/*.txt; do \
 	  CC='$(CC)' FLAGS='-std=c11 -D_XOPEN_SOURCE=700 -pthread $(LUA_CFLAGS)' LIBS='$(TEST_LIBS)' \
 	  BUSTED='$(LUA) $(BUSTED) $(BUSTED_FLAGS)' sh spec/released.sh $$(basename $$list .txt) || exit; done
+
+PORTS ?= posix lua-5.4.6 lua-5.4.8 lua-5.5 glibc-2.28 musl aarch64 armv7
+
+ports: | $(AFTER_DEPS)
+	failed=; for port in $(PORTS); do echo "== $$port"; bash spec/ports/run.sh $$port || failed="$$failed $$port"; done; \
+	  [ -z "$$failed" ] || { echo "failed:$$failed" >&2; exit 1; }
 
 c-reference:
 	$(LUA) spec/c_reference.lua > docs/c-reference.md
@@ -142,5 +148,5 @@ layers: $(OBJECTS) $(HOST_OBJECTS)
 lint: layers $(addprefix build/tidy/,$(filter %.c,$(C_FILES)))
 	clang-tidy --quiet $(filter %.cpp,$(C_FILES)) -- -std=c++17
 	clang-format --dry-run --Werror $(C_FILES)
-	luacheck --quiet . .busted .luacheckrc *.rockspec
+	luacheck --quiet lua spec examples .busted .luacheckrc *.rockspec
 	$(LUA_LANGUAGE_SERVER) --check=lua --checklevel=Warning --logpath=build/luals --metapath=build/luals/meta

@@ -35,8 +35,12 @@ describe("transfer", function()
     for _, size in ipairs { 0, 1, 64, 65, 3 << 20 } do
       assert.equal(("\0\255"):rep(size):sub(1, size), echo(("\0\255"):rep(size):sub(1, size)))
     end
-    assert.equal(require("cjson").null, echo(require("cjson").null))
   end)
+
+  it(
+    "keeps a light userdata, such as cjson's null",
+    function() assert.equal(require("cjson").null, echo(require("cjson").null)) end
+  )
 
   it("takes any depth, of tables and of closures", function()
     local nested, chained = {}, function() return 0 end

@@ -20,11 +20,9 @@ end
 
 ---@param problem string
 local function refuse(problem)
-  core.raise_at_caller(
-    ("the URL %s: it must be redis://[user:password@]host[:port][/db], the same with rediss://, or unix:///path[?db=N]"):format(
-      problem
-    )
-  )
+  local forms = "redis://[user:password@]host[:port][/db], the same with rediss://, "
+    .. "or unix:///path[?db=N]"
+  core.raise_at_caller(("the URL %s: it must be %s"):format(problem, forms))
 end
 
 ---@param url any

@@ -71,7 +71,7 @@ return function(client, submit, length, window)
         if index then return index, ok, value end
         return false
       end
-      local last = math.min(length, delivered + window, pulled + MOST_AT_ONCE)
+      local last = math.min(length or #list, delivered + window, pulled + MOST_AT_ONCE)
       -- A round trip is worth a fair number of items.
       if
         last < length

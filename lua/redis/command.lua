@@ -46,19 +46,23 @@ local function parse(command, words)
   local given = { allow = {} }
   while #words > 0 do
     local word = table.remove(words, 1)
-    local flag, value = word:match "^%-%-([%w-]+)=?(.*)"
+    local flag, attached = word:match "^%-%-([%w-]+)=?(.*)"
     if flag == "help" or word == "-h" then
       io.write(USAGE)
       os.exit(0)
     elseif flag then
       local convert = FLAGS[command][flag]
         or quit(2, ("%s has no option --%s"):format(command, flag))
-      value = word:find "=" and value or table.remove(words, 1) or quit(2, word .. " needs a value")
-      value = convert(value) or quit(2, ("--%s takes a number"):format(flag))
-      for module in flag == "allow" and value:gmatch "[^,%s]+" or next, {} do
-        table.insert(given.allow, module)
+      local value = word:find "=" and attached
+        or table.remove(words, 1)
+        or quit(2, word .. " needs a value")
+      if flag == "allow" then
+        for module in assert(value):gmatch "[^,%s]+" do
+          table.insert(given.allow, module)
+        end
+      else
+        given[flag] = convert(value) or quit(2, ("--%s takes a number"):format(flag))
       end
-      given[flag] = flag == "allow" and given.allow or value
     else
       given.url = given.url and quit(2, command .. " takes one URL") or word
     end
@@ -120,7 +124,8 @@ function commands.status()
     for _, worker in ipairs(figures[1]) do
       print(("worker %s"):format(core.label(worker:match "^(.*):%x+:%d+$" or worker)))
     end
-    for _, id in ipairs(client:call { "ZRANGE", client.keys.failed, 0, LATEST_FAILURES - 1, "REV" }) do
+    local failed = client:call { "ZRANGE", client.keys.failed, 0, LATEST_FAILURES - 1, "REV" }
+    for _, id in ipairs(failed) do
       local job = client:call { "HMGET", client.keys:job(id), "function", "outcome" }
       local err = outcomes.to_error(job[2])
       print(

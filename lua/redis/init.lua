@@ -51,12 +51,9 @@ local function name_of(fn)
   end
   local module, field = core.field_of(fn)
   if not module or not field or field:find(".", 1, true) then
-    error(
-      core.make_error(
-        "transfer",
-        "code never travels to a queue, and this function is in no module: put it in a module that the workers have too"
-      )
-    )
+    local message = "code never travels to a queue, and this function is in no module: "
+      .. "put it in a module that the workers have too"
+    error(core.make_error("transfer", message))
   end
   return module .. "." .. field
 end
@@ -122,9 +119,8 @@ for _, kind in ipairs { "map", "imap" } do
     local function open_batch(_, _, length, window)
       return import "batch"(view.client, submit, length, window)
     end
-    return core
-      .import("map")
-      [kind]({ pool = view.client.pool, settings = view.settings, open_batch = open_batch }, fn, ...)
+    local target = { pool = view.client.pool, settings = view.settings, open_batch = open_batch }
+    return core.import("map")[kind](target, fn, ...)
   end
 end
 

@@ -53,7 +53,7 @@ end
 ---The entries that have been delivered to a worker and not ended, after the entry `after`.
 ---@param worker string
 ---@param after? string
----@return table|false
+---@return table
 function Lease:delivered_to(worker, after)
   return self.client:call {
     "XREADGROUP",

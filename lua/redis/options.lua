@@ -30,7 +30,7 @@ local function is_list_of_text(value)
 end
 
 ---For each call, its own options: a test, and what it asks for.
----@type table<string, table<string, [fun(value: any): boolean, string]>>
+---@type table<string, table<string, [(fun(value: any): boolean), string]>>
 local OWN = {
   connect = {
     name = {

@@ -96,16 +96,16 @@ end
 ---@param arguments (string|number)[]
 ---@return any, string?
 function Server:try_script(name, keys, arguments)
-  local words, reply, reason = { "EVALSHA", self.hashes[name] or "", #keys }, nil, "NOSCRIPT"
+  local words = { "EVALSHA", self.hashes[name] or "", #keys }
   table.move(keys, 1, #keys, 4, words)
   table.move(arguments, 1, #arguments, 4 + #keys, words)
   if self.hashes[name] then
-    reply, reason = self:try(words)
+    local reply, reason = self:try(words)
+    if reply ~= nil or not (reason or ""):find "^NOSCRIPT" then return reply, reason end
   end
-  if reply ~= nil or not (reason or ""):find "^NOSCRIPT" then return reply, reason end
-  self.hashes[name], reason = self:try { "SCRIPT", "LOAD", scripts[name] }
-  if not self.hashes[name] then return nil, reason end
-  words[2] = self.hashes[name]
+  local hash, reason = self:try { "SCRIPT", "LOAD", scripts[name] }
+  self.hashes[name], words[2] = hash, hash
+  if not hash then return nil, reason end
   return self:try(words)
 end
 

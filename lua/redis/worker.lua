@@ -102,7 +102,7 @@ function Worker:report()
       local job, last = reports[#ids + 1], #arguments
       ids[#ids + 1], bytes = job.id, bytes + #tostring(job.detail)
       arguments[last + 1], arguments[last + 2], arguments[last + 3] =
-        job.entry, job.action, job.detail
+        job.entry, job.action, tostring(job.detail)
     end
     self.client:run("report", ids, arguments)
     for place = 1, #ids do
@@ -129,7 +129,7 @@ end
 function Worker:room()
   local now = core.now()
   if now - self.looked_at >= LOOK_EVERY then
-    self.slots = math.floor(math.min(self.pool:options().max_workers, 10000))
+    self.slots = math.floor(math.min(assert(self.pool:options().max_workers), 10000))
     self.ahead =
       math.min(math.floor(self.ended * AHEAD / (now - self.looked_at) / 2) * 2, MOST_AHEAD)
     self.ended, self.looked_at = 0, now
@@ -215,6 +215,7 @@ end
 ---@return boolean is_reachable
 function Worker:step(takes_jobs)
   self:collect()
+  ---@type boolean, any
   local ok, err = pcall(self.exchange, self, takes_jobs)
   if not ok and err.kind ~= "unavailable" then error(err, 0) end
   if not ok then
@@ -248,7 +249,8 @@ end
 ---@param settings { allow: string[], lease: number?, signals: tidepool.Channel?, grace: number?, logs: boolean? }
 return function(client, pool, settings)
   client:check_open()
-  if type(pool) ~= "userdata" or core.is_inline(pool) then
+  local is_object = type(pool) == "userdata"
+  if not is_object or core.is_inline(pool) then
     core.raise_at_caller 'queue:serve takes a pool itself, whose isolation is not "none"'
   end
   local self <close> = setmetatable({

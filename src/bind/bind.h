@@ -128,6 +128,7 @@ int core_batch(lua_State *L);
 /* pool.c */
 extern const struct handle_type pool_type;
 int core_create(lua_State *L);
+int core_remote_pool(lua_State *L);
 int core_leave_scope(lua_State *L);
 
 /* built_in.c: calls `function` of a module in lua/tidepool with the whole stack. */

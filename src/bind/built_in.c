@@ -157,6 +157,7 @@ static void push_core(lua_State *L)
                                          {"caller", core_caller},
                                          {"warn", core_warn},
                                          {"create", core_create},
+                                         {"remote_pool", core_remote_pool},
                                          {"configure", core_configure},
                                          {"check_option", core_check_option},
                                          {"option_names", core_option_names},

@@ -11,31 +11,6 @@ static struct job *check_job(lua_State *L)
     return handle_check(L, 1, future_type_name);
 }
 
-/* In a group of its own, so that no script's end waits for it. */
-static int remote_pool(lua_State *L)
-{
-    check_not_sandboxed(L, "connecting to a queue");
-    struct pool_config config = {luaL_checkstring(L, 1), .is_remote = true};
-    struct host_config host;
-    const struct pool_environment *environment = group_environment(group_for_state(L, &host));
-    struct handle *handle = handle_new(L, &pool_type);
-    struct pool_settings settings = pool_default_settings();
-    struct backend *backend = backend_create(&(struct host_config){host.open_tidepool});
-    struct pool_group *group = backend ? group_create() : NULL;
-    struct pool *pool = NULL;
-    if (group) {
-        *group_environment(group) = *environment;
-        config.hooks = &backend->hooks;
-        pool = group_create_pool(group, config, &settings);
-        group_dissolve(group);
-    }
-    if (backend && !pool) {
-        backend_destroy(backend);
-    }
-    handle_hold(L, handle, pool);
-    return 1;
-}
-
 /* Its input is what its methods get, in whichever state they are called. */
 static int remote_future(lua_State *L)
 {
@@ -166,8 +141,7 @@ static int label(lua_State *L)
     return 1;
 }
 
-const luaL_Reg remote_functions[] = {{"remote_pool", remote_pool},
-                                     {"remote_future", remote_future},
+const luaL_Reg remote_functions[] = {{"remote_future", remote_future},
                                      {"succeed", succeed},
                                      {"fail", fail},
                                      {"abandon", abandon},

@@ -17,5 +17,5 @@ void spinner_resume_yielding(void);
 /* With one core, whoever we wait for cannot run while we spin. */
 bool spinning_can_pay(void);
 
-/* For a wait on another process, where each look is a system call, and pausing would be too fine. */
+/* For a wait on another process, where each look is a system call, and a pause is too fine. */
 struct spinner spinner_that_yields(int64_t deadline);

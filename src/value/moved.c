@@ -172,7 +172,7 @@ static void deliver(lua_State *L, void *object)
         error_raise(L, OUTCOME_TRANSFER, "a moved %s cannot arrive: this state has no such type",
                     moved->type);
     }
-    if (moved->is_foreign) {
+    if (moved->module && moved->is_foreign) {
         adopt_socket(L, moved, memcpy(bytes, moved->bytes, moved->size));
     }
     if (atomic_exchange(&moved->is_gone, true)) {
