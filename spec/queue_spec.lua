@@ -221,6 +221,29 @@ describe("a queue", function()
   end
 end)
 
+describe("a queue that a worker process leaves open", function()
+  local function leave_open(url)
+    _G.queue = _G.queue or require("tidepool.redis").connect(url, { name = "left" })
+    _G.future = _G.future or _G.queue:with({ id = "late" }):after(1e6, "math.abs", 1)
+    return _G.future:wait(0)
+  end
+
+  it("stops listening when its state's pools have finished", function()
+    local server <close> = require("programs").redis "--appendonly yes"
+    local pool <close> = tidepool.new { isolation = "process", min_workers = 1 }
+    assert.is_false(pool:submit(leave_open, server.url):get())
+    helpers.eventually(function() return server:figure "connected_clients" == 1 end)
+    assert.equal("scheduled", server:call("HGET", "tidepool:{left}:job:late", "state"))
+  end)
+
+  it("goes on listening in a state that is kept", function()
+    local server <close> = require("programs").redis "--appendonly yes"
+    local pool <close> = tidepool.single { isolation = "process", reuse_state = true }
+    assert.is_false(pool:submit(leave_open, server.url):get())
+    assert.is_false(pool:submit(leave_open, server.url):get())
+  end)
+end)
+
 describe("connecting to a queue", function()
   local has_tls = helpers.read(helpers.build .. "/flags"):find "TIDEPOOL_TLS"
 

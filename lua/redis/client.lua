@@ -69,6 +69,19 @@ function Client:call(words)
   return self.server:check(self.server:try(words))
 end
 
+---In the order of the script's reply.
+Client.STATS = { "workers", "queued", "scheduled", "active", "completed", "failed", "cancelled" }
+
+---@return table<string, integer> stats
+---@return string[] workers
+function Client:stats()
+  local figures, stats = self:run("stats", {}), {}
+  for place, name in ipairs(Client.STATS) do
+    stats[name] = name == "workers" and #figures[place] or figures[place]
+  end
+  return stats, figures[1]
+end
+
 ---@param script string
 ---@param ids string[]
 ---@param arguments? (string|number)[]

@@ -52,7 +52,7 @@ local function parse(command, words)
       os.exit(0)
     elseif flag then
       local convert = FLAGS[command][flag]
-        or quit(2, ("%s has no option --%s"):format(command, flag))
+      if not convert then quit(2, ("%s has no option --%s"):format(command, flag)) end
       local value = word:find "=" and attached
         or table.remove(words, 1)
         or quit(2, word .. " needs a value")
@@ -108,20 +108,12 @@ end
 ---@return fun(client: tidepool.redis.Client)
 function commands.status()
   return function(client)
-    local figures = client:run("stats", {})
+    local stats, workers = client:stats()
     print(("queue '%s' at %s"):format(core.label(client.name), client.server.address.shown))
-    for place, name in ipairs {
-      "workers",
-      "queued",
-      "scheduled",
-      "active",
-      "completed",
-      "failed",
-      "cancelled",
-    } do
-      print(("  %-10s %d"):format(name, place == 1 and #figures[1] or figures[place]))
+    for _, name in ipairs(client.STATS) do
+      print(("  %-10s %d"):format(name, stats[name]))
     end
-    for _, worker in ipairs(figures[1]) do
+    for _, worker in ipairs(workers) do
       print(("worker %s"):format(core.label(worker:match "^(.*):%x+:%d+$" or worker)))
     end
     local failed = client:call { "ZRANGE", client.keys.failed, 0, LATEST_FAILURES - 1, "REV" }

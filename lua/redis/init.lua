@@ -136,21 +136,7 @@ end
 
 function methods.forget(queue, id) return view_of(queue).client:replace("forget", check_id(id)) end
 
-function methods.stats(queue)
-  local figures, stats = view_of(queue).client:run("stats", {}), {}
-  for place, name in ipairs {
-    "workers",
-    "queued",
-    "scheduled",
-    "active",
-    "completed",
-    "failed",
-    "cancelled",
-  } do
-    stats[name] = place == 1 and #figures[1] or figures[place]
-  end
-  return stats
-end
+function methods.stats(queue) return (view_of(queue).client:stats()) end
 
 -- The ids are read first, so that the loop may retry or forget them.
 function methods.failed(queue)

@@ -219,25 +219,17 @@ static int method_close(lua_State *L)
     return 1;
 }
 
-/* A queue's futures belong to it. It is in a group of its own, so that no script's end waits for
- * it. */
 int core_remote_pool(lua_State *L)
 {
     check_not_sandboxed(L, "connecting to a queue");
-    struct pool_config config = {luaL_checkstring(L, 1), .is_remote = true};
+    struct pool_config config = {luaL_checkstring(L, 1)};
     struct host_config host;
-    const struct pool_environment *environment = group_environment(group_for_state(L, &host));
+    struct pool_group *group = group_for_state(L, &host);
     struct handle *handle = handle_new(L, &pool_type);
     struct pool_settings settings = pool_default_settings();
     struct backend *backend = backend_create(&(struct host_config){host.open_tidepool});
-    struct pool_group *group = backend ? group_create() : NULL;
-    struct pool *pool = NULL;
-    if (group) {
-        *group_environment(group) = *environment;
-        config.hooks = &backend->hooks;
-        pool = group_create_pool(group, config, &settings);
-        group_dissolve(group);
-    }
+    config.hooks = backend ? &backend->hooks : NULL;
+    struct pool *pool = backend ? group_create_remote_pool(group, config, &settings) : NULL;
     if (backend && !pool) {
         backend_destroy(backend);
     }

@@ -66,8 +66,9 @@ struct pool_config {
     bool is_remote;      /* its tasks stand for jobs elsewhere, and users are not shown it */
     struct pool *serves; /* if set, it runs that pool's callbacks, and users are not shown it */
     const struct pool_observer *observer;
-    struct pool_group *group;    /* to the pool, only something to compare */
-    struct group_member *member; /* the observer's */
+    struct pool_group *group;        /* to the pool, only something to compare */
+    struct group_member *member;     /* the observer's */
+    const struct pool_group *opener; /* of a remote pool, which ends with it; only to compare */
 };
 
 /* Whether anything can still happen, summed over pools. */

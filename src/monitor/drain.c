@@ -139,6 +139,20 @@ static bool break_deadlocks(struct pool_group *group, bool cancels_waiting)
     return has_cancelled;
 }
 
+/* A queue that was never closed would go on listening for its jobs, with nobody left to tell. */
+static void close_remote_pools(struct pool_group *group)
+{
+    struct buffer list = {0};
+    group_list_remote_pools(group, &list);
+    struct pool **pools = (struct pool **)list.data;
+    for (size_t i = 0; i < list.size / sizeof(struct pool *); i++) {
+        pool_shutdown_now(pools[i]);
+        pool_close_fully(pools[i]);
+        pool_release(pools[i]);
+    }
+    buffer_free(&list);
+}
+
 void group_finish(struct pool_group *group, bool explains)
 {
     if (group_inherited(group)) {
@@ -160,6 +174,7 @@ void group_finish(struct pool_group *group, bool explains)
             pool_close_fully(iter.pool);
         }
     }
+    close_remote_pools(group);
     thread_join_last();
     trace_finish_for(group, FOREVER);
     stop_switch(caller);

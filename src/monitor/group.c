@@ -22,7 +22,7 @@ struct group_member {
 struct pool_group {
     atomic_uint references;
     atomic_size_t unread;
-    atomic_bool aborted, is_in_grace;
+    atomic_bool aborted, is_in_grace, has_remote_pools;
     unsigned generation;
     struct pool_environment environment;
     struct list link; /* in `undissolved`, under LOCK_UNREAD */
@@ -219,17 +219,45 @@ struct pool *group_create_pool(struct pool_group *group, struct pool_config conf
     return pool;
 }
 
-void pools_list_all(struct buffer *pools)
+struct pool *group_create_remote_pool(struct pool_group *opener, struct pool_config config,
+                                      const struct pool_settings *settings)
+{
+    struct pool_group *group = group_create();
+    if (!group) {
+        return NULL;
+    }
+    group->environment = opener->environment;
+    opener->has_remote_pools = config.is_remote = true;
+    config.opener = opener;
+    struct pool *pool = group_create_pool(group, config, settings);
+    group_dissolve(group);
+    return pool;
+}
+
+static void list_pools(const struct pool_group *opener, struct buffer *pools)
 {
     process_lock(LOCK_POOLS);
     LIST_EACH(link, &every_pool) {
         struct pool *pool = CONTAINER_OF(link, struct group_member, everywhere)->pool;
-        if (!pool_inherited(pool) && !pool_config(pool)->serves && !pool_config(pool)->is_remote &&
+        const struct pool_config *config = pool_config(pool);
+        if (!pool_inherited(pool) && !config->serves && config->opener == opener &&
             buffer_reserve(pools, sizeof(struct pool *)) && pool_retain_if_alive(pool)) {
             buffer_append(pools, &pool, sizeof(struct pool *));
         }
     }
     process_unlock(LOCK_POOLS);
+}
+
+void pools_list_all(struct buffer *pools)
+{
+    list_pools(NULL, pools);
+}
+
+void group_list_remote_pools(struct pool_group *opener, struct buffer *pools)
+{
+    if (opener->has_remote_pools) {
+        list_pools(opener, pools);
+    }
 }
 
 static struct group_member *find_member(struct pool_group *group, const struct pool *pool)

@@ -24,6 +24,14 @@ struct pool *group_create_pool(struct pool_group *group, struct pool_config conf
 /* Appends a reference to each pool of the process that users are shown, oldest first. */
 void pools_list_all(struct buffer *pools);
 
+/* As group_create_pool, for a queue's futures. The pool is in a group of its own, so that `opener`
+ * does not wait for it. */
+struct pool *group_create_remote_pool(struct pool_group *opener, struct pool_config config,
+                                      const struct pool_settings *settings);
+
+/* Appends a reference to each of those. */
+void group_list_remote_pools(struct pool_group *opener, struct buffer *pools);
+
 /* Keeps ended pools listed, for their statistics. */
 void group_keep_history(struct pool_group *group);
 
