@@ -51,7 +51,7 @@ ifeq ($(VARIANT),)
 	TIDEPOOL_BUILD=$(BUILD) TIDEPOOL_LUA=$(LUA) TIDEPOOL_LUA_PC=$(LUA_PC) $(LUA) $(BUSTED) $(BUSTED_FLAGS)
 else
 	$(MAKE) VARIANT= BUILD=build all $(TEST_MODULES:%=build/%)
-	TIDEPOOL_BUILD=$(BUILD) $(HOST) $(BUSTED) --exclude-tags=plain $(BUSTED_FLAGS)
+	TSAN_OPTIONS=atexit_sleep_ms=0 TIDEPOOL_BUILD=$(BUILD) $(HOST) $(BUSTED) --exclude-tags=plain $(BUSTED_FLAGS)
 endif
 
 released: specs
