@@ -222,16 +222,26 @@ describe("a queue", function()
 end)
 
 describe("a queue that a worker process leaves open", function()
-  local function leave_open(url)
+  -- Returns once the listener has subscribed, which it does on a thread of its own.
+  local function leave_open(url, has_subscribed)
     _G.queue = _G.queue or require("tidepool.redis").connect(url, { name = "left" })
     _G.future = _G.future or _G.queue:with({ id = "late" }):after(1e6, "math.abs", 1)
+    has_subscribed:receive()
     return _G.future:wait(0)
+  end
+
+  local function run_on(pool, server)
+    local has_subscribed = tidepool.channel()
+    local future = pool:submit(leave_open, server.url, has_subscribed)
+    helpers.eventually(function() return server:figure "pubsub_channels" == 1 end)
+    has_subscribed:close()
+    assert.is_false(future:get())
   end
 
   it("stops listening when its state's pools have finished", function()
     local server <close> = require("programs").redis "--appendonly yes"
     local pool <close> = tidepool.new { isolation = "process", min_workers = 1 }
-    assert.is_false(pool:submit(leave_open, server.url):get())
+    run_on(pool, server)
     helpers.eventually(function() return server:figure "connected_clients" == 1 end)
     assert.equal("scheduled", server:call("HGET", "tidepool:{left}:job:late", "state"))
   end)
@@ -239,8 +249,8 @@ describe("a queue that a worker process leaves open", function()
   it("goes on listening in a state that is kept", function()
     local server <close> = require("programs").redis "--appendonly yes"
     local pool <close> = tidepool.single { isolation = "process", reuse_state = true }
-    assert.is_false(pool:submit(leave_open, server.url):get())
-    assert.is_false(pool:submit(leave_open, server.url):get())
+    run_on(pool, server)
+    run_on(pool, server)
   end)
 end)
 

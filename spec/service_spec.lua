@@ -78,7 +78,9 @@ end)
 
 describe("tidepool --grace", function()
   local function run(source, seconds)
-    return helpers.script(KILL .. source, helpers.host .. " --grace " .. (seconds or 1000))
+    -- A forced exit joins no thread.
+    local command = "TSAN_OPTIONS=$TSAN_OPTIONS:report_thread_leaks=0 %s --grace %s"
+    return helpers.script(KILL .. source, command:format(helpers.host, seconds or 1000))
   end
 
   -- `accepted` ends only once the pools have begun to refuse the script.

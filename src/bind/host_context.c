@@ -87,6 +87,7 @@ static int finalize(lua_State *L)
         group_finish(context->group, !context->hides_long_wait);
         prune_signal_channels(context, true);
         buffer_free(&context->signal_channels);
+        subscriptions_join_unused_thread();
         lua_pushcfunction(L, warn_at_the_end);
         lua_pushlightuserdata(L, context);
         lua_pcall(L, 1, 0, 0);

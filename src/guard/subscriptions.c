@@ -6,6 +6,7 @@
 #include "sync/spawn.h"
 
 #include <errno.h>
+#include <sched.h>
 #include <semaphore.h>
 #include <signal.h>
 
@@ -41,6 +42,7 @@ static void handle(int signal_number)
 static void *deliver_signals(void *unused)
 {
     platform_name_thread("tidepool-signal");
+    struct exited_thread previous = {0};
     for (bool goes_on = true; goes_on; process_unlock(LOCK_SUBSCRIPTIONS)) {
         sem_wait(&doorbell);
         process_lock(LOCK_SUBSCRIPTIONS);
@@ -54,8 +56,11 @@ static void *deliver_signals(void *unused)
             }
         }
         goes_on = has_thread = !list_empty(&subscriptions);
+        if (!goes_on) {
+            previous = thread_announce_exit();
+        }
     }
-    thread_join(thread_announce_exit());
+    thread_join(previous);
     return unused;
 }
 
@@ -109,6 +114,19 @@ void subscription_end(struct subscription *subscription)
     update_actions();
     sem_post(&doorbell);
     process_unlock(LOCK_SUBSCRIPTIONS);
+}
+
+void subscriptions_join_unused_thread(void)
+{
+    for (;; sched_yield()) {
+        process_lock(LOCK_SUBSCRIPTIONS);
+        bool is_ending = has_thread && !process_inherited(generation) && list_empty(&subscriptions);
+        process_unlock(LOCK_SUBSCRIPTIONS);
+        if (!is_ending) {
+            break;
+        }
+    }
+    thread_join_last();
 }
 
 void subscriptions_renew(void)

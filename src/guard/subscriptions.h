@@ -18,5 +18,8 @@ bool subscription_start(struct subscription *subscription);
 /* A signal that has no subscription left gets back the action that it had. */
 void subscription_end(struct subscription *subscription);
 
+/* The thread ends with the last subscription. This waits until it has. */
+void subscriptions_join_unused_thread(void);
+
 /* Takes the signals over again, after the host has reset its handlers. */
 void subscriptions_renew(void);

@@ -143,7 +143,7 @@ static bool break_deadlocks(struct pool_group *group, bool cancels_waiting)
 static void close_remote_pools(struct pool_group *group)
 {
     struct buffer list = {0};
-    group_list_remote_pools(group, &list);
+    group_take_remote_pools(group, &list);
     struct pool **pools = (struct pool **)list.data;
     for (size_t i = 0; i < list.size / sizeof(struct pool *); i++) {
         pool_shutdown_now(pools[i]);

@@ -253,9 +253,14 @@ void pools_list_all(struct buffer *pools)
     list_pools(NULL, pools);
 }
 
-void group_list_remote_pools(struct pool_group *opener, struct buffer *pools)
+bool group_has_remote_pools(const struct pool_group *opener)
 {
-    if (opener->has_remote_pools) {
+    return opener->has_remote_pools;
+}
+
+void group_take_remote_pools(struct pool_group *opener, struct buffer *pools)
+{
+    if (atomic_exchange(&opener->has_remote_pools, false)) {
         list_pools(opener, pools);
     }
 }

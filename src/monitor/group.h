@@ -29,8 +29,10 @@ void pools_list_all(struct buffer *pools);
 struct pool *group_create_remote_pool(struct pool_group *opener, struct pool_config config,
                                       const struct pool_settings *settings);
 
-/* Appends a reference to each of those. */
-void group_list_remote_pools(struct pool_group *opener, struct buffer *pools);
+bool group_has_remote_pools(const struct pool_group *opener);
+
+/* Appends a reference to each of those, for the caller to close. */
+void group_take_remote_pools(struct pool_group *opener, struct buffer *pools);
 
 /* Keeps ended pools listed, for their statistics. */
 void group_keep_history(struct pool_group *group);

@@ -259,7 +259,8 @@ static void run_task(struct frame *order)
     take_task(order, &job, &plan);
     bool had_subtasks;
     enum outcome outcome = attempt_run_unscheduled(&job.task, &states, &had_subtasks);
-    bool is_spent = had_subtasks && end_own_pools(&job.task);
+    bool used_pools = had_subtasks || group_has_remote_pools(pool_config(pool)->group);
+    bool is_spent = used_pools && end_own_pools(&job.task);
     /* Init may need what the kernel now refuses. */
     is_spent |= is_confined && state_config_has_init(config) && !states_are_past_init(states);
     parcel_clear(&job.input);
