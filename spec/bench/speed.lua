@@ -211,7 +211,7 @@ end
 -- Processor time, since the delays themselves are not work.
 function cases.timers(count)
   local pool, began = tidepool.new { max_workers = 2 }, os.clock()
-  local first_due = now() + count * 3e-6
+  local first_due = now() + count * 8e-6 -- long enough to schedule them all
   math.randomseed(1)
   for i = 1, count do
     pool:after(math.max(0, first_due + math.random() * count * 1e-6 - now()), increment, i)

@@ -48,6 +48,7 @@ struct arena {
     struct slabs slabs;
     struct list large;
     struct list pinned;
+    struct list spare; /* at most one huge block of the last task, whose pages are already there */
     size_t large_bytes;
     size_t large_peak; /* since malloc was last trimmed */
     uint64_t epoch;    /* counts restores, from 1 */
@@ -64,6 +65,7 @@ struct arena *arena_create(void)
         arena->meter = (struct meter){.threshold = SIZE_MAX, .ceiling = SIZE_MAX};
         list_init(&arena->large);
         list_init(&arena->pinned);
+        list_init(&arena->spare);
         list_init(&arena->images);
         arena->epoch = 1;
     }
@@ -109,12 +111,38 @@ static void discard_all(struct list *list)
     }
 }
 
+static void keep_spare(struct arena *arena)
+{
+    LIST_EACH(link, &arena->large) {
+        size_t size = CONTAINER_OF(link, struct large, link)->size;
+        if (list_empty(&arena->spare) && size >= HUGE_FROM && size <= SPARE_BYTES) {
+            list_remove(link);
+            list_append(&arena->spare, link);
+            return;
+        }
+    }
+}
+
+static struct large *map_huge(struct arena *arena, size_t whole)
+{
+    struct list *link = list_pop(&arena->spare);
+    if (!link) {
+        return platform_map(whole);
+    }
+    struct large *spare = CONTAINER_OF(link, struct large, link);
+    struct large *moved = platform_remap(spare, sizeof *spare + spare->size, whole);
+    if (!moved) {
+        discard_large(spare);
+    }
+    return moved;
+}
+
 static void *obtain(struct arena *arena, size_t size)
 {
     if (size > SMALL_LIMIT) {
         size_t whole = sizeof(struct large) + size;
         struct large *large = whole < size        ? NULL
-                              : size >= HUGE_FROM ? platform_map(whole)
+                              : size >= HUGE_FROM ? map_huge(arena, whole)
                                                   : malloc(whole);
         return large ? keep_large(arena, large, size) : NULL;
     }
@@ -342,6 +370,7 @@ void arena_restore(struct arena *arena, struct arena_image *image)
 
 void arena_reset(struct arena *arena)
 {
+    keep_spare(arena);
     discard_all(&arena->large);
     if (!list_empty(&arena->images)) {
         arena->slabs.free.slab_count = arena->kept_slabs;
@@ -357,6 +386,7 @@ void arena_reset(struct arena *arena)
 
 void arena_trim(struct arena *arena)
 {
+    discard_all(&arena->spare);
     size_t in_use = arena->slabs.free.slab_count;
     slabs_unmap(&arena->slabs, in_use > arena->kept_slabs ? in_use : arena->kept_slabs, 0);
     if (arena->large_peak > arena->kept_large_bytes + TRIM_AFTER) {
