@@ -3,6 +3,7 @@
 #include "backend/child.h"
 #include "monitor/dependencies.h"
 #include "sync/interrupt.h"
+#include "sync/spin.h"
 #include "value/frozen.h"
 
 #include <signal.h>
@@ -12,6 +13,7 @@ enum { MOST_STARTS = 8 }; /* for one attempt */
 #define LONGEST_BACKOFF (500 * MILLISECOND)
 
 static THREAD_LOCAL struct child *_Atomic running;
+static atomic_size_t busy_workers; /* of all pools */
 
 /* ---- Stops and limits ---- */
 
@@ -133,6 +135,8 @@ static enum link_status send_task(struct child *child, const struct job *job, en
     struct frame frame;
     open_order(child, &frame, ORDER_TASK);
     frame_put(&frame, child->attempts % ATTEMPT_NUMBERS);
+    /* A worker process that spins takes a core, beside the one for its thread here. */
+    frame_put(&frame, has_cores_for(2 * busy_workers));
     frame_put(&frame, body);
     frame_put_text(&frame, task_name(task));
     frame_put(&frame, (uint64_t)settings.timeout);
@@ -310,7 +314,9 @@ static enum outcome run(struct job *job, void **local, enum job_body body)
         dismiss(child);
         child = NULL;
     }
+    busy_workers++;
     enum outcome outcome = run_in_child(job, &child, body);
+    busy_workers--;
     running = NULL;
     if (local) {
         *local = child;

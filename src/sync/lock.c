@@ -17,7 +17,7 @@ static bool try_lock(struct lock *lock)
  * holder keep what the lock guards in its own cache. */
 static void contend(struct lock *lock)
 {
-    for (int round = 0; round < LOCK_ROUNDS && spinning_can_pay(); round++) {
+    for (int round = 0; round < LOCK_ROUNDS && has_cores_for(2); round++) {
         for (int i = 0; i < FIRST_BACKOFF << round; i++) {
             platform_pause();
         }

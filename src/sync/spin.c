@@ -14,7 +14,7 @@ enum {
 
 static THREAD_LOCAL int64_t rest, rests_until; /* from yielding */
 
-bool spinning_can_pay(void)
+bool has_cores_for(size_t threads)
 {
     static atomic_size_t cores;
     size_t known = atomic_load_explicit(&cores, memory_order_relaxed);
@@ -22,7 +22,7 @@ bool spinning_can_pay(void)
         known = platform_cores();
         atomic_store_explicit(&cores, known, memory_order_relaxed);
     }
-    return known > 1;
+    return known >= threads;
 }
 
 /* A yield to another program's busy thread lasts its whole time slice, whereas a sleeper gets the
@@ -58,7 +58,7 @@ bool spinner_step(struct spinner *spinner)
         return false;
     }
     if (round < PAUSE_ROUNDS) {
-        if (spinning_can_pay()) {
+        if (has_cores_for(2)) {
             platform_pause();
         }
         return true;

@@ -127,7 +127,7 @@ static enum link_status receive_some(struct link *link, char *bytes, size_t *siz
     /* The other side often answers in less time than sleeping and waking would take. */
     struct spinner spinner = spinner_that_yields(link->deadline);
     for (;;) {
-        bool spins = *size <= sizeof link->ahead && spinner_step(&spinner);
+        bool spins = !link->never_spins && *size <= sizeof link->ahead && spinner_step(&spinner);
         enum link_status status = spins || may_block(link) ? LINK_OK : await(link, POLLIN);
         if (status != LINK_OK) {
             return status;

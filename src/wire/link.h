@@ -19,6 +19,7 @@ struct link {
     size_t most_bytes; /* in one received frame */
     bool takes_descriptors;
     bool (*may_wait)(struct link *link); /* if set, asked every few milliseconds of a wait */
+    bool never_spins;
 
     /* What has been read ahead. */
     struct buffer descriptors;

@@ -57,6 +57,11 @@ bool parent_receive(struct frame *frame)
     return status == LINK_OK;
 }
 
+void parent_spin_in_waits(bool spins)
+{
+    link_to_parent.never_spins = !spins;
+}
+
 bool parent_is_quiet_for(int milliseconds)
 {
     return link_to_parent.first == link_to_parent.last &&

@@ -176,6 +176,7 @@ static void take_task(struct frame *order, struct job *job, struct task_plan *pl
     job->task.pool = pool;
     job->task.plan = plan;
     attempt_number = (int)frame_take(order);
+    parent_spin_in_waits(frame_take(order));
     body = (enum job_body)frame_take(order);
     request->name = frame_take_text(order);
     request->settings.timeout = (int64_t)frame_take(order);

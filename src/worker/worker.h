@@ -10,6 +10,7 @@
 extern struct codec parent_codec;
 void parent_connect(int socket, const struct wire_types *types);
 bool parent_receive(struct frame *frame); /* false if it is gone */
+void parent_spin_in_waits(bool spins);
 bool parent_is_quiet_for(int milliseconds);
 void parent_open(struct frame *frame, enum request kind);
 void parent_send(struct frame *frame); /* and frees it */
