@@ -117,11 +117,24 @@ describe("pool:when", function()
   end)
 
   it("is spared at the script's end if cancelling another task frees its input", function()
-    local run = helpers.script [[
+    local folder <close> = helpers.folder()
+    -- A full pipe holds up the first pool's warning until the second pool's task has started.
+    local command = [[sh -c 'mkfifo $0; exec 3>&1
+      { head -c 1000000 /dev/zero & "$@" 2>&1 >&3; } | { cat $0; cat >/dev/null; }' %s %s]]
+    local run = helpers.script(
+      [[
       local source, pool, never = tidepool.single(), tidepool.new(), tidepool.channel()
+      local started = arg[1]
       source:submit(function() never:receive() end)
-      pool:when({ source:submit(tostring, "freed") }, print)
-    ]]
+      pool:when({ source:submit(tostring, "freed") }, function(word)
+        io.open(started, "w"):close()
+        tidepool.sleep(0.05)
+        print(word)
+      end)
+    ]],
+      command:format(folder "started", helpers.host),
+      folder "started"
+    )
     assert.equal("freed\n", run.out)
   end)
 

@@ -205,11 +205,27 @@ void pool_cancel_repeating(struct pool *pool)
     pool_unlock(pool);
 }
 
+/* What was cancelled in another pool may have let one start. */
+static bool has_begun_a_task_since(const struct pool *pool, int64_t time)
+{
+    LIST_EACH(link, &pool->tasks.running) {
+        const struct attempt *attempt = CONTAINER_OF(link, struct task, link)->attempt;
+        if (!attempt || attempt->began >= time) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Running tasks go first: the queued ones behind them may then run after all. */
-bool pool_break_deadlock(struct pool *pool, bool cancels_waiting)
+bool pool_break_deadlock(struct pool *pool, bool cancels_waiting, int64_t seen_at)
 {
     char message[512] = "";
     pool_lock(pool);
+    if (has_begun_a_task_since(pool, seen_at)) {
+        pool_unlock(pool);
+        return false;
+    }
     const struct tasks *tasks = &pool->tasks;
     size_t running =
         tasks->unfinished - pool->counts.queued - pool->counts.held - tasks->scheduled_count;

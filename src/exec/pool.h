@@ -148,8 +148,8 @@ size_t pool_shutdown_now(struct pool *pool);
 uint64_t pool_cut_short(struct pool *pool);
 
 /* For when nothing can happen any more: cancels the tasks that are in the way, and says so. False
- * if there were none. */
-bool pool_break_deadlock(struct pool *pool, bool cancels_waiting);
+ * if there were none, or a task has begun since the deadlock was seen. */
+bool pool_break_deadlock(struct pool *pool, bool cancels_waiting, int64_t seen_at);
 
 enum wait_result pool_wait_idle(struct pool *pool, int64_t deadline);
 enum wait_result pool_wait_finished(struct pool *pool, int64_t deadline); /* scheduled tasks too */

@@ -55,7 +55,7 @@ static enum wait_result await_closed(struct pool *pool, struct pool_group *close
         bool may_yet_return = own.has_stuck && deadline != FOREVER;
         if (!own.is_possible && !may_yet_return && is_deadlocked(pool_config(pool)->group) &&
             (!closer || is_deadlocked(closer))) {
-            pool_break_deadlock(pool, true);
+            pool_break_deadlock(pool, true, clock_now());
         }
     }
 }
@@ -133,8 +133,9 @@ static void explain_wait(struct pool_group *group)
 static bool break_deadlocks(struct pool_group *group, bool cancels_waiting)
 {
     bool has_cancelled = false;
+    int64_t seen_at = clock_now();
     for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
-        has_cancelled |= !iter.guest && pool_break_deadlock(iter.pool, cancels_waiting);
+        has_cancelled |= !iter.guest && pool_break_deadlock(iter.pool, cancels_waiting, seen_at);
     }
     return has_cancelled;
 }
