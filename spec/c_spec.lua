@@ -2,7 +2,7 @@ local helpers = require "spec.helpers"
 
 local function run(program, test)
   local folder <close> = helpers.folder()
-  local effort = helpers.is_sanitized and "STRIDE=11 SEEDS=30" or ""
+  local effort = helpers.is_sanitized and "STRIDE=11 SEEDS=30 ARENA_SEEDS=4" or ""
   return helpers.shell(("SCRATCH=%s %s %s %s"):format(folder.path, effort, program, test or ""))
 end
 

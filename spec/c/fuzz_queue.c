@@ -4,10 +4,11 @@
 
 #include <lualib.h>
 
-/* msgpack-c reserves room for as many items as the input claims, and copes with a refusal. */
+/* msgpack-c reserves room for as many items as the input claims, and copes with a refusal.
+ * libFuzzer itself needs a block of 20 MB. */
 const char *__asan_default_options(void) // NOLINT(bugprone-reserved-identifier)
 {
-    return "allocator_may_return_null=1:max_allocation_size_mb=4";
+    return "allocator_may_return_null=1:max_allocation_size_mb=24";
 }
 
 static const char property[] =

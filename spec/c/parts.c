@@ -9,7 +9,8 @@
 
 static void the_arena_agrees_with_a_model(void)
 {
-    for (uint64_t seed = 1; seed <= 20; seed++) {
+    const char *seeds = getenv("ARENA_SEEDS");
+    for (uint64_t seed = 1; seed <= (seeds ? strtoull(seeds, NULL, 10) : 20); seed++) {
         uint8_t steps[6000];
         uint64_t state = seed;
         for (size_t i = 0; i < sizeof steps; i++) {

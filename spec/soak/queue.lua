@@ -46,10 +46,18 @@ local function settle(future, number)
   progress:add(ok and "done" or "crashed")
 end
 
+-- Or the other workers could finish every job while one is frozen.
+local function keep_pace_with_faults(number)
+  while number > ((progress:get "faults" or 0) + 2) * JOBS_PER_FAULT + WINDOW * CLIENTS do
+    tidepool.sleep(0.01)
+  end
+end
+
 local function client(first, connected)
   local queue <close>, futures = redis.connect(url), {}
   connected:send(true)
   for number = first, JOBS + WINDOW * CLIENTS, CLIENTS do
+    keep_pace_with_faults(number)
     local oldest = number - WINDOW * CLIENTS
     if oldest > 0 then settle(futures[oldest], oldest) end
     futures[oldest], futures[number] = nil, number <= JOBS and submit(queue, number) or nil
@@ -131,6 +139,7 @@ while not pool:wait_idle(0.01) do
     local name, inflict = table.unpack(faults[(turn - 1) % #faults + 1])
     counts[name] = (counts[name] or 0) + 1
     inflict(workers[math.random(WORKERS)])
+    progress:add "faults"
   end
 end
 tidepool.all(clients)
