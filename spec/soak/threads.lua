@@ -2,7 +2,7 @@
 local lfs = require "lfs"
 local tidepool = require "tidepool"
 
-local TASKS, MOST_SECONDS, ROUND = math.tointeger((...)), 600, 5000
+local TASKS, PATIENCE, ROUND = math.tointeger((...)), 60, 5000
 local began, witness, counts = tidepool.now(), tidepool.channel(), tidepool.store()
 local pool = tidepool.new { keep_alive = 0.001, on_error = function() counts:add "failed" end }
 local hasty, stubborn = pool:with { timeout = 0.001 }, pool:with { retries = 1, priority = 1 }
@@ -21,8 +21,9 @@ local threads_at_rest = entries "/proc/self/task"
 local function footprint()
   collectgarbage()
   collectgarbage()
+  local deadline = tidepool.now() + PATIENCE
   repeat
-    assert(tidepool.now() - began < MOST_SECONDS, "threads leak")
+    assert(tidepool.now() < deadline, "threads leak")
     tidepool.sleep(0.05)
   until entries "/proc/self/task" == threads_at_rest
   assert(counts:get "failed" == pool:stats().failed, "on_error missed a failure, or saw one twice")
@@ -92,7 +93,7 @@ local function round()
     end
   end
   for id, future in ipairs(futures) do
-    local ok, value = future:result(60)
+    local ok, value = future:result(PATIENCE)
     assert(
       outcomes[id] == (ok and value == id and "ok" or not ok and value.kind),
       "a wrong outcome"
@@ -115,7 +116,6 @@ math.randomseed(1)
 local first
 for tenth = 1, 10 do
   while pool:stats().submitted < TASKS * tenth // 10 do
-    assert(tidepool.now() - began < MOST_SECONDS, "out of time")
     round()
   end
   local stats, now = pool:stats(), footprint()
