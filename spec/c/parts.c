@@ -1,4 +1,5 @@
 /* Parts that have a contract of their own. */
+#include "base/external.h"
 #include "base/histogram.h"
 #include "base/platform.h"
 #include "c/arena_model.h"
@@ -120,6 +121,27 @@ static void any_two_keys_that_take_turns_both_get_an_image(void)
     }
 }
 
+static void *add_external_bytes(void *bytes)
+{
+    external_add(*(ptrdiff_t *)bytes);
+    return NULL;
+}
+
+/* A count that drifted below zero would make every new handle run a full collection. */
+static void the_count_of_external_memory_does_not_drift_as_threads_end(void)
+{
+    ptrdiff_t before = external_bytes();
+    for (ptrdiff_t bytes = -10000; bytes <= 10000; bytes += 20000) {
+        for (int i = 0; i < 300; i++) {
+            pthread_t thread;
+            CHECK(pthread_create(&thread, NULL, add_external_bytes, &bytes) == 0);
+            pthread_join(thread, NULL);
+            external_add(-bytes);
+            CHECK(labs(external_bytes() - before) < 1 << 20);
+        }
+    }
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {
@@ -127,6 +149,7 @@ int main(int argc, char **argv)
         TEST(what_a_worker_sends_is_accepted_whole_and_survived_damaged),
         TEST(any_two_keys_that_take_turns_both_get_an_image),
         TEST(the_arena_reuses_memory_freed_in_another_size),
+        TEST(the_count_of_external_memory_does_not_drift_as_threads_end),
 #ifndef TIDEPOOL_POSIX
         TEST(the_cpu_quota_is_the_lowest_up_the_cgroup_tree),
 #endif
