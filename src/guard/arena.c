@@ -147,7 +147,7 @@ static void *obtain(struct arena *arena, size_t size)
         return large ? keep_large(arena, large, size) : NULL;
     }
     void *block = slabs_reuse(&arena->slabs, size);
-    if (!block && slabs_refill(&arena->slabs, arena->meter.used - arena->large_bytes)) {
+    while (!block && slabs_refill(&arena->slabs, arena->meter.used - arena->large_bytes)) {
         block = slabs_reuse(&arena->slabs, size);
     }
     return block;

@@ -10,6 +10,8 @@ enum {
     FIRST_SLAB = 128 << 10,
     HUGE_SLAB = 2 << 20,
     MERGE_FROM = 1 << 20,
+    FITS_ANY_BLOCK = SMALL_LIMIT + 1,
+    WORTH_SKIPPING = 384, /* copying a shorter gap with an image is faster than leaving it out */
     WORD_BITS = 64
 };
 
@@ -23,13 +25,13 @@ static size_t capacity(const struct slabs *slabs)
 }
 
 /* Returns how much went to the runs. */
-static size_t vacate(struct slabs *slabs, char *start, size_t size)
+static size_t vacate(struct slabs *slabs, char *start, size_t size, size_t shortest_run)
 {
     if (size == 0) {
         return 0;
     }
     UNPOISON(start, size);
-    if (size <= SMALL_LIMIT) {
+    if (size < shortest_run) {
         slabs_free(slabs, start, size);
         return 0;
     }
@@ -82,7 +84,7 @@ static void mark_vacant(uint64_t *vacant, size_t first, size_t grains)
 
 /* Joins free neighbours, so that memory freed in one size can serve another. Returns the bytes
  * gained as runs. */
-static size_t merge(struct slabs *slabs, size_t total)
+static size_t merge(struct slabs *slabs, size_t total, size_t shortest_run)
 {
     uint64_t *vacant = calloc(total / GRAIN / WORD_BITS, sizeof *vacant);
     if (!vacant) {
@@ -105,7 +107,8 @@ static size_t merge(struct slabs *slabs, size_t total)
         size_t end = slabs->all[i].size / GRAIN;
         for (size_t start = 0, stop = 0; (start = next_with(bits, stop, end, true)) < end;) {
             stop = next_with(bits, start, end, false);
-            gained += vacate(slabs, slabs->all[i].base + start * GRAIN, (stop - start) * GRAIN);
+            gained += vacate(slabs, slabs->all[i].base + start * GRAIN, (stop - start) * GRAIN,
+                             shortest_run);
         }
         bits += end / WORD_BITS;
     }
@@ -139,12 +142,12 @@ static bool add_slab(struct slabs *slabs, size_t total)
 bool slabs_refill(struct slabs *slabs, size_t used)
 {
     struct vacancies *free = &slabs->free;
-    vacate(slabs, free->next, (size_t)(free->end - free->next));
+    vacate(slabs, free->next, (size_t)(free->end - free->next), FITS_ANY_BLOCK);
     free->next = free->end;
     if (!free->runs) {
         size_t total = capacity(slabs);
         if (total >= MERGE_FROM && used < total / 2 && free->merged_at != free->slab_count &&
-            merge(slabs, total) < total / 4) {
+            merge(slabs, total, FITS_ANY_BLOCK) < total / 4) {
             free->merged_at = free->slab_count;
         }
         if (!free->runs) {
@@ -161,10 +164,10 @@ bool slabs_refill(struct slabs *slabs, size_t used)
 void slabs_tidy(struct slabs *slabs)
 {
     struct vacancies *free = &slabs->free;
-    vacate(slabs, free->next, (size_t)(free->end - free->next));
+    vacate(slabs, free->next, (size_t)(free->end - free->next), FITS_ANY_BLOCK);
     free->next = free->end = NULL;
     if (free->slab_count > 0) {
-        merge(slabs, capacity(slabs));
+        merge(slabs, capacity(slabs), WORTH_SKIPPING);
     }
 }
 
@@ -202,7 +205,7 @@ void slabs_poison(struct slabs *slabs)
 {
 #ifdef TIDEPOOL_ADDRESS_SANITIZER
     const struct vacancies *free = &slabs->free;
-    POISON(free->next, (size_t)(free->end - free->next));
+    POISON(free->next, (size_t)(free->end - free->next), FITS_ANY_BLOCK);
     for (struct free_block *run = free->runs; run; run = peek(run).next) {
         POISON(run, peek(run).size);
     }

@@ -72,7 +72,8 @@ static inline void slabs_free(struct slabs *slabs, void *block, size_t size)
     POISON(block, grains * GRAIN);
 }
 
-/* Makes room for any small block. `used` is about how many bytes of them are alive. */
+/* Starts to carve another stretch. One that slabs_tidy left may be too short for a block, and then
+ * it takes another call. `used` is about how many bytes of small blocks are alive. */
 bool slabs_refill(struct slabs *slabs, size_t used);
 
 /* Merges free neighbours, memory permitting, so that slabs_each_used has more to leave out. */
