@@ -205,7 +205,7 @@ void slabs_poison(struct slabs *slabs)
 {
 #ifdef TIDEPOOL_ADDRESS_SANITIZER
     const struct vacancies *free = &slabs->free;
-    POISON(free->next, (size_t)(free->end - free->next), FITS_ANY_BLOCK);
+    POISON(free->next, (size_t)(free->end - free->next));
     for (struct free_block *run = free->runs; run; run = peek(run).next) {
         POISON(run, peek(run).size);
     }
