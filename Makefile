@@ -91,6 +91,9 @@ help:
 	@echo 'make dist       make a source tarball'
 	@echo 'make bench, sanitize, lint, coverage, fuzz, soak, ports: see docs/testing.md'
 
+# What `make deps` has put there.
+export PATH := $(PATH):$(CURDIR)/build/programs
+
 # With `deps` among the goals, everything else waits for it, under -j too.
 AFTER_DEPS := $(filter deps,$(MAKECMDGOALS))
 
@@ -108,10 +111,10 @@ $(BUILD)/obj/%.o: %.c $(FLAGS_FILE) | $(AFTER_DEPS)
 
 $(BUILD)/built_ins.c: $(sort $(wildcard lua/tidepool/*.lua))
 $(BUILD)/redis_parts.c: $(sort $(wildcard lua/redis/*.lua))
-$(BUILD)/built_ins.c $(BUILD)/redis_parts.c:
+$(BUILD)/built_ins.c $(BUILD)/redis_parts.c: Makefile
 	$(call say,EMBED,$@)
-	@{ echo '#include "stdlib/modules.h"'; echo 'const struct built_in built_ins[] = {'; \
-	  for file in $^; do \
+	@{ echo '#include "stdlib/module_search.h"'; echo 'const struct built_in built_ins[] = {'; \
+	  for file in $(filter %.lua,$^); do \
 	    echo "{\"$$(basename $$file .lua)\", (const char *)(const unsigned char[]){"; \
 	    od -An -v -tu1 $$file | sed 's/[0-9][0-9]*/&,/g'; echo '0}},'; \
 	  done; echo '{0}};'; } > $@

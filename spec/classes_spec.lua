@@ -68,6 +68,48 @@ for name, run in pairs(ways) do
       end
     end)
 
+    it("an empty table with a metatable is data, unless it was made to be compared", function()
+      local function is_itself(metatable)
+        local empty = setmetatable({}, metatable)
+        return rawequal(empty, run(function(item) return item[1] end, { empty }))
+      end
+      assert.is_false(is_itself { __jsontype = "array" })
+      assert.is_false(is_itself { __index = function() return 0 end })
+      assert.is_false(is_itself { __len = rawlen, __tostring = type })
+      assert.is_true(is_itself { __name = "none" })
+      assert.is_true(is_itself { __newindex = error, __index = error })
+      local NONE, array = setmetatable({}, {}), require("dkjson").decode "[]"
+      assert.equal(NONE, run(function() return NONE end))
+      assert.not_equal(array, run(function() return array end))
+    end)
+
+    it("a change to an upvalue of a class comes back", function()
+      local count = 0
+      local counter = setmetatable({}, {
+        __call = function(_, step)
+          count = count + step
+          return count
+        end,
+      })
+      assert.same({ 5, 0 }, { run(function() return counter(5) and counter end)(0), count })
+    end)
+
+    it("what a class reaches comes back as the original with it", function()
+      local Status, names = new_class(), { "ok" }
+      Status.OK = Status.new "ok"
+      function Status.lister()
+        return function() return names end
+      end
+      local back = run(
+        function(status) return { names, Status.lister(), status, status == Status.OK } end,
+        Status.OK
+      )
+      assert.is_true(back[1] == names and back[3] == Status.OK and back[4])
+      names = {}
+      assert.equal(names, back[2]())
+      assert.not_equal(names, run(function() return Status and names end))
+    end)
+
     it("a class keeps its identity through a subtask", function()
       local Dog, other <close> = new_class(), tidepool.single()
       local dog = run(function() return other:submit(Dog.new, "Rex"):get() end)

@@ -75,3 +75,29 @@ describe("a metamethod", function()
     helpers.raised(debug.getmetatable(shared).__index, future, 1)
   end)
 end)
+
+describe("an error that has passed through other tasks", function()
+  it("names the step of a chain that raised it", function()
+    local pool <close> = tidepool.new()
+    local step = pool:with({ name = "compile" }):submit(error, "bad input", 0)
+    local err = helpers.failure(pool:when({ pool:when({ step }, print) }, print))
+    assert.same({ "bad input (in task 'compile')", "bad input" }, { err.message, err.value })
+  end)
+
+  it("names the item of a map inside a task", function()
+    local pool <close> = tidepool.new()
+    local function check(item) return item ~= "b" or nil, "bad record" end
+    local err =
+      helpers.failure(pool:submit(function() tidepool.single():map(check, { "a", "b" }) end))
+    assert.same({ "bad record (item 2)", "bad record" }, { err.message, err.value })
+  end)
+end)
+
+describe("os.exit in a task", function()
+  it("leaves its status in the error's value", function()
+    local pool <close> = tidepool.new()
+    for given, status in pairs { [3] = 3, [true] = 0, [false] = 1 } do
+      assert.equal(status, helpers.failure(pool:submit(pcall, os.exit, given)).value)
+    end
+  end)
+end)

@@ -81,9 +81,86 @@ describe("a module", function()
   end)
 
   it(
-    "comes from an image even beside one that cannot",
-    function() await_image(module("kept", "return { " .. WEAK .. " }"), (require "lxp")) end
+    "comes from an image even if a later one cannot",
+    function()
+      await_image(
+        module("kept", "return { " .. WEAK .. " }"),
+        module("later", "return { os.time() }")
+      )
+    end
   )
+
+  it("is loaded in the script's order, even where one requires another", function()
+    module("log", "return {}")
+    helpers.write(folder "inner.lua", "table.insert(require 'log', 'inner') return {}")
+    local first = module("first", "os.time() table.insert(require 'log', 'first') return {}")
+    local outer = module("outer", "table.insert(require 'log', 'outer') require 'inner' return {}")
+    local inner = module("inner", helpers.read(folder "inner.lua"))
+    local function order(item) return inner and outer and item and table.concat(require "log", " ") end
+    for _ = 1, 40 do
+      assert.equal("first outer inner", pool:submit(order, first):get())
+    end
+    for _, seen in ipairs(pool:map(order, { first, first, first, first, first })) do
+      assert.equal("first outer inner", seen)
+    end
+  end)
+
+  it("that reads a file or looks for one comes from an image, and sees each change", function()
+    local reader = module(
+      "reader",
+      ([[
+      local file <close>, has_option = io.open(%q), pcall(require, "optional")
+      os.getenv "HOME" warn "unseen"
+      return { mark = (file and file:read "a" or "none") .. tostring(has_option), %s }
+    ]]):format(folder "data", WEAK)
+    )
+    await_image(reader)
+    assert.equal("nonefalse", mark_of(reader))
+    helpers.write(folder "optional.lua", "")
+    assert.equal("nonetrue", mark_of(reader))
+    for _, text in ipairs { "one", "two" } do
+      await_image(reader)
+      local gate <close> = helpers.gate()
+      pool:submit(gate.pass)
+      pool:submit(function() return reader end)
+      pool:submit(function(to) io.open(to, "w"):write(text):close() end, folder "data")
+      local queued_early = pool:submit(function() return reader.mark end)
+      gate.open()
+      assert.equal(text .. "true", queued_early:get())
+    end
+  end)
+
+  it("that init loads is new for the tasks after its file changes", function()
+    helpers.write(folder "rules.lua", "return 1")
+    local own <close> = tidepool.single { init = function() require "rules" end }
+    for version = 2, 4 do
+      assert.equal(version - 1, own:submit(require, "rules"):get())
+      helpers.write(folder "rules.lua", "return " .. version)
+    end
+  end)
+
+  it("that a task requires runs then, from the file as it is then", function()
+    local file = helpers.write(folder "late.lua", "return _G.before")
+    local function task(value, text)
+      _G.before = value
+      if text then io.open(file, "w"):write(text):close() end
+      return (require "late")
+    end
+    for value = 1, 20000 do -- until its file is old enough for its chunk to be kept
+      assert.equal(value, pool:submit(task, value):get())
+      if value > 100 and os.time() > require("lfs").attributes(file, "change") then break end
+    end
+    assert.equal(-1, pool:submit(task, 1, "return -_G.before"):get())
+  end)
+
+  it("that raises as it loads runs only once for each task", function()
+    local source = "io.open(%q, 'a'):write('x'):close() assert(rawget(_G, 'arg')) return {}"
+    local fussy = module("fussy", source:format(folder "log"))
+    for _ = 1, 5 do
+      assert.equal("transfer", helpers.failure(pool:submit(function() return #fussy end)).kind)
+    end
+    assert.equal(6, #helpers.read(folder "log"))
+  end)
 
   it("whose file changes is new for the next task", function()
     local edited = module("edited", "return { mark = 0, " .. WEAK .. " }")
@@ -117,16 +194,43 @@ describe("a module", function()
   if helpers.is_reference then return end
 
   it("that no image can hold is listed with the reason, and the others are not", function()
+    local early = module("early", "return { require 'cjson' }")
     local timed = module("timed", "return { os.time() }")
     local user = module("user", "return { require 'timed' }")
     local holder = module("holder", "return { setmetatable({}, { __gc = type }) }")
-    local all = { timed, user, holder, require "lxp", require "cjson", (require "pl.List") }
+    local all = { module("parser", "return { require 'lxp' }"), holder, user, timed, early }
+    all[6] = module("late", "return {}")
     helpers.contains(reason_for("timed", all), "calls 'time'")
     helpers.contains(reason_for("user", all), "'time")
     helpers.contains(reason_for("lxp", all), "a C module that tidepool does not know")
     helpers.contains(reason_for("holder", all), "finalizer")
+    helpers.contains(reason_for("late", all), "loads it after 'timed'")
     assert.is_nil(pool:stats().reloaded_modules.cjson)
-    assert.is_nil(pool:stats().reloaded_modules["pl.List"])
+    assert.is_nil(pool:stats().reloaded_modules.early)
+    helpers.contains(
+      reason_for("open", module("open", "return { coroutine.create(type) }")),
+      "coroutine"
+    )
+  end)
+
+  it("is named by --stats, with the time that it took and an init that cures it", function()
+    helpers.write(folder "ticket.lua", "return math.random(9)")
+    local source = [[
+      local stringx = require "pl.stringx"
+      local pool = tidepool.single { init = load(...) }
+      for _ = 1, 200 do pool:submit(function() return #stringx.split "a b", require "dkjson" ~= nil end):get() end
+    ]]
+    local function stats(init)
+      local command = ("LUA_PATH=%s %s --stats"):format(helpers.quote(package.path), helpers.host)
+      return helpers.script(source, command, helpers.quote(init)).err
+    end
+    local before = stats "require 'ticket'"
+    assert.matches("loading +%d+%% of the tasks' time went to loading modules", before)
+    assert.matches("reloaded +pl.List: a task requires it as it runs", before)
+    assert.matches("loaded once +ticket: it calls 'random' as it loads, so all the tasks", before)
+    local cure = before:match "cure +init = function%(%)(.-) end\n"
+    assert.equal(' require "pl.List" require "dkjson"', cure)
+    assert.not_matches("reloaded", stats(cure))
   end)
 end)
 

@@ -233,3 +233,23 @@ describe("rate", function()
     helpers.refuses("option 'rate' must be", tidepool.new, { rate = 0 / 0 })
   end)
 end)
+
+describe("a task that waits for the end of a long line of retries", function()
+  it("runs it on its own worker, through keys and through inputs, beside unrelated work", function()
+    local pool <close>, tries = tidepool.single { isolation = "state" }, tidepool.store()
+    local count = helpers.is_sanitized and 200 or 1000
+    local function fail_once(index) return assert(tries:add(index) > 1) and index + 1 end
+    local future = pool:submit(function()
+      local retrying, last = pool:with { retries = 1, retry_delay = 1e-6 }, nil
+      pool:submit(type, "unrelated")
+      for index = 1, count do
+        last = retrying:with({ key = 1 }):submit(fail_once, index)
+      end
+      for _ = 1, count do
+        last = retrying:when({ last }, fail_once)
+      end
+      return last:get()
+    end)
+    assert.equal(2 * count + 1, future:get())
+  end)
+end)

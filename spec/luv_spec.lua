@@ -46,3 +46,46 @@ for name, interpreter in pairs(helpers.interpreters) do
     end)
   end)
 end
+
+describe("a stop in luv", function()
+  it("ends a chain of requests", function()
+    local run = helpers.script [[
+      local pool <close>, started = tidepool.single(), tidepool.channel()
+      for _ = 1, 10 do
+        local future = pool:submit(function()
+          local uv = require "luv"
+          local file = assert(uv.fs_open("/dev/zero", "r", 0))
+          local function again() uv.fs_read(file, 4096, again) end
+          again()
+          started:send(true)
+          uv.run()
+        end)
+        assert(started:receive() and future:cancel() and future:wait() and pool:stats().stuck == 0)
+      end
+    ]]
+    assert.same({ 0, "" }, { run.status, run.err })
+  end)
+
+  it("ends what uv.spawn has started, and what that has, but not what is detached", function()
+    local run = helpers.script [[
+      local pool <close>, started = tidepool.single(), tidepool.channel()
+      local future = pool:submit(function()
+        local uv = require "luv"
+        local _, daemon = uv.spawn("sleep", { args = { "1000" }, detached = true })
+        local output = uv.new_pipe()
+        local _, shell = uv.spawn("sh", { args = { "-c", "sleep 1000 & echo $!; wait" }, stdio = { nil, output } }, print)
+        output:read_start(function(_, line) started:send { daemon, shell, tonumber(line) } end)
+        uv.run()
+      end)
+      local function lives(id)
+        local file <close> = io.open(("/proc/%d/stat"):format(id))
+        return file and (file:read "a" or ""):find "%) [^Z]" ~= nil
+      end
+      local ids = started:receive()
+      assert(future:cancel() and future:wait())
+      while lives(ids[2]) or lives(ids[3]) do tidepool.sleep(0.001) end
+      print(lives(ids[1]), require("probe").signal(9, ids[1]))
+    ]]
+    assert.same({ 0, "true\ttrue\n" }, { run.status, run.out })
+  end)
+end)

@@ -120,3 +120,19 @@ describe("tidepool.move", function()
     assert.equal("piped", pipe:read "l")
   end)
 end)
+
+describe("dropped futures that hold moved files #plain", function()
+  it("are collected before descriptors run out, however large the script's state is", function()
+    local source = [[
+      local pool <close>, ballast = tidepool.single(), ("x"):rep(50 << 20)
+      for _ = 1, 1000 do
+        local future = pool:submit(function() return tidepool.move(assert(io.open "/dev/null")) end)
+        assert(future:wait() and future:status() == "done" and ballast)
+      end
+    ]]
+    assert.same(
+      { status = 0, out = "", err = "" },
+      helpers.script(source, "ulimit -n 200; " .. helpers.host)
+    )
+  end)
+end)

@@ -8,6 +8,29 @@ local core = ...
 ---@field added integer
 ---@field count integer
 
+---cqueues goes on watching a descriptor after a poll, and fails or sleeps for ever if that is closed
+---behind its back.
+local loan_metatable = {}
+
+function loan_metatable.__gc(loan)
+  local cqueues = package and package.loaded.cqueues
+  if loan.descriptor and type(cqueues) == "table" then cqueues.cancel(loan.descriptor) end
+  loan.descriptor = nil
+end
+
+---A loan is younger than its owner, so it is finalized first.
+---@type table<any, table>
+local loans = setmetatable({}, { __mode = "k" })
+
+---@param owner any the handle that closes it
+---@param descriptor integer
+---@return integer descriptor
+local function lend_descriptor(owner, descriptor)
+  loans[owner] = loans[owner]
+    or setmetatable({ owner = owner, descriptor = descriptor }, loan_metatable)
+  return descriptor
+end
+
 local methods = {}
 
 ---@param self tidepool.InboxFields
@@ -35,7 +58,7 @@ end
 
 ---@param self tidepool.InboxFields
 ---@return integer
-function methods.pollfd(self) return self.collector:descriptor() end
+function methods.pollfd(self) return lend_descriptor(self.collector, self.collector:descriptor()) end
 
 ---With `pollfd`, this is what cqueues.poll asks of an object.
 ---@return string
@@ -43,6 +66,7 @@ function methods.events() return "r" end
 
 ---@param self tidepool.InboxFields
 function methods.close(self)
+  if loans[self.collector] then loan_metatable.__gc(loans[self.collector]) end
   self.collector:close()
   self.futures, self.count = {}, 0
 end
@@ -55,6 +79,7 @@ local metatable = {
 }
 
 return {
+  lend_descriptor = lend_descriptor,
   ---@return tidepool.InboxFields
   inbox = function()
     return setmetatable({ collector = core.inbox(), futures = {}, added = 0, count = 0 }, metatable)

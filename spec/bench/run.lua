@@ -201,6 +201,30 @@ costs(
   ours "four_modules 20000 text",
   ours "four_modules 20000 text reuse"
 )
+costs(
+  'a task that calls `require "dkjson"`; `reuse_state`',
+  4,
+  ours "required_in_task 50000",
+  ours "required_in_task 50000 reuse"
+)
+costs(
+  "`stringx.split`, which requires `pl.List`; `reuse_state`",
+  nil,
+  ours "split 20000",
+  ours "split 20000 reuse"
+)
+costs(
+  "the same with the `init` that `--stats` shows; `reuse_state`",
+  nil,
+  ours "split 20000 init",
+  ours "split 20000 reuse"
+)
+costs(
+  "a module that reads a variable and a file as it loads; one that does not",
+  1.3,
+  ours "module_with_inputs 100000 reads",
+  ours "module_with_inputs 100000"
+)
 faster(
   "a 300x300 matrix product by `map`; serial `lua5.4`",
   1.5,

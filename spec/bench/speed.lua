@@ -252,6 +252,34 @@ function cases.four_modules(count, compiles, reuse)
   end)
 end
 
+function cases.required_in_task(count, reuse)
+  local pool = tidepool.new { max_workers = 2, reuse_state = reuse == "reuse" }
+  return timed(count, submit_all, pool, count, function(x) return require "dkjson" and x + 1 end)
+end
+
+-- It requires pl.List as it runs.
+function cases.split(count, how)
+  local stringx = require "pl.stringx"
+  local init = how == "init" and function() require "pl.List" end or nil
+  local pool = tidepool.new { max_workers = 2, reuse_state = how == "reuse", init = init }
+  return timed(count, submit_all, pool, count, function(x) return #stringx.split "a" + x end)
+end
+
+function cases.module_with_inputs(count, reads)
+  local path = os.tmpname()
+  local file <close> = assert(io.open(path, "w"))
+  local inputs = "os.getenv 'HOME' for line in io.lines 'LICENSE' do M.last = line end"
+  local source = "local M = {} %s function M.increment(x) return x + 1 end return M"
+  file:write(source:format(reads and inputs or "")):flush()
+  package.path = path
+  local increment_by_module = require("settings").increment
+  tidepool.sleep(0.05) -- a user's module was not written just now
+  local pool = tidepool.new { max_workers = 2 }
+  local time = timed(count, submit_all, pool, count, increment_by_module)
+  os.remove(path)
+  return time
+end
+
 function cases.matrix(size)
   local pool, indices = tidepool.new { max_workers = 2 }, {}
   local multiply = work.multiplier(work.matrix(size), work.matrix(size))

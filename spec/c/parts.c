@@ -113,7 +113,8 @@ static void any_two_keys_that_take_turns_both_get_an_image(void)
     for (int other = 1; other <= 500; other++) {
         int first = 0;
         struct images images = {0};
-        struct image_key keys[] = {{(char *)&first, sizeof first}, {(char *)&other, sizeof other}};
+        struct image_key keys[] = {{{(char *)&first, sizeof first}},
+                                   {{(char *)&other, sizeof other}}};
         for (int turn = 0; turn < 4; turn++) {
             CHECK((images_add_if_frequent(&images, &keys[turn % 2], 2) != NULL) == (turn >= 2));
         }

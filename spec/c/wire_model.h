@@ -72,6 +72,7 @@ static void write_sample_stream(void)
     struct key key = key_of(KEY_STRING, "key", 3);
     codec_init(&codec, &bind_wire_types, TRUST_CODE);
     codec.publish = never_publish;
+    codec.objects.last_number = FIRST_WORKER_NUMBER;
     frame_init(&frame);
     const uint64_t requests[][6] = {{REQUEST_NEW_CHANNEL, 0, 9},
                                     {REQUEST_NEW_STORE},
@@ -101,7 +102,7 @@ static void write_sample_stream(void)
             kind == REQUEST_DONE) {
             codec_put_parcel(&codec, &frame, &sample_parcels[0]);
         }
-        PUT(&frame, 0, 0, 0, 0);
+        PUT(&frame, 0, 0, 0, 0, 0);
         add_to_stream(&codec, &frame);
     }
     codec_free(&codec);
@@ -193,8 +194,7 @@ static void wire_model_run(const uint8_t *data, size_t size)
     } else {
         const char *start = sample ? parcel_bytes(sample) : sample_stream.data;
         buffer_append(&bytes, start,
-                      sample ? (size_t)(parcel_modules(sample, &(size_t){0}) - start)
-                             : sample_stream.size);
+                      sample ? (size_t)(parcel_modules(sample).names - start) : sample_stream.size);
         mutate(&bytes, data + 1, size - 1);
     }
     if (sample) {

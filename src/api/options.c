@@ -1,6 +1,7 @@
 /* The option structs, which callers may have compiled shorter or longer than ours. */
 #include "api/api.h"
 
+#include "sync/interrupt.h"
 #include "value/key.h"
 
 #include <signal.h>
@@ -132,21 +133,12 @@ static const char *read_limits(const tidepool_options *from, struct limits *to)
     return to->min_workers > to->max_workers ? "min_workers must not be above max_workers" : NULL;
 }
 
-static bool can_interrupt(int signal_number)
-{
-    static const int reserved[] = {SIGKILL, SIGSTOP, SIGSEGV, SIGBUS, SIGFPE,
-                                   SIGILL,  SIGABRT, SIGPIPE, SIGCHLD};
-    for (size_t i = 0; i < sizeof reserved / sizeof *reserved; i++) {
-        if (signal_number == reserved[i]) {
-            return false;
-        }
-    }
-    return sigaction(signal_number, NULL, &(struct sigaction){0}) == 0;
-}
-
 static const char *find_problem(const tidepool_options *given)
 {
-    if (given->interrupt_signal != 0 && !can_interrupt(given->interrupt_signal)) {
+    if (given->interrupt_signal == 0 && !interrupt_named_signal()) {
+        return BAD_NAMED_SIGNAL;
+    }
+    if (given->interrupt_signal != 0 && !interrupt_can_use(given->interrupt_signal)) {
         return "interrupt_signal is not a signal that tidepool can use";
     }
     if ((unsigned)given->isolation > TIDEPOOL_PROCESS) {

@@ -141,7 +141,6 @@ static void read_table_body(struct reader *reader, const char *tag, const struct
             table->values[place++] = value;
         }
     }
-    reader->next += *reader->next == TAG_CLASS_MARK ? 2 + sizeof(uint64_t) : 0;
     read_value(reader); /* its metatable */
 }
 
@@ -152,11 +151,8 @@ static void read_body(struct reader *reader, const char *tag, tidepool_value val
         read_table_body(reader, tag, value.type == TIDEPOOL_TABLE ? value.pointer : NULL);
     } else {
         for (int upvalues = (uint8_t)tag[1 + sizeof(uint32_t)]; upvalues > 0; upvalues--) {
-            if (*reader->next == TAG_JOIN) {
-                reader->next += 2 + sizeof(uint64_t);
-            } else {
-                read_value(reader);
-            }
+            reader->next += *reader->next == TAG_JOIN ? 2 : 0;
+            read_value(reader);
         }
     }
     reader->skipping--;
@@ -174,11 +170,8 @@ static void read_fills(struct reader *reader)
 /* Reads what follows an object's tag, up to its body. */
 static tidepool_value read_head(struct reader *reader, const char *tag)
 {
-    static const uint8_t sizes[TAG_END] = {[TAG_ENVIRONMENT] = 8,
-                                           [TAG_RETURNED] = 16,
-                                           [TAG_KNOWN_CLASS] = 8,
-                                           [TAG_FUNCTION] = 5,
-                                           [TAG_NAME] = 4};
+    static const uint8_t sizes[TAG_END] = {
+        [TAG_ENVIRONMENT] = 8, [TAG_ORIGINAL] = 8, [TAG_FUNCTION] = 5, [TAG_NAME] = 4};
     enum tag kind = *tag & TAG_MASK;
     reader->next += sizes[kind];
     if (kind == TAG_STRING) {
@@ -244,6 +237,9 @@ static tidepool_value read_value(struct reader *reader)
     }
     case TAG_OLD_KEY:
         return reader->keys[READ(reader, uint8_t)];
+    case TAG_RETURNED:
+        reader->next += sizeof(uint64_t);
+        return read_value(reader);
     case TAG_REFERENCE:
         return recall(reader, READ(reader, uint64_t));
     default:
@@ -319,7 +315,7 @@ struct values *values_read(const struct parcel *parcel, bool is_whole)
     memset(&reader, 0, offsetof(struct reader, keys));
     reader.parcel = parcel;
     reader.start = reader.next = parcel_bytes(parcel);
-    reader.end = parcel_modules(parcel, &(size_t){0});
+    reader.end = parcel_modules(parcel).names;
     reader.is_whole = is_whole;
     reader.repeats_left = MOST_REPEATED_VALUES;
     for (; values->count < parcel->count; values->count++) {

@@ -1,5 +1,6 @@
 #include "backend/child.h"
 
+#include "base/signal_names.h"
 #include "guard/commands.h"
 #include "guard/descriptors.h"
 
@@ -11,18 +12,12 @@
 
 void describe_status(struct buffer *text, int status)
 {
-#define NAMED(signal) [signal] = #signal
-    static const char *const names[] = {
-        NAMED(SIGHUP),  NAMED(SIGINT),  NAMED(SIGQUIT), NAMED(SIGILL),  NAMED(SIGTRAP),
-        NAMED(SIGABRT), NAMED(SIGBUS),  NAMED(SIGFPE),  NAMED(SIGKILL), NAMED(SIGUSR1),
-        NAMED(SIGSEGV), NAMED(SIGUSR2), NAMED(SIGPIPE), NAMED(SIGALRM), NAMED(SIGTERM),
-        NAMED(SIGXCPU), NAMED(SIGXFSZ), NAMED(SIGSYS)};
     if (status == -1) {
         buffer_format(text, "ended, and its status was lost: the process ignores SIGCHLD");
     } else if (WIFEXITED(status)) {
         buffer_format(text, "exited with status %d", WEXITSTATUS(status));
-    } else if ((size_t)WTERMSIG(status) < sizeof names / sizeof *names && names[WTERMSIG(status)]) {
-        buffer_format(text, "was killed by %s (signal %d)", names[WTERMSIG(status)],
+    } else if (signal_name(WTERMSIG(status))) {
+        buffer_format(text, "was killed by %s (signal %d)", signal_name(WTERMSIG(status)),
                       WTERMSIG(status));
     } else {
         buffer_format(text, "was killed by signal %d", WTERMSIG(status));
@@ -66,16 +61,15 @@ static int spawn(struct child *child)
     }
     char number[16];
     /* Where the system does not tell a program its own file, its name must. */
-    char *name = platform_own_program ? "tidepool" : launch->program;
-    struct command_spec spec = {launch->program,
-                                (char *[]){name, WORKER_FLAG, number, NULL},
-                                {-1, -1, -1},
-                                .environment = launch->environment,
-                                .folder = launch->folder,
-                                .link = ends[1],
-                                .link_number =
-                                    is_sandboxed ? STDERR_FILENO + 1 : descriptors_first_free(),
-                                .is_helper = true};
+    char *name = platform_own_program() ? "tidepool" : launch->program;
+    struct command_spec spec = {
+        launch->program,
+        (char *[]){name, WORKER_FLAG, number, NULL},
+        {-1, -1, -1},
+        .environment = launch->environment,
+        .link = ends[1],
+        .link_number = is_sandboxed ? STDERR_FILENO + 1 : descriptors_first_free(),
+        .is_helper = true};
     snprintf(number, sizeof number, "%d", spec.link_number);
     child->command = command_start(&spec);
     int error = errno;
@@ -107,6 +101,11 @@ static enum link_status send_setup(struct child *child)
         frame_put(&frame, config->discards_on_error);
         frame_put(&frame, config->host.shows_warnings);
         codec_put_parcel(&child->codec, &frame, &config->init);
+        int folder = child->backend->launch->folder;
+        frame_put(&frame, folder >= 0);
+        if (folder >= 0) {
+            frame_put_descriptor(&frame, folder);
+        }
     }
     enum link_status status = child_send(child, &frame);
     codec_end_frame(&child->codec, status == LINK_OK);
@@ -114,7 +113,8 @@ static enum link_status send_setup(struct child *child)
 }
 
 struct child *child_start(struct backend *backend, struct pool *pool,
-                          struct child *_Atomic *running, struct buffer *problem, bool *may_pass)
+                          struct child *_Atomic *running, struct buffer *problem,
+                          enum start_failure *cause)
 {
     const struct launch *launch = backend->launch;
     struct label program = label_of(launch->program);
@@ -124,11 +124,11 @@ struct child *child_start(struct backend *backend, struct pool *pool,
         child->pool = pool;
     }
     int error = child ? spawn(child) : ENOMEM;
-    *may_pass = error == EAGAIN;
+    *cause = error == EAGAIN || error == EMFILE || error == ENFILE || error == ENOMEM
+                 ? START_LACKS_ROOM
+                 : START_CANNOT_WORK;
     if (error) {
-        bool lacks_folder = launch->folder && access(launch->folder, X_OK) != 0;
-        buffer_format(problem, "cannot start the worker program '%s'%s%s: %s", program.text,
-                      lacks_folder ? " in " : "", lacks_folder ? label_of(launch->folder).text : "",
+        buffer_format(problem, "cannot start the worker program '%s': %s", program.text,
                       error == ENOMEM ? "not enough memory" : strerror(error));
         free(child);
         return NULL;
@@ -156,6 +156,6 @@ struct child *child_start(struct backend *backend, struct pool *pool,
             problem,
             " before it answered; it must be the tidepool command of version " TIDEPOOL_VERSION);
     }
-    *may_pass = status != LINK_OK && status != LINK_BROKEN;
+    *cause = status != LINK_OK && status != LINK_BROKEN ? START_MAY_PASS : START_CANNOT_WORK;
     return NULL;
 }

@@ -24,10 +24,17 @@ struct child {
     struct process_memory most_memory;
 };
 
-/* NULL, with the reason in `problem`, on failure; `may_pass` then says if another try is
- * worthwhile. `running` shows it to a signal handler for as long as it can be signalled. */
+enum start_failure {
+    START_MAY_PASS,   /* another try is worthwhile */
+    START_LACKS_ROOM, /* of processes, descriptors or memory, which other workers may have taken */
+    START_CANNOT_WORK
+};
+
+/* NULL, with the reason in `problem` and `cause`, on failure. `running` shows it to a signal
+ * handler for as long as it can be signalled. */
 struct child *child_start(struct backend *backend, struct pool *pool,
-                          struct child *_Atomic *running, struct buffer *problem, bool *may_pass);
+                          struct child *_Atomic *running, struct buffer *problem,
+                          enum start_failure *cause);
 
 /* Sends the frame, and frees it. */
 enum link_status child_send(struct child *child, struct frame *frame);

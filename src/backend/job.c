@@ -44,52 +44,35 @@ void job_use_function(struct job *job, struct map_function *function)
     job->paths = function->paths;
 }
 
-/* A map's function needs its modules first, and then the item those of its own. */
-static void list_needs(const struct job *job, struct image_key *needs, struct buffer *both)
+/* An item that needs modules lists those of its map's function too. */
+static struct image_key needs_of(const struct job *job)
 {
-    needs->modules = parcel_modules(&job->input, &needs->modules_size);
-    needs->paths = job->paths;
-    if (!job->map_function) {
-        needs->code = job->origin->size ? job->origin : NULL;
-        return;
-    }
-    size_t size;
-    const char *modules = parcel_modules(&job->map_function->function, &size);
-    if (needs->modules_size > 0) {
-        buffer_append(both, modules, size);
-        buffer_append(both, needs->modules, needs->modules_size);
-    }
-    bool has_both = needs->modules_size > 0 && !both->failed;
-    needs->modules = has_both ? both->data : modules;
-    needs->modules_size = has_both ? both->size : size;
-    needs->map = job->map_function->ticket;
+    const struct map_function *map = job->map_function;
+    return (struct image_key){
+        parcel_modules(map && !job->input.has_modules ? &map->function : &job->input), job->paths,
+        true, !map && job->origin->size ? job->origin : NULL, map ? map->ticket : NULL};
 }
 
 enum outcome job_run_here(struct job *job, void **local, lua_CFunction body)
 {
-    struct run_request request = {.config = state_config_of(job->task.pool),
-                                  .stop = stop_current(),
-                                  .memory_limit = task_settings(&job->task).memory_limit,
-                                  .submitted_at = job->task.waiting_since,
-                                  .map_function =
-                                      job->map_function ? &job->map_function->function : NULL,
-                                  .body = body,
-                                  .argument = &job->task,
-                                  .only_prepares = job->task.is_warm_up};
-    char storage[256];
-    struct buffer modules = BUFFER_OVER(storage);
-    list_needs(job, &request.needs, &modules);
-    enum outcome outcome = state_run(&request, local, &job->failure);
-    if (modules.on_heap) {
-        buffer_free(&modules);
-    }
-    return outcome;
+    struct run_request request = {
+        .config = state_config_of(job->task.pool),
+        .stop = stop_current(),
+        .memory_limit = task_settings(&job->task).memory_limit,
+        /* It must see what the task before it with its key has done. */
+        .submitted_at = task_has_key(&job->task) ? clock_now() : job->task.waiting_since,
+        .needs = needs_of(job),
+        .map_function = job->map_function ? &job->map_function->function : NULL,
+        .body = body,
+        .argument = &job->task,
+        .only_prepares = job->task.is_warm_up};
+    return state_run(&request, local, &job->failure);
 }
 
 enum outcome job_run(struct job *job, void **local, enum job_body body)
 {
     const struct backend *backend = backend_of(job->task.pool);
-    if (job->task.plan) { /* there may have been an attempt before */
+    if (job->task.plan || job->failure) { /* there may have been an attempt before */
         parcel_clear(&job->results);
         failure_release(job->failure);
         job->failure = NULL;

@@ -43,6 +43,10 @@ void job_push_error(lua_State *L, struct task *task, enum outcome outcome,
     if (failure) {
         lua_pushlstring(L, failure->message, failure->message_size);
         add_global_hint(L, failure);
+        if (source != task && !failure->is_stop) {
+            lua_pushfstring(L, " (in task '%s')", label_of(task_name(source)).text);
+            lua_concat(L, 2);
+        }
     } else {
         push_explanation(L, source, outcome);
     }

@@ -1,5 +1,6 @@
 #include "backend/launch.h"
 
+#include "base/buffer.h"
 #include "base/platform.h"
 
 #include <limits.h>
@@ -22,7 +23,7 @@ __attribute__((constructor)) static void note_own_file(void)
     char path[PATH_MAX];
     const char *file = platform_file_of(own_file, &(uintptr_t){0});
     if (!file || !strchr(file, '/')) {
-        file = platform_own_program ? platform_own_program : find_program(path);
+        file = platform_own_program() ? platform_own_program() : find_program(path);
     }
     if (!file || !realpath(file, own_file)) {
         own_file[0] = '\0';
@@ -36,7 +37,7 @@ const char *launch_own_file(void)
 
 const char *launch_self(void)
 {
-    return platform_own_program ? platform_own_program : own_file;
+    return platform_own_program() ? platform_own_program() : own_file;
 }
 
 void launch_own_program(void)
@@ -85,6 +86,21 @@ static char **copy_environment(void)
     return copy;
 }
 
+/* The process may leave the directory that a relative path is meant in. */
+static char *make_absolute(const char *program)
+{
+    char folder[PATH_MAX];
+    struct buffer path = {0};
+    if (*program != '/' && getcwd(folder, sizeof folder)) {
+        buffer_format(&path, "%s/", folder);
+    }
+    buffer_append(&path, program, strlen(program) + 1);
+    if (path.failed) {
+        buffer_free(&path);
+    }
+    return path.data;
+}
+
 struct launch *launch_create(const char *program, const struct wire_types *types)
 {
     char path[PATH_MAX];
@@ -99,11 +115,10 @@ struct launch *launch_create(const char *program, const struct wire_types *types
         return NULL;
     }
     launch->types = types;
-    launch->program = program ? strdup(program) : NULL;
-    const char *folder = getcwd(path, sizeof path);
-    launch->folder = folder ? strdup(folder) : NULL;
+    launch->program = program ? make_absolute(program) : NULL;
+    launch->folder = platform_open_folder(".");
     launch->environment = copy_environment();
-    if ((program && !launch->program) || (folder && !launch->folder) || !launch->environment) {
+    if ((program && !launch->program) || !launch->environment) {
         launch_free(launch);
         return NULL;
     }
@@ -114,7 +129,9 @@ void launch_free(struct launch *launch)
 {
     if (launch) {
         free(launch->program);
-        free(launch->folder);
+        if (launch->folder >= 0) {
+            close(launch->folder);
+        }
         free(launch->environment);
         free(launch);
     }

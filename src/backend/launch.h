@@ -6,7 +6,7 @@
 
 struct launch {
     char *program; /* NULL if it was not found */
-    char *folder;  /* NULL if it has been deleted */
+    int folder;    /* a descriptor of the directory, or -1 if that cannot be entered */
     char **environment;
     const struct wire_types *types;
     atomic_uint failures; /* starts that have failed since the last that worked */

@@ -4,7 +4,6 @@
 #include "monitor/dependencies.h"
 #include "sync/interrupt.h"
 #include "sync/spin.h"
-#include "value/frozen.h"
 
 #include <signal.h>
 #include <sys/wait.h>
@@ -28,6 +27,12 @@ static void interrupt(void)
         int value = (int)(child->attempts % ATTEMPT_NUMBERS << 8 | stop_reason(stop));
         sigqueue(child->id, interrupt_default_signal, (union sigval){.sival_int = value});
     }
+}
+
+/* The signal that should have done this may have gone to a handler of the application's. */
+static void pass_on_stop(void)
+{
+    stop_deliver(stop_current());
 }
 
 /* Asked while the thread waits on a channel for its worker. */
@@ -91,9 +96,8 @@ static void open_order(struct child *child, struct frame *frame, enum order orde
     struct known_objects *objects = &child->codec.objects;
     for (struct list *link = objects->shared.next, *next; link != &objects->shared; link = next) {
         struct known_object *known = CONTAINER_OF(link, struct known_object, link);
-        const struct frozen *frozen = ((const struct frozen_table *)known->it.object)->owner;
         next = link->next;
-        if (frozen->references <= frozen->exports) {
+        if (!objects_is_shared_in_use(known)) {
             frame_put(frame, known->number);
             objects_remove(objects, known);
         }
@@ -141,7 +145,7 @@ static enum link_status send_task(struct child *child, const struct job *job, en
     frame_put_text(&frame, task_name(task));
     frame_put(&frame, (uint64_t)settings.timeout);
     frame_put(&frame, settings.memory_limit);
-    frame_put(&frame, (uint64_t)task->waiting_since);
+    frame_put(&frame, (uint64_t)(task_has_key(task) ? clock_now() : task->waiting_since));
     frame_put(&frame, task_repeats(task));
     frame_put(&frame, task->is_warm_up);
     frame_put(&frame, job->map_function != NULL);
@@ -264,16 +268,19 @@ static enum outcome run_in_child(struct job *job, struct child **child, enum job
     struct backend *backend = backend_of(pool);
     char storage[512];
     struct buffer problem = BUFFER_OVER(storage);
-    bool may_pass = true;
-    for (int starts = 0; may_pass && starts < MOST_STARTS; starts++) {
+    enum start_failure cause = START_MAY_PASS;
+    for (int starts = 0; cause != START_CANNOT_WORK && starts < MOST_STARTS; starts++) {
         if (!*child && back_off(backend->launch)) {
             problem.size = 0;
-            *child = child_start(backend, pool, &running, &problem, &may_pass);
+            *child = child_start(backend, pool, &running, &problem, &cause);
+            if (!*child && cause == START_LACKS_ROOM && attempt_leave_to_other_workers()) {
+                break;
+            }
             backend->launch->failures = *child ? 0 : backend->launch->failures + 1;
         }
         if (*child) {
             running = NULL;
-            (*child)->attempts++;
+            (*child)->link.attempt = (*child)->attempts++ % ATTEMPT_NUMBERS;
             running = *child;
         }
         if (task_stop_reason(&job->task) != OUTCOME_OK) {
@@ -283,8 +290,10 @@ static enum outcome run_in_child(struct job *job, struct child **child, enum job
             continue;
         }
         thread_current->may_sleep_on = stop_if_dead;
+        (*child)->link.while_waiting = pass_on_stop;
         struct conversation talk = converse(*child, job, send_task(*child, job, body));
         thread_current->may_sleep_on = NULL;
+        (*child)->link.while_waiting = NULL;
         if (talk.status == LINK_OK) {
             buffer_free(&problem);
             return talk.outcome;
@@ -295,7 +304,7 @@ static enum outcome run_in_child(struct job *job, struct child **child, enum job
             buffer_free(&problem);
             return explain_loss(job, &talk, status);
         }
-        may_pass = true;
+        cause = START_MAY_PASS;
         problem.size = 0;
         buffer_format(&problem, "no worker process lived to take the task; the last ");
         describe_status(&problem, status);
@@ -347,7 +356,7 @@ static void rest(void *local)
 static bool probe(struct backend *backend, struct buffer *problem)
 {
     struct child *_Atomic unused;
-    struct child *child = child_start(backend, NULL, &unused, problem, &(bool){0});
+    struct child *child = child_start(backend, NULL, &unused, problem, &(enum start_failure){0});
     if (!child) {
         return false;
     }

@@ -18,7 +18,7 @@
 #else
 #define WORD_SIZE ", 32-bit"
 #endif
-#define WORKER_GREETING "tidepool " TIDEPOOL_VERSION ", link 1, " LUA_VERSION WORD_SIZE
+#define WORKER_GREETING "tidepool " TIDEPOOL_VERSION ", link 2, " LUA_VERSION WORD_SIZE
 enum { GREETING_SIZE = 64 };
 
 enum { MAP_SLOTS = 4 }; /* maps whose functions a worker keeps */
@@ -50,5 +50,6 @@ enum request {
     REQUEST_SIZE,
     REQUEST_METRICS,
     REQUEST_BROKEN_PIPE,
+    REQUEST_STALL, /* the task is in a wait that only a stop can end; answered at that stop */
     REQUESTS
 };

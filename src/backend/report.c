@@ -30,9 +30,14 @@ static void take_verdicts(struct child *child, struct frame *report)
         struct verdict verdict;
         snprintf(verdict.module, sizeof verdict.module, "%s", frame_take_text(report));
         snprintf(verdict.reason, sizeof verdict.reason, "%s", frame_take_text(report));
+        verdict.cure = (enum cure)frame_take_below(report, CURES);
         if (!config->sandbox && !report->problem) {
-            state_config_add_verdict(config, &verdict);
+            load_report_add(&config->loads, &verdict);
         }
+    }
+    int64_t load_time = (int64_t)frame_take_below(report, FOREVER);
+    if (load_time > 0) {
+        config->loads.time += load_time;
     }
     if (frame_take_below(report, 2)) {
         config->init_per_task = true;

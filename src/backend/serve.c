@@ -265,6 +265,9 @@ enum link_status request_serve(struct child *child, enum request kind, struct fr
         serve_receive(&exchange);
     } else if (kind == REQUEST_METRICS) {
         serve_metrics(&exchange);
+    } else if (kind == REQUEST_STALL) {
+        put_wait_result(&exchange, wait_until(child->link.deadline));
+        answer(&exchange);
     } else if (kind == REQUEST_BROKEN_PIPE) {
         struct pollfd out = {STDOUT_FILENO}; /* a worker's word must not be enough to end us */
         if (poll(&out, 1, 0) > 0 && out.revents & (POLLERR | POLLHUP)) {

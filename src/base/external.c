@@ -3,6 +3,7 @@
 enum { SHARDS = 32, REPORT_FROM = 16 << 10 };
 
 _Alignas(CACHE_LINE) _Atomic ptrdiff_t external_total;
+atomic_int external_descriptors;
 
 /* Threads count apart, so as not to contend for the total. The counts are not thread-local: those
  * of ended threads would be lost, and the total would drift without limit. */

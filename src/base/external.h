@@ -13,3 +13,11 @@ static inline ptrdiff_t external_bytes(void)
 {
     return atomic_load_explicit(&external_total, memory_order_relaxed);
 }
+
+/* Likewise for descriptors, which run out long before memory does. */
+extern atomic_int external_descriptors;
+
+static inline void external_add_descriptors(int count)
+{
+    external_descriptors += count;
+}

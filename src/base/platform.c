@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -13,6 +14,8 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+enum { WATCHER_STACK = 256 << 10, LOOK_MILLISECONDS = 20 };
 
 /* malloc cannot give back address space that lies beneath a live block, so under a limit on that,
  * all the free memory may be malloc's. A block from there is told by not starting on a page. */
@@ -125,16 +128,50 @@ void platform_flag_close(struct flag flag)
     }
 }
 
-bool start_watcher(void *(*body)(void *), void *argument)
+/* A thread that nobody joins. */
+static bool start_watcher(void *(*body)(void *), void *argument)
 {
     pthread_t id;
     sigset_t all;
     sigset_t previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
-    bool started = pthread_create(&id, NULL, body, argument) == 0;
+    pthread_attr_t attributes;
+    bool started = pthread_attr_init(&attributes) == 0;
+    if (started) {
+        pthread_attr_setstacksize(&attributes, WATCHER_STACK);
+        started = pthread_create(&id, &attributes, body, argument) == 0;
+        pthread_attr_destroy(&attributes);
+    }
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     return started && pthread_detach(id) == 0;
+}
+
+static struct {
+    pid_t id;
+    int link;
+} parent;
+
+/* A parent that lives closes the link too, and then gives its worker time to end. A sandbox may
+ * signal only itself, which `raise` does. */
+static void *watch_parent(void *unused)
+{
+    while (poll(&(struct pollfd){parent.link, 0, 0}, 1, -1) < 1) {
+    }
+    while (getppid() == parent.id) {
+        poll(NULL, 0, LOOK_MILLISECONDS);
+    }
+    raise(SIGKILL);
+    return unused;
+}
+
+/* The kernel forgets its own promise when the process changes its user, so a thread watches too. */
+void platform_die_with_parent(int link)
+{
+    parent.id = getppid();
+    parent.link = link;
+    ask_to_die_with_parent();
+    start_watcher(watch_parent, NULL);
 }
 
 static void *close_when_ended(void *argument)

@@ -33,6 +33,17 @@ static inline void platform_pause(void)
 #endif
 }
 
+/* ThreadSanitizer's compiler refuses fences, but takes a locked instruction as one. */
+static inline void fence_store_before_load(void)
+{
+#ifdef TIDEPOOL_THREAD_SANITIZER
+    static atomic_uint word;
+    word++;
+#else
+    atomic_thread_fence(memory_order_seq_cst);
+#endif
+}
+
 /* Processors that this thread may run on. */
 size_t platform_cores(void);
 
@@ -81,10 +92,13 @@ void platform_trim_heap(void);
 /* For a process that is ours: malloc keeps what is freed, until it is asked for it. */
 void platform_keep_heap(void);
 
-/* The next three never give 0, 1 or 2, which a closed standard stream would otherwise lend them. */
+/* The next four never give 0, 1 or 2, which a closed standard stream would otherwise lend them. */
 
 /* As open with O_CLOEXEC. */
 int platform_open(const char *path, int flags);
+
+/* For fchdir, even if the directory may not be listed. */
+int platform_open_folder(const char *path);
 
 /* A descriptor that is readable between raise and lower. NO_FLAG on failure. */
 struct flag {
@@ -126,8 +140,12 @@ void platform_die_with_parent(int link);
  */
 size_t platform_kill_session(void);
 
+/* Kills all that a process has started, and leaves it stopped, if the system lists them. Safe in a
+ * signal handler. */
+void platform_kill_descendants(pid_t id);
+
 /* A path that starts this program, even after its file has been replaced. NULL if there is none. */
-extern const char *const platform_own_program;
+const char *platform_own_program(void);
 
 /* The file that `address` was loaded from, or NULL, and its offset in that. */
 const char *platform_file_of(const void *address, uintptr_t *offset);

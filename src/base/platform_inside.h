@@ -7,12 +7,12 @@ enum { USUAL_MAIN_STACK = 8 << 20 };
 
 /* platform.c */
 int above_standard_streams(int descriptor);
-bool start_watcher(void *(*body)(void *), void *argument); /* a thread that nobody joins */
 
 /* platform_linux.c or platform_posix.c. NULL and -1 say that the system cannot. */
 void *with_huge_pages(void *pages, size_t size);
 void *move_pages(void *pages, size_t old_size, size_t new_size);
 int open_process(pid_t id);
+void ask_to_die_with_parent(void);
 
 /* platform_libc.c */
 size_t free_heap_bytes(void); /* 0 if malloc does not tell */

@@ -224,6 +224,11 @@ bool platform_make_room(size_t size)
     return (rlim_t)pages * (rlim_t)sysconf(_SC_PAGESIZE) + size <= limit.rlim_cur;
 }
 
+int platform_open_folder(const char *path)
+{
+    return platform_open(path, O_PATH | O_DIRECTORY);
+}
+
 struct flag platform_flag_open(void)
 {
     int counter = above_standard_streams(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
@@ -261,9 +266,8 @@ struct process_memory platform_process_memory(pid_t id)
     return (struct process_memory){(size_t)pages[1] * page, (size_t)pages[5] * page};
 }
 
-void platform_die_with_parent(int link)
+void ask_to_die_with_parent(void)
 {
-    (void)link;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
 }
 
@@ -284,4 +288,37 @@ size_t platform_kill_session(void)
     return count;
 }
 
-const char *const platform_own_program = "/proc/self/exe";
+static char *put_digits(char *end, pid_t number)
+{
+    end = number >= 10 ? put_digits(end, number / 10) : end;
+    *end = (char)('0' + number % 10);
+    return end + 1;
+}
+
+/* Stopped, it can start no more, and nor can it reap one whose number we are about to use. */
+void platform_kill_descendants(pid_t id)
+{
+    char text[64];
+    stpcpy(put_digits(stpcpy(put_digits(stpcpy(text, "/proc/"), id), "/task/"), id), "/children");
+    kill(id, SIGSTOP);
+    int file = open(text, O_RDONLY | O_CLOEXEC);
+    if (file < 0) {
+        return;
+    }
+    pid_t child = 0;
+    for (ssize_t size; (size = read(file, text, sizeof text)) > 0;) {
+        for (const char *next = text; next < text + size; next++) {
+            if (*next == ' ' && child > 0) {
+                platform_kill_descendants(child);
+                kill(child, SIGKILL);
+            }
+            child = *next == ' ' ? 0 : 10 * child + (*next - '0');
+        }
+    }
+    close(file);
+}
+
+const char *platform_own_program(void)
+{
+    return access("/proc/self/exe", F_OK) == 0 ? "/proc/self/exe" : NULL;
+}

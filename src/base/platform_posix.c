@@ -193,6 +193,11 @@ bool platform_make_room(size_t size)
     return true;
 }
 
+int platform_open_folder(const char *path)
+{
+    return platform_open(path, O_RDONLY | O_DIRECTORY);
+}
+
 struct flag platform_flag_open(void)
 {
     int ends[2];
@@ -229,28 +234,8 @@ struct process_memory platform_process_memory(pid_t id)
     return (struct process_memory){0};
 }
 
-static struct {
-    pid_t id;
-    int link;
-} parent;
-
-/* A parent that lives closes the link too, and then gives its worker time to end. */
-static void *watch_parent(void *unused)
+void ask_to_die_with_parent(void)
 {
-    while (poll(&(struct pollfd){parent.link, 0, 0}, 1, -1) < 1) {
-    }
-    while (getppid() == parent.id) {
-        poll(NULL, 0, LOOK_MILLISECONDS);
-    }
-    kill(getpid(), SIGKILL);
-    return unused;
-}
-
-void platform_die_with_parent(int link)
-{
-    parent.id = getppid();
-    parent.link = link;
-    start_watcher(watch_parent, NULL);
 }
 
 size_t platform_kill_session(void)
@@ -274,4 +259,12 @@ size_t platform_kill_session(void)
     return killed;
 }
 
-const char *const platform_own_program = NULL;
+void platform_kill_descendants(pid_t id)
+{
+    (void)id;
+}
+
+const char *platform_own_program(void)
+{
+    return NULL;
+}

@@ -4,7 +4,7 @@
 
 #include "base/console.h"
 #include "guard/guard.h"
-#include "stdlib/modules.h"
+#include "stdlib/module_search.h"
 #include "stdlib/output.h"
 #include "value/error.h"
 #include "value/shared.h"
@@ -207,7 +207,7 @@ static void push_module(lua_State *L, const char *name)
     }
     if (lua_getfield(L, -1, name) == LUA_TNIL) {
         lua_pop(L, 1);
-        modules_load_built_in(L, name);
+        search_load_built_in(L, name);
         push_core(L);
         lua_call(L, 1, 1);
         lua_pushvalue(L, -1);

@@ -29,19 +29,34 @@ static struct message *pack_message(lua_State *L, const struct channel *channel,
     return message;
 }
 
+/* Another thread may make it remote at any time. So the operations are chosen only once for each
+ * use, and what the local half then says of itself is believed only if this still passes. */
+static const struct channel_ops *reachable_ops(lua_State *L, const struct channel *channel)
+{
+    const struct channel_ops *ops = channel_ops(channel);
+    check_reachable(L, ops != &local_channel);
+    return ops;
+}
+
+/* For where nothing may be raised: its local half, which is closed, stands in. */
+static const struct channel_ops *usable_ops(const struct channel *channel)
+{
+    return thread_self()->is_worker ? &local_channel : channel_ops(channel);
+}
+
 static struct channel *check_channel(lua_State *L)
 {
     struct channel *channel = handle_check(L, 1, channel_type.name);
     if (channel_inherited(channel)) {
         raise_inherited(L);
     }
-    check_reachable(L, is_remote(channel));
+    reachable_ops(L, channel);
     return channel;
 }
 
 static _Noreturn void raise_closed(lua_State *L, struct channel *channel)
 {
-    const struct message *error = channel_ops(channel)->error(channel);
+    const struct message *error = reachable_ops(L, channel)->error(channel);
     if (!error) {
         error_raise(L, OUTCOME_CLOSED, "the channel is closed");
     }
@@ -68,7 +83,7 @@ static int method_send(lua_State *L)
     enum wait_result result;
     bool sent;
     do {
-        result = channel_ops(channel)->send(channel, packed, deadline, &sent);
+        result = usable_ops(channel)->send(channel, packed, deadline, &sent);
     } while (wait_goes_on(L, result, packed));
     if (sent) {
         lua_pushboolean(L, true);
@@ -84,17 +99,23 @@ static int method_send(lua_State *L)
     return 2;
 }
 
+static const struct channel_ops *ops_for_all(lua_State *L, const struct listener *listeners,
+                                             size_t count)
+{
+    const struct channel_ops *ops = &local_channel;
+    for (size_t i = 0; i < count && ops == &local_channel; i++) {
+        ops = reachable_ops(L, listeners[i].channel);
+    }
+    return ops;
+}
+
 /* Pushes the value and returns 1, or pushes nil and the reason and returns 2. */
 static int receive(lua_State *L, struct listener *listeners, size_t count, int64_t deadline,
                    size_t *index)
 {
     struct message *message;
     enum wait_result result;
-    const struct channel_ops *ops = &local_channel;
-    for (size_t i = 0; i < count; i++) {
-        ops = is_remote(listeners[i].channel) ? channel_ops(listeners[i].channel) : ops;
-    }
-    check_reachable(L, ops != &local_channel);
+    const struct channel_ops *ops = ops_for_all(L, listeners, count);
     do {
         result = ops->receive(listeners, count, deadline, &message, index);
     } while (wait_goes_on(L, result, NULL));
@@ -103,6 +124,7 @@ static int receive(lua_State *L, struct listener *listeners, size_t count, int64
         message->destroy(message);
         return status == LUA_OK ? 1 : lua_error(L);
     }
+    ops_for_all(L, listeners, count);
     if (result == WAIT_DONE && count > 0 && ops->error(listeners[*index].channel)) {
         raise_closed(L, listeners[*index].channel);
     }
@@ -160,7 +182,7 @@ int channel_select(lua_State *L)
 static int close_with_error(lua_State *L)
 {
     struct channel *channel = lua_touserdata(L, 1);
-    channel_ops(channel)->close(channel, pack_message(L, channel, lua_gettop(L) - 1));
+    usable_ops(channel)->close(channel, pack_message(L, channel, lua_gettop(L) - 1));
     return 0;
 }
 
@@ -170,9 +192,10 @@ static int method_close(lua_State *L)
     if (channel_inherited(channel)) {
         return 0;
     }
-    check_reachable(L, is_remote(channel));
+    reachable_ops(L, channel);
     if (lua_isnoneornil(L, 2)) {
-        channel_ops(channel)->close(channel, NULL);
+        usable_ops(channel)->close(channel, NULL);
+        reachable_ops(L, channel);
         return 0;
     }
     lua_settop(L, 2);
@@ -193,16 +216,18 @@ static int method_close(lua_State *L)
     }
     if (lua_pcall(L, 3, 0, 0) != LUA_OK) {
         lua_pushvalue(L, text); /* the value cannot travel, but the text can */
-        channel_ops(channel)->close(channel, pack_message(L, channel, 1));
+        usable_ops(channel)->close(channel, pack_message(L, channel, 1));
         error_pass_on_stop(L);
     }
+    reachable_ops(L, channel);
     return 0;
 }
 
 static int length(lua_State *L)
 {
     struct channel *channel = check_channel(L);
-    lua_pushinteger(L, (lua_Integer)channel_ops(channel)->length(channel));
+    lua_pushinteger(L, (lua_Integer)usable_ops(channel)->length(channel));
+    reachable_ops(L, channel);
     return 1;
 }
 
@@ -210,12 +235,13 @@ static int method_pollfd(lua_State *L)
 {
     struct channel *channel = check_channel(L);
     check_not_sandboxed(L, "opening a descriptor");
-    int descriptor = channel_ops(channel)->descriptor(channel);
+    int descriptor = reachable_ops(L, channel)->descriptor(channel);
     if (descriptor < 0) {
         raise_at_caller(L, "cannot open a descriptor for the channel: %s", strerror(errno));
     }
+    lua_settop(L, 1);
     lua_pushinteger(L, descriptor);
-    return 1;
+    return call_built_in(L, "inbox", "lend_descriptor");
 }
 
 static int method_events(lua_State *L)

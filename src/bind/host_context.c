@@ -6,6 +6,7 @@
 #include "monitor/drain.h"
 #include "monitor/unread.h"
 #include "stdlib/shell.h"
+#include "stdlib/thread_safety.h"
 #include "sync/channel.h"
 #include "value/error.h"
 #include "value/module_index.h"
@@ -113,8 +114,7 @@ static struct host_context *find(lua_State *L)
 
 static struct host_context *create(lua_State *L)
 {
-    module_index_push(L);
-    lua_pop(L, 1);
+    module_index_adapt_with(L, thread_safety_adapt);
     shell_install(L, library_replace_stock);
     struct host_context *context = lua_newuserdatauv(L, sizeof *context, 0);
     *context = (struct host_context){0};

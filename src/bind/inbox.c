@@ -42,11 +42,11 @@ static int method_add(lua_State *L)
 /* (deadline) Returns a tag, or nothing. */
 static int method_take(lua_State *L)
 {
-    struct inbox *inbox = handle_check(L, 1, inbox_type.name);
     struct task *task;
     int64_t tag;
     enum wait_result result;
-    do {
+    do { /* a signal's hook may close it between two waits */
+        struct inbox *inbox = handle_check(L, 1, inbox_type.name);
         result = inbox_take(inbox, lua_tointeger(L, 2), 1, &task, &tag);
     } while (wait_goes_on(L, result, NULL));
     if (result != WAIT_DONE) {

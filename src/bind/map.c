@@ -83,7 +83,11 @@ int core_batch(lua_State *L)
         error_raise_memory(L);
     }
     function->paths = blob_retain(paths_current(L));
-    lua_newtable(L);
+    lua_createtable(L, 2, 0);
+    for (int i = 1; i <= 2; i++) {
+        lua_newtable(L);
+        lua_rawseti(L, -2, i);
+    }
     struct sending sending = {"argument", .route = AS_MAP_FUNCTION, .map_classes = lua_gettop(L)};
     lua_pushvalue(L, 2);
     pack_for_task(L, pool, 1, sending, &function->function, &function->origin);
@@ -96,7 +100,8 @@ static int pack_item(lua_State *L)
     const struct batch *batch = handle_check(L, BATCH, batch_type.name);
     lua_getiuservalue(L, BATCH, 1);
     lua_insert(L, 2);
-    struct sending sending = {"item", .route = AS_MAP_ITEM, .map_classes = 2};
+    struct sending sending = {"item", .route = AS_MAP_ITEM, .map_classes = 2,
+                              .map_function = &batch->function->function};
     pack_for_task(L, batch->pool, 1, sending, &batch->held->input, NULL);
     return 0;
 }

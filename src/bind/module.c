@@ -1,6 +1,8 @@
 /* The table that `require "tidepool"` gives. */
 #include "bind/bind.h"
 
+#include "base/process.h"
+#include "guard/guard.h"
 #include "monitor/metrics.h"
 #include "monitor/trace.h"
 #include "tidepool.h"
@@ -72,6 +74,9 @@ static int push_text(lua_State *L)
 static int module_metrics(lua_State *L)
 {
     check_not_sandboxed(L, "reading metrics");
+    if (module_write_metrics && guard_current && process_inherited(guard_current->generation)) {
+        raise_inherited(L);
+    }
     check_reachable(L, module_write_metrics != NULL);
     struct buffer text = {0};
     (module_write_metrics ? module_write_metrics : metrics_write)(&text);

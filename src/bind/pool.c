@@ -3,6 +3,7 @@
 
 #include "backend/process.h"
 #include "monitor/drain.h"
+#include "sync/interrupt.h"
 #include "value/error.h"
 
 BUILT_IN(pools, configure)
@@ -59,6 +60,9 @@ int core_create(lua_State *L)
 {
     static const struct handle_type backend_type = {"tidepool.backend", .release = release_backend};
     check_not_sandboxed(L, "making a pool");
+    if (!interrupt_named_signal()) {
+        raise_at_caller(L, BAD_NAMED_SIGNAL);
+    }
     struct pool_settings settings = pool_default_settings();
     read_settings(L, 1, &settings, true);
     lua_getfield(L, 1, "name");
@@ -154,9 +158,11 @@ static int method_stats(lua_State *L)
     lua_setfield(L, -2, "state_source");
     lua_newtable(L);
     struct verdict verdict;
-    for (size_t i = 0; state_config_verdict(state_config_of(pool), i, &verdict); i++) {
-        lua_pushstring(L, verdict.reason);
-        lua_setfield(L, -2, verdict.module);
+    for (size_t i = 0; load_report_get(&state_config_of(pool)->loads, i, &verdict); i++) {
+        if (verdict.cure != CURE_NOT_NEEDED) {
+            lua_pushstring(L, verdict.reason);
+            lua_setfield(L, -2, verdict.module);
+        }
     }
     lua_setfield(L, -2, "reloaded_modules");
     return 1;

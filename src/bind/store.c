@@ -6,6 +6,19 @@
 #include "guard/guard.h"
 #include "value/error.h"
 
+/* The task of a worker process may send the store to its parent while a thread of its own pool uses
+ * it. That thread stays with the local half, and its call raises once it has returned. */
+static const struct store_ops *ops_of(const struct store *store)
+{
+    return thread_self()->is_worker ? &local_store : store->ops;
+}
+
+static int finish(lua_State *L, const struct store *store, int results)
+{
+    check_reachable(L, store->ops != &local_store);
+    return results;
+}
+
 static struct store *check_store(lua_State *L)
 {
     struct store *store = handle_check(L, 1, store_type.name);
@@ -68,10 +81,10 @@ static int method_get(lua_State *L)
 {
     struct store *store = check_store(L);
     struct key key = check_key(L, &(union key_bytes){0});
-    struct store_value value = store->ops->get(store, &key);
+    struct store_value value = ops_of(store)->get(store, &key);
     if (!value.item) {
         push_number(L, value.number);
-        return 1;
+        return finish(L, store, 1);
     }
     int status = parcel_try_unpack(L, &value.item->parcel, in_sandbox());
     store_item_release(value.item);
@@ -84,8 +97,8 @@ static int method_set(lua_State *L)
     struct key key = check_key(L, &(union key_bytes){0});
     lua_settop(L, 3);
     struct store_item *item = lua_isnil(L, 3) ? NULL : create_item(L, store, &key);
-    store->ops->set(store, &key, item);
-    return 0;
+    ops_of(store)->set(store, &key, item);
+    return finish(L, store, 0);
 }
 
 static int method_claim(lua_State *L)
@@ -95,13 +108,13 @@ static int method_claim(lua_State *L)
     luaL_argcheck(L, !lua_isnoneornil(L, 3), 3, "nil cannot claim a key");
     lua_settop(L, 3);
     struct store_item *item = create_item(L, store, &key);
-    bool is_claimed = store->ops->claim(store, item);
+    bool is_claimed = ops_of(store)->claim(store, item);
     if (!is_claimed) {
         parcel_recall(&item->parcel);
         store_item_release(item);
     }
     lua_pushboolean(L, is_claimed);
-    return 1;
+    return finish(L, store, 1);
 }
 
 static int method_add(lua_State *L)
@@ -114,7 +127,7 @@ static int method_add(lua_State *L)
     } else {
         luaL_checktype(L, 3, LUA_TNUMBER);
     }
-    struct number sum = store->ops->add(store, &key, number_at(L, -1));
+    struct number sum = ops_of(store)->add(store, &key, number_at(L, -1));
     if (sum.kind == NUMBER_ABSENT) {
         error_raise_memory(L);
     }
@@ -123,7 +136,7 @@ static int method_add(lua_State *L)
                         label_of(luaL_tolstring(L, 2, NULL)).text);
     }
     push_number(L, sum);
-    return 1;
+    return finish(L, store, 1);
 }
 
 static int push_snapshot(lua_State *L)
@@ -146,7 +159,7 @@ static int push_snapshot(lua_State *L)
 static int method_snapshot(lua_State *L)
 {
     struct store *store = check_store(L);
-    struct store_snapshot *snapshot = store->ops->snapshot(store);
+    struct store_snapshot *snapshot = ops_of(store)->snapshot(store);
     if (!snapshot) {
         error_raise_memory(L);
     }
@@ -154,14 +167,14 @@ static int method_snapshot(lua_State *L)
     lua_pushlightuserdata(L, snapshot);
     int status = lua_pcall(L, 1, 1, 0);
     store_snapshot_free(snapshot);
-    return status == LUA_OK ? 1 : lua_error(L);
+    return status == LUA_OK ? finish(L, store, 1) : lua_error(L);
 }
 
 static int length(lua_State *L)
 {
     struct store *store = check_store(L);
-    lua_pushinteger(L, (lua_Integer)store->ops->length(store));
-    return 1;
+    lua_pushinteger(L, (lua_Integer)ops_of(store)->length(store));
+    return finish(L, store, 1);
 }
 
 int store_new(lua_State *L)

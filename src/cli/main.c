@@ -2,6 +2,7 @@
 #include "base/console.h"
 #include "bind/bind.h"
 #include "cli/command.h"
+#include "cli/first_process.h"
 #include "cli/report.h"
 #include "cli/signals.h"
 #include "guard/commands.h"
@@ -266,6 +267,7 @@ int main(int count, char **words)
     if (status != KEEP_GOING) {
         return status;
     }
+    first_process_step_aside();
     lua_State *L = luaL_newstate();
     if (!L) {
         fputs("tidepool: not enough memory\n", stderr);

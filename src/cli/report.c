@@ -13,6 +13,50 @@ static void print_latency(const char *name, struct latency latency)
             (double)latency.max / millisecond);
 }
 
+/* As a string of Lua, whatever bytes the name has. */
+static void put_quoted(struct buffer *out, const char *name)
+{
+    buffer_append(out, "\"", 1);
+    for (size_t length; *name; name += length ? length : 1) {
+        length = text_character_length(name);
+        if (length == 0 || (unsigned char)*name < ' ' || *name == '"' || *name == '\\') {
+            buffer_format(out, "\\%03d", (unsigned char)*name);
+        } else {
+            buffer_append(out, name, length);
+        }
+    }
+    buffer_append(out, "\"", 1);
+}
+
+static void print_loading(struct state_config *config, double run_time)
+{
+    double share = (double)config->loads.time / run_time;
+    if (share >= 0.005) {
+        fprintf(stderr, "  %-13s %.0f%% of the tasks' time went to loading modules\n", "loading",
+                share < 1 ? 100 * share : 100);
+    }
+    struct buffer init = {0};
+    bool needs_reuse = config->init_per_task;
+    struct verdict verdict;
+    for (size_t i = 0; load_report_get(&config->loads, i, &verdict); i++) {
+        bool is_shared = verdict.cure == CURE_NOT_NEEDED;
+        fprintf(stderr, "  %-13s %s: %s%s\n", is_shared ? "loaded once" : "reloaded",
+                label_of(verdict.module).text, verdict.reason,
+                is_shared ? ", so all the tasks of a worker share what came of that" : "");
+        needs_reuse |= verdict.cure == CURE_BY_REUSE;
+        if (verdict.cure == CURE_BY_INIT) {
+            buffer_format(&init, " require ");
+            put_quoted(&init, verdict.module);
+        }
+    }
+    if (needs_reuse) {
+        fprintf(stderr, "  %-13s reuse_state = true, if tasks may share a state\n", "cure");
+    } else if (init.size > 0) {
+        fprintf(stderr, "  %-13s init = function()%s end\n", "cure", buffer_text(&init));
+    }
+    buffer_free(&init);
+}
+
 void report_pools(struct pool_group *group)
 {
     for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
@@ -35,10 +79,6 @@ void report_pools(struct pool_group *group)
         print_latency("run", stats.run);
         fprintf(stderr, "  %-13s %s\n", "state_source",
                 state_config_source(state_config_of(iter.pool)));
-        struct verdict verdict;
-        for (size_t i = 0; state_config_verdict(state_config_of(iter.pool), i, &verdict); i++) {
-            fprintf(stderr, "  %-13s %s: %s\n", "reloaded", label_of(verdict.module).text,
-                    verdict.reason);
-        }
+        print_loading(state_config_of(iter.pool), stats.run_sum);
     }
 }

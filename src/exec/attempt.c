@@ -1,8 +1,12 @@
+#include "base/console.h"
+#include "base/process.h"
 #include "exec/locking.h"
 #include "exec/subtasks.h"
 #include "sync/interrupt.h"
 
 #include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 static void request_stop(struct stop_token *token, enum outcome reason)
 {
@@ -21,12 +25,30 @@ static void mark_stop(struct stop_token *token, enum outcome reason)
     stop_deliver(token);
 }
 
+/* In the child of a task's fork, this thread is all that is left of the pool. Going on would answer
+ * for the task a second time, so the child ends as a script would at its last line. */
+static enum outcome run_and_end_if_forked(struct task *task, void **local)
+{
+    enum outcome outcome = task->kind->run(task, local);
+    if (!process_inherited(task->pool->generation)) {
+        return outcome;
+    }
+    if (outcome != OUTCOME_OK) {
+        struct buffer text = {0};
+        buffer_format(&text, "a forked child of task '%s' failed", label_of(task_name(task)).text);
+        task->kind->report(task, outcome, &text);
+        console_warn(buffer_text(&text));
+    }
+    fflush(stdout);
+    _exit(outcome == OUTCOME_OK ? EXIT_SUCCESS : EXIT_FAILURE);
+}
+
 enum outcome attempt_run_unscheduled(struct task *task, void **local, bool *had_subtasks)
 {
     static const struct stop_source source = {mark_stop, explain_stop};
     struct attempt attempt = {{&source, &task->stop, task->kind->interrupt, FOREVER}, task};
     struct stop_token *outer = stop_switch(&attempt.stop);
-    enum outcome outcome = task->kind->run(task, local);
+    enum outcome outcome = run_and_end_if_forked(task, local);
     stop_switch(outer);
     if ((*had_subtasks = task->in_tree)) {
         subtasks_leave(task);
@@ -44,6 +66,7 @@ void attempt_run(struct attempt *attempt, void **local)
     bool has_timeout = task_settings(task).timeout != FOREVER;
     attempt->stop = (struct stop_token){&source, &task->stop, task->kind->interrupt, FOREVER};
     attempt->waited = attempt->began - task->waiting_since;
+    attempt->lacks_worker = false;
     atomic_init(&attempt->returned, false);
     atomic_init(&attempt->clock_started,
                 has_timeout && task->kind->starts_own_clock ? FOREVER : attempt->began);
@@ -58,7 +81,7 @@ void attempt_run(struct attempt *attempt, void **local)
     }
     attempt->outcome = task_stop_reason(task);
     if (attempt->outcome == OUTCOME_OK) {
-        attempt->outcome = task->kind->run(task, local);
+        attempt->outcome = run_and_end_if_forked(task, local);
     }
     atomic_store_explicit(&attempt->returned, true, memory_order_relaxed);
     self->depth--;
@@ -71,6 +94,20 @@ void attempt_run(struct attempt *attempt, void **local)
         const struct worker *worker = worker_of(pool, self);
         pool->config.observer->attempt_ended(attempt, worker ? worker->number : 0);
     }
+}
+
+bool attempt_leave_to_other_workers(void)
+{
+    struct attempt *attempt = current_attempt();
+    struct pool *pool = attempt->task->pool;
+    if (!worker_of(pool, thread_current) || attempt->task->is_warm_up) {
+        return false;
+    }
+    pool_lock(pool);
+    attempt->lacks_worker = pool->counts.workers - pool->counts.stuck - pool->workers.leaving > 1;
+    pool->workers.leaving += attempt->lacks_worker;
+    pool_unlock(pool);
+    return attempt->lacks_worker;
 }
 
 static void return_from_abandoned(struct task *task)
@@ -94,7 +131,7 @@ static void return_from_abandoned(struct task *task)
 void attempt_conclude(struct attempt *attempt)
 {
     struct task *task = attempt->task;
-    if (!task->is_warm_up) {
+    if (!task->is_warm_up && !attempt->lacks_worker) {
         counters_add_attempt(&task->pool->counters, attempt->waited,
                              attempt->ended - attempt->began);
     }

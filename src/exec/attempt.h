@@ -8,6 +8,7 @@ struct attempt {
     struct task *task;
     enum outcome outcome;
     int64_t waited, began, ended;
+    bool lacks_worker; /* see attempt_leave_to_other_workers */
 
     /* Written by the runner, and read by the timers. */
     _Atomic int64_t clock_started; /* FOREVER while a task with a timeout is being prepared */
@@ -40,6 +41,11 @@ static inline void attempt_start_clock(void)
         atomic_store(&attempt->clock_started, clock_now());
     }
 }
+
+/* For a task that could not begin, since its worker cannot get what it needs. If this gives true,
+ * the pool has other workers: the task goes back to the queue, whatever its outcome, and this
+ * worker retires. */
+bool attempt_leave_to_other_workers(void);
 
 /* Runs a task that has a pool and a plan, but that no scheduler knows: the real one is in another
  * process. Storing its `stop`, and calling stop_deliver, stops it. Its subtasks are let go. */

@@ -70,34 +70,30 @@ static void wake_sleeper(struct watcher *watcher, struct task *task)
 }
 
 /* It watches before it tries to help, so that it misses no change in between. */
-static enum wait_result help_or_sleep(struct task *task, int64_t deadline)
+static enum wait_result help_or_sleep(struct task *task, struct helper *helper, int64_t deadline)
 {
     enum wait_result result = WAIT_DONE;
-    struct sleeper sleeper = {{.notify = wake_sleeper}, thread_self()};
-    struct helper helper = {0};
+    struct thread *self = thread_self();
+    struct sleeper sleeper = {{.notify = wake_sleeper}, self};
     task_watch(task, &sleeper.watcher);
-    if (!(deadline == FOREVER && task_help(task, &helper) == HELP_GIVEN) && !task_finished(task)) {
+    if (!(deadline == FOREVER && task_help(task, helper) == HELP_GIVEN) && !task_finished(task)) {
+        self->awaited = task;
         result = wait_asleep(deadline_if_external(deadline, pool_is_foreign(task->pool)));
+        self->awaited = NULL;
     }
-    helper_reset(&helper);
     task_unwatch(task, &sleeper.watcher);
     return result;
 }
 
 enum wait_result task_wait(struct task *task, int64_t deadline)
 {
-    enum wait_result result = WAIT_DONE;
-    while (!task_finished(task)) {
-        if (pool_inherited(task->pool)) {
-            return WAIT_INHERITED;
-        }
-        if (result != WAIT_DONE) {
-            return result;
-        }
-        struct helper helper = {0};
-        enum help help = deadline == FOREVER ? task_help(task, &helper) : HELP_NOT_NEEDED;
-        helper_reset(&helper);
-        if (help == HELP_GIVEN) {
+    if (task_finished(task)) {
+        return WAIT_DONE;
+    }
+    enum wait_result result = pool_inherited(task->pool) ? WAIT_INHERITED : WAIT_DONE;
+    struct helper helper = {0};
+    while (!task_finished(task) && result == WAIT_DONE) {
+        if (deadline == FOREVER && task_help(task, &helper) == HELP_GIVEN) {
             continue;
         }
         /* A repeating task that fails must see that it has a waiter. */
@@ -105,8 +101,9 @@ enum wait_result task_wait(struct task *task, int64_t deadline)
         while (!task_finished(task) && !task_repeats(task) && spinner_step(&spinner)) {
         }
         if (!task_finished(task)) {
-            result = help_or_sleep(task, deadline);
+            result = help_or_sleep(task, &helper, deadline);
         }
     }
-    return result == WAIT_SIGNALLED ? result : WAIT_DONE;
+    helper_reset(&helper);
+    return task_finished(task) && result != WAIT_SIGNALLED ? WAIT_DONE : result;
 }

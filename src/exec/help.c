@@ -3,13 +3,25 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* A task that is held back, in a depth-first search for those that can run. */
-struct visit {
+/* An unfinished task that the awaited one needs, or that one itself. */
+struct blocker {
     struct hash_node node;
-    struct task *task;     /* a reference */
-    struct visit *waiting; /* the one that it holds back */
-    size_t next_blocker;
+    struct task *task; /* a reference */
+
+    /* For the search, which is depth first and must take no stack: a line may be millions long. */
+    struct blocker *waiting; /* the one that it holds back */
+    size_t cursor;           /* see scheduler_blocker */
+
+    /* Only a task of the helper's pool can be run, so only that is watched. */
+    struct watcher watcher;
+    struct helper *helper;
+    struct list link; /* among the helper's queued ones */
 };
+
+static struct blocker *blocker_of(struct hash_node *node)
+{
+    return CONTAINER_OF(node, struct blocker, node);
+}
 
 void helper_reset(struct helper *helper)
 {
@@ -18,28 +30,34 @@ void helper_reset(struct helper *helper)
     }
     pool_lock(helper->pool);
     list_remove(&helper->link);
-    pool_unlock(helper->pool);
-    for (struct hash_node *node = hash_table_next(&helper->visited, NULL), *next; node;
-         node = next) {
-        next = hash_table_next(&helper->visited, node);
-        task_release(CONTAINER_OF(node, struct visit, node)->task);
-        free(CONTAINER_OF(node, struct visit, node));
+    for (struct hash_node *node = NULL; (node = hash_table_next(&helper->blockers, node));) {
+        list_remove(&blocker_of(node)->watcher.link);
     }
-    hash_table_free(&helper->visited);
+    pool_unlock(helper->pool);
+    for (struct hash_node *node = hash_table_next(&helper->blockers, NULL), *next; node;
+         node = next) {
+        next = hash_table_next(&helper->blockers, node);
+        task_release(blocker_of(node)->task);
+        free(blocker_of(node));
+    }
+    hash_table_free(&helper->blockers);
     *helper = (struct helper){0};
 }
 
+/* Before any look at the queue, so that no later arrival can go unnoticed. */
 static void enlist(struct helper *helper, struct pool *pool)
 {
     pool_lock(pool);
     if (!helper->pool) {
         *helper = (struct helper){pool, thread_self()};
+        list_init(&helper->queued);
         list_append(&pool->helpers, &helper->link);
     }
     helper->has_nothing_to_run = pool->counts.queued == 0 || pool->rate.is_throttled;
     pool_unlock(pool);
 }
 
+/* A waiter that is to stop must not begin more work. */
 static bool may_help(const struct task *task)
 {
     const struct task *self = current_task();
@@ -66,31 +84,109 @@ static bool run_if_free(struct task *task)
     return is_free;
 }
 
-/* Gives the new visit, or `waiting` again for a task that was seen before or is not held back. */
-static struct visit *descend(struct helper *helper, struct task *task, struct visit *waiting)
+static void note_if_queued(struct watcher *watcher, struct task *task)
+{
+    struct blocker *blocker = CONTAINER_OF(watcher, struct blocker, watcher);
+    if (task_status(task) == TASK_QUEUED && list_empty(&blocker->link)) {
+        list_append(&blocker->helper->queued, &blocker->link);
+    }
+}
+
+/* NULL for a task that has finished, or was found before. */
+static struct blocker *add_blocker(struct helper *helper, struct task *task,
+                                   struct blocker *waiting)
 {
     struct key key = key_of(0, &task, sizeof(struct task *));
-    bool is_new = task->plan && task_status(task) < TASK_QUEUED && !pool_inherited(task->pool) &&
-                  !hash_table_find(&helper->visited, &key);
-    struct visit *visit = is_new ? malloc(sizeof *visit) : NULL;
-    if (!visit) {
-        helper->has_missed_some |= is_new;
-        return waiting;
+    if (task_finished(task) || pool_inherited(task->pool) ||
+        hash_table_find(&helper->blockers, &key)) {
+        return NULL;
     }
-    *visit = (struct visit){.node.key = key, .task = task_retain(task), .waiting = waiting};
-    visit->node.key.bytes = (const char *)&visit->task;
-    hash_table_add(&helper->visited, &visit->node);
-    return visit;
+    struct blocker *blocker = malloc(sizeof *blocker);
+    if (!blocker) {
+        helper->has_missed_some = true;
+        return NULL;
+    }
+    *blocker = (struct blocker){.node.key = key,
+                                .task = task_retain(task),
+                                .waiting = waiting,
+                                .watcher.notify = note_if_queued,
+                                .helper = helper};
+    blocker->node.key.bytes = (const char *)&blocker->task;
+    list_init(&blocker->link);
+    list_init(&blocker->watcher.link);
+    hash_table_add(&helper->blockers, &blocker->node);
+    if (task->pool == helper->pool) {
+        pool_lock(task->pool);
+        if (!task_finished(task)) {
+            list_append(&task->watchers, &blocker->watcher.link);
+            note_if_queued(&blocker->watcher, task);
+        }
+        pool_unlock(task->pool);
+    }
+    return blocker;
 }
 
 /* A reference, or NULL after the last. */
-static struct task *next_blocker(struct visit *visit)
+static struct task *next_holding_back(struct blocker *blocker)
 {
-    pool_lock(visit->task->pool);
-    struct task *blocker = scheduler_blocker(visit->task, &visit->next_blocker);
-    blocker = blocker ? task_retain(blocker) : NULL;
-    pool_unlock(visit->task->pool);
-    return blocker;
+    struct task *task = blocker->task;
+    if (!task->plan || task_status(task) >= TASK_QUEUED) {
+        return NULL;
+    }
+    pool_lock(task->pool);
+    struct task *next = scheduler_blocker(task, &blocker->cursor);
+    next = next ? task_retain(next) : NULL;
+    pool_unlock(task->pool);
+    return next;
+}
+
+/* A key's line is followed from each task to the one before it. If that one has left meanwhile,
+ * another has taken its place. */
+static void ask_again_if_gone(struct blocker *waiting, const struct task *asked)
+{
+    if (waiting && waiting->cursor == 1 && task_finished(asked) && asked->cause != CAUSE_STUCK) {
+        waiting->cursor = 0;
+    }
+}
+
+/* Runs what is free as it goes, which spares a fan-in a record for each input. */
+static bool search(struct helper *helper, struct task *awaited)
+{
+    bool has_run = false;
+    struct blocker *at = add_blocker(helper, awaited, NULL);
+    while (at && may_help(awaited)) {
+        struct task *next = next_holding_back(at);
+        if (!next) {
+            ask_again_if_gone(at->waiting, at->task);
+            at = at->waiting;
+            continue;
+        }
+        has_run |= at->cursor > 1 && run_if_free(next);
+        struct blocker *added = add_blocker(helper, next, at);
+        ask_again_if_gone(added ? NULL : at, next);
+        at = added ? added : at;
+        task_release(next);
+    }
+    helper->has_missed_some |= at != NULL;
+    return has_run;
+}
+
+static bool run_queued_blockers(struct helper *helper, const struct task *awaited)
+{
+    struct pool *pool = helper->pool;
+    bool has_run = false;
+    for (bool goes_on = true; goes_on && may_help(awaited); pool_unlock(pool)) {
+        pool_lock(pool);
+        struct list *link = pool->rate.is_throttled ? NULL : list_pop(&helper->queued);
+        struct task *task = link ? CONTAINER_OF(link, struct blocker, link)->task : NULL;
+        goes_on = task != NULL;
+        if (task && task_status(task) == TASK_QUEUED) {
+            scheduler_detach(task);
+            attempt_run_here(task);
+            has_run = true;
+        }
+    }
+    return has_run;
 }
 
 static void warn_if_behind_its_waiter(struct task *task)
@@ -115,24 +211,6 @@ static void warn_if_behind_its_waiter(struct task *task)
     }
 }
 
-/* Each task is tried after all that hold it back, so a whole chain runs in linear time. */
-static bool run_what_is_free(struct task *task, struct helper *helper)
-{
-    bool has_run = run_if_free(task);
-    for (struct visit *visit = descend(helper, task, NULL); visit && may_help(task);) {
-        struct task *blocker = next_blocker(visit);
-        if (blocker) {
-            has_run |= run_if_free(blocker);
-            visit = descend(helper, blocker, visit);
-            task_release(blocker);
-        } else {
-            has_run |= run_if_free(visit->task);
-            visit = visit->waiting;
-        }
-    }
-    return has_run || helper->has_missed_some;
-}
-
 enum help task_help(struct task *task, struct helper *helper)
 {
     if (!may_help(task)) {
@@ -145,6 +223,15 @@ enum help task_help(struct task *task, struct helper *helper)
         return HELP_NOT_NEEDED;
     }
     warn_if_behind_its_waiter(task);
+    /* A repeating task has a new place in its key's line for each run. */
+    if (helper->has_missed_some || task_repeats(task)) {
+        helper_reset(helper);
+    }
     enlist(helper, current_task()->pool);
-    return !helper->has_nothing_to_run && run_what_is_free(task, helper) ? HELP_GIVEN : HELP_LATER;
+    if (helper->has_nothing_to_run) {
+        return HELP_LATER;
+    }
+    bool has_run = search(helper, task);
+    has_run |= run_queued_blockers(helper, task);
+    return has_run || helper->has_missed_some ? HELP_GIVEN : HELP_LATER;
 }

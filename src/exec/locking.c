@@ -3,6 +3,8 @@
 #include "exec/subtasks.h"
 #include "sync/spawn.h"
 
+#include <stdio.h>
+
 enum { BURST = 64 };
 
 struct waiter {
@@ -108,7 +110,20 @@ static void start_workers(struct pool *pool, struct list *workers)
         scheduler_put_back(workers_withdraw(CONTAINER_OF(last, struct worker, link)));
     }
     scheduler_dispatch_queue(pool, 0);
+    /* At once, since there may be no thread for a timer either. Other pools are meant to queue. */
+    bool warns = pool->counts.queued > pool->settings.limits.queue_limit &&
+                 !pool->workers.has_warned_of_no_thread;
+    size_t count = pool->counts.workers;
+    pool->workers.has_warned_of_no_thread |= warns;
     pool_unlock(pool);
+    if (warns) {
+        char message[EXPLANATION_SIZE];
+        snprintf(message, sizeof message,
+                 "pool '%s' is starved: the system's limit on threads or memory allows it no more "
+                 "than %zu workers, so tasks wait for one of those",
+                 pool_label(pool), count);
+        pool_warn(pool, message);
+    }
 }
 
 void pool_end_callback(struct pool *pool)

@@ -82,6 +82,10 @@ void scheduler_end_attempt(struct attempt *attempt)
         timer_clear(task->pool, &attempt->timer);
     }
     atomic_store_explicit(&task->attempt, NULL, memory_order_relaxed);
+    if (attempt->lacks_worker) {
+        scheduler_put_back(task);
+        return;
+    }
     scheduler_detach(task);
     if (!plan || stop == OUTCOME_CANCELLED) {
         scheduler_finish(task, outcome, CAUSE_NONE);

@@ -254,6 +254,7 @@ void scheduler_open_gate(struct task *task)
     }
     scheduler_detach(task);
     scheduler_finish(task, failed->outcome, CAUSE_INPUT);
+    fence_store_before_load();
     if (atomic_load_explicit(&task->read, memory_order_relaxed)) {
         task_mark_read(task); /* now for its input too */
     }

@@ -40,6 +40,11 @@ static int64_t grace_used(struct attempt *attempt)
 static void on_grace_step(struct timer *timer, int64_t now)
 {
     struct attempt *attempt = CONTAINER_OF(timer, struct attempt, timer);
+    struct task *task = attempt->task;
+    if (task->runner->signal_expected) {
+        task->has_lost_signal =
+            !interrupt_send_again(task->runner, task->pool->config.environment.interrupt_signal);
+    }
     attempt->grace_left -= grace_used(attempt);
     if (attempt->grace_left <= 0 && attempt->stop.can_kill) {
         attempt->stop.must_kill = true;

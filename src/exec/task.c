@@ -1,4 +1,5 @@
 /* A task's memory, and its description. */
+#include "base/signal_names.h"
 #include "exec/pool.h"
 
 #include <stdlib.h>
@@ -88,7 +89,13 @@ void task_explain(const struct task *task, enum outcome outcome, struct buffer *
     } else {
         buffer_format(text, outcome == OUTCOME_MEMORY ? "ran out of memory" : "failed");
     }
-    if (cause == CAUSE_STUCK) {
+    if (cause == CAUSE_STUCK && task->has_lost_signal) {
+        int number = pool_config(task->pool)->environment.interrupt_signal;
+        buffer_format(text,
+                      "; its worker is stuck, since the program has taken over %s (signal %d), "
+                      "which stops tasks. Name another in TIDEPOOL_SIGNAL",
+                      signal_name(number) ? signal_name(number) : "the signal", number);
+    } else if (cause == CAUSE_STUCK) {
         buffer_format(text, "; its worker is stuck in C code or a finalizer");
     }
 }

@@ -134,7 +134,8 @@ struct task {
 
     /* Under the pool's lock. */
     bool has_timer_place;
-    struct list link; /* in the list for its status; for a failure, that of the unread ones */
+    bool has_lost_signal; /* the signal of its stop went to a handler of the application's */
+    struct list link;     /* in the list for its status; for a failure, that of the unread ones */
     struct list watchers;
     struct thread *runner;
     struct attempt *_Atomic attempt; /* set by the runner, which may be signalled from then on */
@@ -171,9 +172,14 @@ static inline struct task *task_failure_source(struct task *task)
     return task->cause == CAUSE_INPUT ? task->plan->request.gate->failed : task;
 }
 
+/* A task of `when` may be finishing meanwhile, and scheduler_open_gate then stores the status and
+ * loads this flag. With a fence on each side, one of the two sees the other's store. */
 static inline void task_mark_read(struct task *task)
 {
     atomic_store_explicit(&task->read, true, memory_order_relaxed);
+    if (task->plan) {
+        fence_store_before_load();
+    }
     if (task_finished(task)) {
         atomic_store_explicit(&task_failure_source(task)->read, true, memory_order_relaxed);
     }

@@ -3,19 +3,38 @@
 
 #include <stdio.h>
 
-enum { FIRINGS_PER_LOCK = 32 };
+enum { FIRINGS_PER_LOCK = 32, NAMED_WAITS = 3 };
 
 static void warn_of_starving(struct pool *pool)
 {
-    char message[512];
-    snprintf(message, sizeof message,
-             "pool '%s' is starved: every worker is stuck or waits without a timeout, with %zu "
-             "task(s) queued. A waiting task keeps its worker: raise max_workers (now %zu)",
-             pool_label(pool), pool->counts.queued, pool->counts.workers);
+    char storage[1024];
+    struct buffer text = BUFFER_OVER(storage);
+    buffer_format(
+        &text,
+        "pool '%s' is starved: every worker is stuck or waits without a timeout, with %zu "
+        "task(s) queued",
+        pool_label(pool), pool->counts.queued);
+    int named = 0;
+    bool waits_for_another_pool = false;
+    LIST_EACH(link, &pool->tasks.running) {
+        struct task *task = CONTAINER_OF(link, struct task, link);
+        const struct worker *worker = worker_of(pool, task->runner);
+        const struct attempt *attempt = task->attempt;
+        if (worker && worker->blocked && attempt && &attempt->stop == worker->thread.stop) {
+            waits_for_another_pool |= worker->blocked->is_for_another_pool;
+            buffer_format(&text, named++ < NAMED_WAITS ? "; %s" : "", worker->blocked->text);
+        }
+    }
+    buffer_format(&text,
+                  waits_for_another_pool
+                      ? ". A waiting task keeps its worker: let `when` do the waiting"
+                      : ". A waiting task keeps its worker: raise max_workers (now %zu)",
+                  pool->counts.workers);
     pool->timers.warned_of_starving = true;
     pool->timers.starves_at = FOREVER;
     pool_unlock(pool);
-    pool_warn(pool, message);
+    pool_warn(pool, buffer_text(&text));
+    buffer_free(&text);
     pool_lock(pool);
 }
 

@@ -9,7 +9,7 @@
 enum { THREAD_NAME_LENGTH = 15 };
 
 /* A future resolves under the same hold of the lock that frees its worker, so whoever sees the
- * result also finds the worker available. False if the worker has had its max_tasks, and retired.
+ * result also finds the worker available. False if the worker has retired.
  */
 static bool work(struct worker *worker, struct task *task)
 {
@@ -22,12 +22,13 @@ static bool work(struct worker *worker, struct task *task)
         attempt_run(&attempt, &worker->local);
         lock_acquire(&pool->lock); /* leaves the submit stack open */
         attempt_conclude(&attempt);
-        if (worker->attempts >= pool->settings.limits.max_tasks) {
+        if (attempt.lacks_worker || worker->attempts >= pool->settings.limits.max_tasks) {
             if (pool->submit_stack_is_open) {
                 submit_stack_absorb(pool, true);
             }
             workers_retire(worker);
-            scheduler_dispatch_queue(pool, 1);
+            pool->workers.leaving -= attempt.lacks_worker;
+            scheduler_dispatch_queue(pool, !attempt.lacks_worker || pool->counts.workers == 0);
             pool_unlock(pool);
             return false;
         }
@@ -95,16 +96,36 @@ static void name_thread(const struct worker *worker)
     platform_name_thread(name);
 }
 
+/* Only the waiting thread may look at its own Lua stack. */
+static void describe_wait(const struct worker *worker, struct long_wait *wait)
+{
+    const struct stop_token *stop = stop_current();
+    const struct task *awaited = worker->thread.awaited;
+    struct buffer text = BUFFER_OVER(wait->text);
+    buffer_format(&text, "task '%s' waits", stop ? label_of(task_name(current_task())).text : "");
+    if (stop && stop->locate) {
+        stop->locate(&text);
+    }
+    if (awaited) {
+        buffer_format(&text, " for task '%s' of pool '%s'", label_of(task_name(awaited)).text,
+                      pool_label(awaited->pool));
+    }
+    buffer_text(&text);
+    wait->is_for_another_pool = awaited && awaited->pool != worker->pool;
+}
+
 /* A pool all of whose workers wait like this is starved. */
 static enum park_result wait_as_blocked(struct thread *self)
 {
     struct worker *worker = CONTAINER_OF(self, struct worker, thread);
+    struct long_wait wait;
+    describe_wait(worker, &wait);
     pool_lock(worker->pool);
-    workers_set_blocked(worker, true);
+    workers_set_blocked(worker, &wait);
     pool_unlock(worker->pool);
     enum park_result result = thread_park(self, FOREVER);
     pool_lock(worker->pool);
-    workers_set_blocked(worker, false);
+    workers_set_blocked(worker, NULL);
     pool_unlock(worker->pool);
     return result;
 }

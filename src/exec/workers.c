@@ -67,7 +67,7 @@ void workers_wake_idle(struct pool *pool)
     }
 }
 
-void workers_set_blocked(struct worker *worker, bool blocked)
+void workers_set_blocked(struct worker *worker, const struct long_wait *blocked)
 {
     struct workers *workers = &worker->pool->workers;
     worker->blocked = blocked;
@@ -80,7 +80,7 @@ void workers_add_abandoned(struct worker *worker)
 {
     if (worker->abandoned++ == 0) {
         worker->pool->counts.stuck++;
-        worker->pool->workers.blocked -= worker->blocked;
+        worker->pool->workers.blocked -= worker->blocked != NULL;
     }
 }
 

@@ -3,6 +3,12 @@
 
 #include "exec/task.h"
 
+/* A wait with no deadline that has lasted LONG_WAIT, in words for the warning of a starved pool. */
+struct long_wait {
+    char text[512];
+    bool is_for_another_pool;
+};
+
 struct worker {
     struct thread thread;
     struct task *_Atomic handed; /* put there by whoever claims it */
@@ -11,8 +17,8 @@ struct worker {
     struct list link; /* among the idle or the unstarted ones, or in no list while busy */
     int64_t idle_since;
     uint64_t submitted_when_idle;
-    int abandoned; /* tasks on its stack whose futures have given up on it */
-    bool blocked;
+    int abandoned;                   /* tasks on its stack whose futures have given up on it */
+    const struct long_wait *blocked; /* NULL unless it is in one */
 
     /* Its own. */
     struct pool *pool;
@@ -25,9 +31,11 @@ struct workers {
     struct list idle; /* newest first, so that the surplus at the far end expires */
     size_t blocked;   /* not stuck, and long in a wait with no deadline */
     size_t returning; /* from an abandoned task, and yet to look at the queue */
+    size_t leaving;   /* see attempt_leave_to_other_workers */
     size_t threads;   /* workers, also retired ones that have not ended, and the timers' */
     size_t exits_since_trim;
     size_t peak;
+    bool has_warned_of_no_thread;
     uint64_t spawned, retired;
 };
 
@@ -53,7 +61,7 @@ struct worker *workers_claim_idle(struct pool *pool);
 void workers_add_idle(struct worker *worker, int64_t now);
 void workers_retire(struct worker *worker); /* an idle one, or a busy one that is between tasks */
 void workers_wake_idle(struct pool *pool);
-void workers_set_blocked(struct worker *worker, bool blocked);
+void workers_set_blocked(struct worker *worker, const struct long_wait *blocked);
 
 /* A worker is stuck while it has an abandoned task on its stack. */
 void workers_add_abandoned(struct worker *worker);

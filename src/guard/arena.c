@@ -384,6 +384,27 @@ void arena_reset(struct arena *arena)
     }
 }
 
+static bool has_block_with(const struct list *blocks, const void *address)
+{
+    LIST_EACH(link, blocks) {
+        const struct large *large = CONTAINER_OF(link, struct large, link);
+        if ((uintptr_t)address - (uintptr_t)large->bytes < large->size) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool arena_owns(const struct arena *arena, const void *address)
+{
+    for (size_t i = 0; i < arena->slabs.mapped; i++) {
+        if ((uintptr_t)address - (uintptr_t)arena->slabs.all[i].base < arena->slabs.all[i].size) {
+            return true;
+        }
+    }
+    return has_block_with(&arena->large, address) || has_block_with(&arena->pinned, address);
+}
+
 void arena_trim(struct arena *arena)
 {
     discard_all(&arena->spare);

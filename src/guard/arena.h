@@ -34,6 +34,9 @@ struct meter *arena_meter(struct arena *arena);
 /* A lua_Alloc, whose first argument is the arena. */
 void *arena_allocate(void *opaque, void *block, size_t old_size, size_t new_size);
 
+/* Whether the address is in one of its blocks. Slow. */
+bool arena_owns(const struct arena *arena, const void *address);
+
 /* Whether arena_reset frees everything, so that lua_close need not. */
 extern const bool arena_frees_in_bulk;
 

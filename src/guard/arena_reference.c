@@ -68,6 +68,13 @@ void arena_restore(struct arena *arena, struct arena_image *image)
     (void)arena;
 }
 
+bool arena_owns(const struct arena *arena, const void *address)
+{
+    (void)arena;
+    (void)address;
+    return false;
+}
+
 void arena_trim(struct arena *arena)
 {
     (void)arena;

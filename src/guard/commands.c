@@ -19,6 +19,8 @@ struct command {
     _Atomic pid_t id;
     const void *_Atomic owner;
     atomic_uint generation;
+    atomic_bool is_adopted; /* it has no process group of its own */
+    atomic_bool was_killed;
 };
 
 struct block {
@@ -62,9 +64,10 @@ static struct command *take_command(void)
     }
 }
 
-static void put_back(struct command *command)
+void command_disown(struct command *command)
 {
     command->owner = NULL;
+    command->is_adopted = command->was_killed = false;
     command->in_use = false;
 }
 
@@ -76,8 +79,14 @@ void commands_signal(const void *owner, int signal_number)
     EACH_COMMAND(command) {
         const void *its = command->owner;
         pid_t id = command->id;
-        if (its && id > 0 && (!owner || its == owner) && !process_inherited(command->generation)) {
+        if (!its || id <= 0 || (owner && its != owner) || process_inherited(command->generation)) {
+            continue;
+        }
+        if (!command->is_adopted) {
             kill(-id, signal_number);
+        } else if (signal_number == SIGKILL && !atomic_exchange(&command->was_killed, true)) {
+            platform_kill_descendants(id);
+            kill(id, SIGKILL);
         }
     }
 }
@@ -85,8 +94,10 @@ void commands_signal(const void *owner, int signal_number)
 void commands_forget(const void *owner)
 {
     EACH_COMMAND(command) {
-        if (command->owner == owner) {
-            put_back(command);
+        if (command->owner == owner && command->was_killed) {
+            command_reap(command); /* the module that would have is gone */
+        } else if (command->owner == owner) {
+            command_disown(command);
         }
     }
 }
@@ -256,9 +267,24 @@ struct command *command_start(const struct command_spec *spec)
     command->owner = error ? NULL : spec->owner;
     starting--;
     if (error) {
-        put_back(command);
+        command_disown(command);
         errno = error;
         return NULL;
+    }
+    return command;
+}
+
+struct command *command_adopt(pid_t id, const void *owner)
+{
+    struct command *command = take_command();
+    if (command) {
+        command->id = id;
+        command->generation = process_generation();
+        command->is_adopted = true;
+        command->owner = owner;
+    }
+    if (prepare_session) {
+        prepare_session();
     }
     return command;
 }
@@ -280,7 +306,7 @@ int command_reap(struct command *command)
     pid_t id = command->id;
     while (waitid(P_PID, (id_t)id, &(siginfo_t){0}, WEXITED | WNOWAIT) != 0 && errno == EINTR) {
     }
-    put_back(command);
+    command_disown(command);
     int status = -1;
     errno = 0;
     waitpid(id, &status, 0);

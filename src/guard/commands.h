@@ -25,6 +25,11 @@ struct command_spec {
 /* NULL, with errno set, on failure. */
 struct command *command_start(const struct command_spec *spec);
 
+/* Lists a child that a C module has started and will reap, so that a stop kills it and those that
+ * it has started in turn. NULL when out of memory. Disown it once it is reaped. */
+struct command *command_adopt(pid_t id, const void *owner);
+void command_disown(struct command *command);
+
 /* For a worker process: commands get only a process group of their own, so that the whole session
  * can be ended. `prepare` is called before each starts, and gives 0 or an errno value. */
 void commands_keep_in_session(int (*prepare)(void));

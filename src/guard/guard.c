@@ -1,5 +1,6 @@
 #include "guard/guard.h"
 
+#include "base/text.h"
 #include "guard/commands.h"
 #include "value/error.h"
 
@@ -45,8 +46,24 @@ void guard_interrupt(void)
     }
 }
 
+static void locate(struct buffer *text)
+{
+    lua_State *L = guard_current ? running(guard_current) : NULL;
+    lua_Debug frame;
+    for (int level = 0; L && lua_getstack(L, level, &frame); level++) {
+        lua_getinfo(L, "Sl", &frame);
+        if (frame.currentline > 0 && !is_built_in(frame.source)) {
+            buffer_format(text, " at %s:%d", label_of(frame.short_src).text, frame.currentline);
+            return;
+        }
+    }
+}
+
 void guard_enter(struct guard *guard, struct stop_token *stop)
 {
+    if (stop) {
+        stop->locate = locate;
+    }
     guard->stop = stop;
     guard->outer = guard_current;
     guard->memory_due = false;
@@ -186,11 +203,14 @@ void guard_raise(lua_State *L)
 void guard_fail(lua_State *L)
 {
     struct stop_token *stop = guard_current->stop;
+    lua_insert(L, -2);
     if (!stop) {
         error_throw(L);
     }
     if (stop_reason(stop) == OUTCOME_OK) {
         remember_raised(L, OUTCOME_ERROR);
+        lua_insert(L, -2);
+        lua_setfield(L, -2, "value");
         stop->source->request(stop, OUTCOME_ERROR);
     }
     guard_raise(L);

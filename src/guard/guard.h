@@ -20,7 +20,8 @@ struct guard {
 
     struct guard *outer; /* of the task that runs this one in place */
     struct meter *meter;
-    size_t allowance; /* most that `meter` may show of live data */
+    size_t allowance;    /* most that `meter` may show of live data */
+    unsigned generation; /* of the process in which it was made */
     int coroutine_depth;
     bool sandboxed;
     bool closing;    /* the state's last finalizers are running */
@@ -76,7 +77,7 @@ void guard_settle_memory(lua_State *L);
 /* Raises the error that the current task is stopped with. */
 _Noreturn void guard_raise(lua_State *L);
 
-/* Fails the task with the message on top of the stack, past any pcall. */
+/* Fails the task with a message and, above it on the stack, a value. No pcall keeps it. */
 _Noreturn void guard_fail(lua_State *L);
 
 /* A message handler for code that C calls and must return to. Unless the task is being stopped

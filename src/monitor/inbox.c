@@ -97,7 +97,7 @@ static void read_news(struct inbox *inbox)
 
 static void try_blocked_again(struct inbox *inbox, struct helper *helper)
 {
-    helper_reset(helper);
+    helper->has_nothing_to_run = false;
     list_splice(inbox->candidates.next, &inbox->blocked);
 }
 
@@ -140,6 +140,7 @@ static enum wait_result await_news(struct inbox *inbox, int64_t deadline, size_t
     }
     lock_release(&inbox->lock);
     try_blocked_again(inbox, &helper);
+    helper_reset(&helper);
     return result;
 }
 

@@ -1,7 +1,7 @@
 #define _GNU_SOURCE /* for getentropy */
 #include "redis/native.h"
 
-#include "stdlib/modules.h"
+#include "stdlib/module_search.h"
 #include "tidepool.h"
 
 #include <string.h>

@@ -1,7 +1,7 @@
 /* pcall, xpcall, load and coroutines that let a stop through, and keep track of who is running. */
 #include "guard/guard.h"
 #include "stdlib/library.h"
-#include "stdlib/modules.h"
+#include "stdlib/module_search.h"
 #include "value/error.h"
 #include "value/lua_versions.h"
 
@@ -67,7 +67,7 @@ static void push_handler_wrapper(lua_State *L)
 {
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &wrapper_key) == LUA_TNIL) {
         lua_pop(L, 1);
-        modules_load_built_in(L, "xpcall_handler");
+        search_load_built_in(L, "xpcall_handler");
         lua_pushcfunction(L, is_stop);
         lua_call(L, 1, 1);
         lua_pushvalue(L, -1);

@@ -4,6 +4,7 @@
  * - The others leave only functions. LuaSocket also ignores SIGPIPE, which once is enough for. */
 #include "stdlib/known_modules.h"
 
+#include "base/words.h"
 #include "stdlib/pure_functions.h"
 
 #include <lauxlib.h>
@@ -45,20 +46,23 @@ static bool learn_lpeg(lua_State *L)
         luaL_getmetatable(L, "lpeg-pattern") != LUA_TTABLE) {
         return false;
     }
-    pure_functions_add_all(L);
+    purity_set_all(L, PURE);
     lua_getfield(L, -1, "__gc");
     return learn(&pattern_finalizer, lua_tocfunction(L, -1));
 }
+
+/* In OpenResty's cjson, up to 2.1.0.16. */
+#define WRITES_A_STATIC "encode_escape_forward_slash"
 
 static const struct known_module {
     const char *name;
     const char *version_field;
     const char *versions[3]; /* how they start */
-    bool is_pure;            /* all its functions are; otherwise only these: */
-    const char *pure[3];
+    bool is_pure;            /* whether its functions are, */
+    const char *others[3];   /* but for these */
     bool (*learn)(lua_State *L);
-} known_modules[] = {{"cjson", "_VERSION", {"2.1.0"}, true, .learn = learn_cjson},
-                     {"cjson.safe", "_VERSION", {"2.1.0"}, true, .learn = learn_cjson},
+} known_modules[] = {{"cjson", "_VERSION", {"2.1.0"}, true, {WRITES_A_STATIC}, learn_cjson},
+                     {"cjson.safe", "_VERSION", {"2.1.0"}, true, {WRITES_A_STATIC}, learn_cjson},
                      {"lpeg", "version", {"1.0.", "LPeg 1.1."}, true, .learn = learn_lpeg},
                      {"lfs", "_VERSION", {"LuaFileSystem 1.8.", "LuaFileSystem 1.9."}},
                      {"socket.core", "_VERSION", {"LuaSocket 3."}, false, {"newtry", "protect"}},
@@ -83,7 +87,7 @@ static bool has_known_version(lua_State *L, const struct known_module *module)
 {
     lua_getfield(L, -1, module->version_field);
     if (lua_iscfunction(L, -1)) {
-        pure_functions_add(lua_tocfunction(L, -1));
+        purity_set(lua_tocfunction(L, -1), PURE);
         lua_call(L, 0, 1);
     }
     const char *version = lua_isstring(L, -1) ? lua_tostring(L, -1) : "";
@@ -102,13 +106,13 @@ bool known_modules_accept(lua_State *L, const char *name)
     bool accepted =
         lua_istable(L, top) && has_known_version(L, module) && (!module->learn || module->learn(L));
     lua_settop(L, top);
-    if (accepted && module->is_pure) {
-        pure_functions_add_all(L);
+    for (lua_pushnil(L); accepted && lua_next(L, top); lua_pop(L, 1)) {
+        const char *field = lua_type(L, -2) == LUA_TSTRING ? lua_tostring(L, -2) : "";
+        if (module->is_pure != is_among(field, module->others)) {
+            purity_set(lua_tocfunction(L, -1), PURE);
+        }
     }
-    for (const char *const *field = module->pure; accepted && *field; field++, lua_pop(L, 1)) {
-        lua_getfield(L, top, *field);
-        pure_functions_add(lua_tocfunction(L, -1));
-    }
+    lua_settop(L, top);
     return accepted;
 }
 

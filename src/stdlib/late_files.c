@@ -1,9 +1,11 @@
 #include "stdlib/late_files.h"
 
 #include "guard/guard.h"
+#include "stdlib/library.h"
 #include "stdlib/output.h"
 
 #include <lualib.h>
+#include <string.h>
 
 static const char files_key;
 
@@ -35,16 +37,31 @@ static int open_file(lua_State *L)
     return note_result(L, library_call_replaced(L));
 }
 
+/* Apart from open_file, since a load's watch tells C functions by their addresses. */
+static int io_lines(lua_State *L)
+{
+    luaL_checkstack(L, 1, NULL);
+    return open_file(L);
+}
+
+static int io_output(lua_State *L)
+{
+    library_current()->has_written_files |= lua_isstring(L, 1);
+    return open_file(L);
+}
+
 static int io_open(lua_State *L)
 {
+    library_current()->has_written_files |=
+        lua_isstring(L, 2) && strpbrk(lua_tostring(L, 2), "wa+");
     return note_result(L, output_open(L));
 }
 
 void late_files_install(lua_State *L)
 {
     static const luaL_Reg io[] = {
-        {"open", io_open},    {"popen", open_file},   {"input", open_file}, {"output", open_file},
-        {"lines", open_file}, {"tmpfile", open_file}, {NULL, NULL}};
+        {"open", io_open},   {"popen", open_file},   {"input", open_file}, {"output", io_output},
+        {"lines", io_lines}, {"tmpfile", open_file}, {NULL, NULL}};
     library_replace(L, LUA_IOLIBNAME, io, true);
 }
 

@@ -339,7 +339,7 @@ static int compare_all(lua_State *L)
     lua_newtable(L);
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &warned_key) != LUA_TTABLE) {
         lua_pop(L, 1);
-        push_weak_table(L, "k");
+        push_weak_table(L, "k", 0);
         lua_pushvalue(L, -1);
         lua_rawsetp(L, LUA_REGISTRYINDEX, &warned_key);
     }

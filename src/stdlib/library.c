@@ -1,17 +1,23 @@
 #include "stdlib/library.h"
 
 #include "base/hash.h"
+#include "base/process.h"
 #include "guard/guard.h"
 #include "stdlib/late_files.h"
+#include "stdlib/load_inputs.h"
+#include "stdlib/load_report.h"
+#include "stdlib/module_search.h"
 #include "stdlib/modules.h"
 #include "stdlib/output.h"
 #include "stdlib/pure_functions.h"
 #include "stdlib/shell.h"
+#include "stdlib/thread_safety.h"
 #include "value/module_index.h"
 #include "value/paths.h"
 
 #include <locale.h>
 #include <lualib.h>
+#include <unistd.h>
 
 static uint64_t random_word(void)
 {
@@ -42,6 +48,18 @@ void library_begin_task(struct library *library)
     }
 }
 
+void library_end_task(struct library *library)
+{
+    if (library->load_time > 0) {
+        library->report->time += library->load_time;
+        library->load_time = 0;
+    }
+    if (library->has_written_files) {
+        library->has_written_files = false;
+        inputs_note_writer();
+    }
+}
+
 /* Lua's own choice of seed, the time and the state's address, is the same for many tasks. */
 static int math_randomseed(lua_State *L)
 {
@@ -66,14 +84,29 @@ static void replace_randomseed(lua_State *L)
 
 static int os_exit(lua_State *L)
 {
+    int status = lua_isboolean(L, 1) ? !lua_toboolean(L, 1) : (int)luaL_optinteger(L, 1, 0);
+    if (process_inherited(guard_current->generation)) { /* in the child of the task's own fork */
+        fflush(stdout);
+        _exit(status);
+    }
     luaL_where(L, 1);
-    lua_pushliteral(L, "os.exit cannot end the process from a task; return or raise instead");
+    lua_pushfstring(L, "os.exit cannot end the process from a task; return or raise instead");
     lua_concat(L, 2);
+    lua_pushinteger(L, status);
     guard_fail(L);
+}
+
+static int change_files(lua_State *L)
+{
+    library_current()->has_written_files = true;
+    return library_call_replaced(L);
 }
 
 static int os_setlocale(lua_State *L)
 {
+    if (library_current()->owns_process) {
+        return library_call_replaced(L);
+    }
     const char *wanted = luaL_optstring(L, 1, NULL);
     lua_settop(L, 2);
     lua_pushvalue(L, 1);
@@ -98,17 +131,24 @@ static void learn_pure_functions(lua_State *L)
 {
     static atomic_bool has_learned;
     if (!has_learned) {
-        modules_load_built_in(L, "pure");
+        search_load_built_in(L, "pure");
         lua_call(L, 0, 1);
-        pure_functions_add_all(L);
-        lua_pop(L, 1);
+        for (enum purity purity = PURE; lua_rawgeti(L, -1, purity) == LUA_TTABLE; purity++) {
+            purity_set_all(L, purity);
+            lua_pop(L, 1);
+        }
+        lua_pop(L, 2);
         has_learned = true;
     }
 }
 
 void library_open(lua_State *L, lua_CFunction open_tidepool)
 {
-    static const luaL_Reg os[] = {{"exit", os_exit}, {"setlocale", os_setlocale}, {NULL, NULL}};
+    static const luaL_Reg os[] = {{"exit", os_exit},
+                                  {"setlocale", os_setlocale},
+                                  {"remove", change_files},
+                                  {"rename", change_files},
+                                  {NULL, NULL}};
     static const luaL_Reg debug[] = {{"sethook", debug_sethook}, {NULL, NULL}};
     luaL_openlibs(L);
     replace_randomseed(L);
@@ -123,10 +163,10 @@ void library_open(lua_State *L, lua_CFunction open_tidepool)
     library_current()->generator = find_generator(L);
     lua_getglobal(L, "require");
     paths_set_require(L);
-    module_index_push(L);
+    module_index_adapt_with(L, thread_safety_adapt);
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
     lua_pushcfunction(L, open_tidepool);
     lua_setfield(L, -2, "tidepool");
-    lua_pop(L, 2);
+    lua_pop(L, 1);
     learn_pure_functions(L);
 }

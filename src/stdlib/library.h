@@ -13,19 +13,28 @@ struct generator {
     size_t size;
 };
 
+/* Who calls `require`. */
+enum library_phase { IN_INIT, BEFORE_TASK, IN_TASK };
+
 /* What the library keeps for one state, outside it. */
 struct library {
     struct guard guard;
     struct generator generator;
     struct left_behind *left_behind;
     uint64_t pool_serial; /* tells its pool's notes there from others' */
-    bool is_in_init;
-    lua_CFunction require;
-    struct load_watch *watch; /* NULL but while an image is being made */
+    struct load_report *report;
+    struct buffer reported; /* hashes of the modules that it has told of */
+    bool is_kept;           /* under reuse_state */
+    bool has_setup;         /* an application's own code prepares the state */
+    bool owns_process;      /* it is a worker process's */
+    enum library_phase phase;
+    struct load_watch *watch;     /* NULL but while an image is being made */
+    struct buffer *missed_chunks; /* if set, gets the path of each Lua module that is compiled */
 
     /* Of the present task. */
     struct missing_globals missing_globals;
-    bool saw_broken_pipe;
+    bool saw_broken_pipe, has_written_files;
+    int64_t load_time;
 };
 
 /* Only while guard_current is set. */
@@ -38,6 +47,9 @@ void library_open(lua_State *L, lua_CFunction open_tidepool);
 
 /* Seeds the generator anew, and forgets the task before. */
 void library_begin_task(struct library *library);
+
+/* Passes on what the task has done that concerns others. */
+void library_end_task(struct library *library);
 
 /* control.c */
 void control_install(lua_State *L);

@@ -1,60 +1,90 @@
 #include "stdlib/load_watch.h"
 
-#include "base/text.h"
-#include "stdlib/inspect.h"
 #include "stdlib/known_modules.h"
 #include "stdlib/library.h"
+#include "stdlib/module_search.h"
+#include "stdlib/modules.h"
 #include "stdlib/pure_functions.h"
 
-#include <sys/stat.h>
+#include <unistd.h>
 
-/* A file that changes twice within one tick of its clock looks the same. Some tick only every 2 s.
- */
-bool read_file_version(const char *path, struct file_version *version)
+void load_watch_note_impurity(struct load_watch *watch, const char *format, const char *name)
 {
+    watch->impurities++;
+    watch->latest = verdict_of("", CURE_BY_INIT, format, name);
+}
+
+/* A call of a C function, as the hook sees it. */
+struct call {
+    lua_State *L;
+    lua_Debug *event;
+    int function; /* its stack index */
+    struct load_watch *watch;
+};
+
+/* Pushes it, and gives its type. */
+static int push_argument(const struct call *call, int number)
+{
+    if (number > call->event->ntransfer || !lua_getlocal(call->L, call->event, number)) {
+        lua_pushnil(call->L);
+    }
+    return lua_type(call->L, -1);
+}
+
+static const char *text_argument(const struct call *call, int number, const char *otherwise)
+{
+    push_argument(call, number);
+    return lua_isstring(call->L, -1) ? lua_tostring(call->L, -1) : otherwise;
+}
+
+/* Devices, pipes and the files of /proc and /sys change without a new version. The last two kinds
+ * are told by taking no space. */
+static bool note_data_file(const struct call *call)
+{
+    const char *path = text_argument(call, 1, NULL);
     struct stat file;
-    if (stat(path, &file) != 0) {
+    if (!path || (stat(path, &file) == 0 && (!S_ISREG(file.st_mode) || file.st_blocks == 0))) {
         return false;
     }
-    *version = (struct file_version){file.st_dev, file.st_ino, (uint64_t)file.st_size,
-                                     file.st_ctim.tv_sec, file.st_ctim.tv_nsec};
-    int64_t age = clock_read(CLOCK_REALTIME) - file.st_ctim.tv_sec * SECOND - file.st_ctim.tv_nsec;
-    return age > (file.st_ctim.tv_nsec ? 20 * MILLISECOND : 2 * SECOND);
+    inputs_note_file(&call->watch->inputs, path);
+    return true;
 }
 
-void load_watch_note_file(struct load_watch *watch, const char *path,
-                          const struct file_version *version)
+static bool note_candidate(const char *path, void *inputs)
 {
-    if (version) {
-        buffer_append(&watch->files, version, sizeof *version);
-        buffer_append(&watch->files, path, strlen(path) + 1);
-    }
-    watch->is_unreliable |= !version || watch->files.failed;
+    inputs_note_file(inputs, path);
+    return access(path, R_OK) == 0;
 }
 
-bool files_are_unchanged(const struct buffer *files)
+static bool note_search(const struct call *call, const char *name, const char *templates,
+                        const char *separator, const char *replacement)
 {
-    struct file_version now;
-    for (size_t at = 0; at < files->size; at += strlen(files->data + at) + 1) {
-        const char *then = files->data + at;
-        at += sizeof now;
-        if (!read_file_version(files->data + at, &now) || memcmp(&now, then, sizeof now) != 0) {
-            return false;
-        }
+    if (name && templates) {
+        search_each_file(call->L, name, templates, separator, replacement, note_candidate,
+                         &call->watch->inputs);
     }
     return true;
 }
 
-void load_watch_free(struct load_watch *watch)
+/* Lua's searchers for C modules have the package table as their upvalue. */
+static bool note_c_search(const struct call *call, bool takes_root)
 {
-    buffer_free(&watch->records);
-    buffer_free(&watch->files);
+    lua_State *L = call->L;
+    const char *name = text_argument(call, 1, "");
+    if (takes_root && !strchr(name, '.')) {
+        return true;
+    }
+    name = takes_root ? lua_pushlstring(L, name, strcspn(name, ".")) : name;
+    lua_getupvalue(L, call->function, 1);
+    lua_getfield(L, -1, "cpath");
+    return note_search(call, name, lua_tostring(L, -1), ".", LUA_DIRSEP);
 }
 
-static void note_impurity(struct load_watch *watch, const char *format, const char *name)
+/* Any other file that a pure module can reach is one that it has opened for reading. */
+static bool is_own_file(lua_State *L)
 {
-    watch->impurities++;
-    snprintf(watch->latest_reason, sizeof watch->latest_reason, format, label_of(name).text);
+    const luaL_Stream *stream = luaL_testudata(L, -1, LUA_FILEHANDLE);
+    return stream && stream->f != stdin && stream->f != stdout && stream->f != stderr;
 }
 
 /* Lua calls it for any buffer that outgrew the stack. */
@@ -64,15 +94,40 @@ static bool frees_a_buffer(lua_State *L, lua_CFunction function)
            lua_tocfunction(L, -1) == function;
 }
 
-/* The module's name if the function is a loader that `require` calls, or NULL. */
-static const char *module_being_opened(lua_State *L, const lua_Debug *event)
+/* Notes what the call is going to read. False if it is not pure. */
+static bool note_inputs(const struct call *call, enum purity purity)
 {
-    lua_Debug caller;
-    if (!lua_getstack(L, 1, &caller) || !lua_getinfo(L, "f", &caller) ||
-        lua_tocfunction(L, -1) != library_current()->require || !lua_getlocal(L, event, 1)) {
-        return NULL;
+    lua_State *L = call->L;
+    switch (purity) {
+    case READS_VARIABLE:
+        inputs_note_variable(&call->watch->inputs, text_argument(call, 1, ""));
+        return true;
+    case OPENS_FILE:
+        return strpbrk(text_argument(call, 2, "r"), "wa+") == NULL && note_data_file(call);
+    case READS_FILE:
+        return note_data_file(call);
+    case USES_FILE:
+        return push_argument(call, 1) && is_own_file(L);
+    case READS_LINE:
+        return lua_getupvalue(L, call->function, 1) && is_own_file(L);
+    case SEARCHES_PATH:
+        return note_search(call, text_argument(call, 1, NULL), text_argument(call, 2, NULL),
+                           text_argument(call, 3, "."), text_argument(call, 4, LUA_DIRSEP));
+    case SEARCHES_C:
+    case SEARCHES_C_ROOT:
+        return note_c_search(call, purity == SEARCHES_C_ROOT);
+    case SETS_METATABLE: /* no hook sees what a finalizer does */
+        return push_argument(call, 2) != LUA_TTABLE ||
+               (lua_pushliteral(L, "__gc"), lua_rawget(L, -2) == LUA_TNIL);
+    default:
+        return frees_a_buffer(L, lua_tocfunction(L, call->function));
     }
-    return lua_tostring(L, -1);
+}
+
+/* The module's name if the function is a loader that `require` calls, or NULL. */
+static const char *module_being_opened(const struct call *call)
+{
+    return modules_is_require_at(call->L, 1) ? text_argument(call, 1, NULL) : NULL;
 }
 
 static void on_call(lua_State *L, lua_Debug *event)
@@ -82,52 +137,67 @@ static void on_call(lua_State *L, lua_Debug *event)
         lua_sethook(L, NULL, 0, 0); /* a coroutine inherited it */
         return;
     }
-    lua_getinfo(L, "f", event);
+    lua_getinfo(L, "fr", event);
     lua_CFunction function = lua_tocfunction(L, -1);
-    if (!function || pure_functions_include(function) || frees_a_buffer(L, function)) {
+    enum purity purity = function ? purity_of(function) : PURE;
+    /* A `require` that raised has left the hook on, and what init itself does is not watched. */
+    if (purity == PURE || !(modules_are_loading(L) || modules_are_loading(watch->main))) {
         return;
     }
-    const char *module = module_being_opened(L, event);
-    if (!module) {
-        lua_getinfo(L, "n", event);
-        note_impurity(watch, "it calls '%s' as it loads",
-                      event->name ? event->name : "a C function");
-    } else if (!known_modules_include(module)) {
-        note_impurity(watch, "'%s' is a C module that tidepool does not know", module);
+    struct call call = {L, event, lua_gettop(L), watch};
+    if (note_inputs(&call, purity)) {
+        return;
     }
+    const char *module = module_being_opened(&call);
+    if (purity == SETS_METATABLE) {
+        load_watch_note_impurity(watch, "it leaves a %s", "finalizer");
+    } else if (!module) {
+        lua_getinfo(L, "n", event);
+        load_watch_note_impurity(watch, "it calls '%s' as it loads",
+                                 event->name ? event->name : "a C function");
+    } else if (!known_modules_include(module)) {
+        load_watch_note_impurity(watch, "'%s' is a C module that tidepool does not know", module);
+    }
+}
+
+static void remove_hook(lua_State *L)
+{
+    if (lua_gethook(L) == on_call) {
+        lua_sethook(L, NULL, 0, 0);
+        guard_interrupt(); /* the stop's hook may just have been replaced */
+    }
+}
+
+void load_watch_begin(struct load_watch *watch, lua_State *L)
+{
+    *watch = (struct load_watch){L};
+    inputs_begin(&watch->inputs);
+    library_current()->watch = watch;
+}
+
+void load_watch_end(struct load_watch *watch)
+{
+    library_current()->watch = NULL;
+    if (watch->main) {
+        remove_hook(watch->main);
+    }
+}
+
+void load_watch_free(struct load_watch *watch)
+{
+    inputs_free(&watch->inputs);
+    buffer_free(&watch->verdicts);
 }
 
 static bool was_impure(const struct load_watch *watch, const char *module)
 {
-    const struct load_record *records = (const void *)watch->records.data;
-    for (size_t i = 0; watch->has_impure && i < watch->records.size / sizeof *records; i++) {
-        if (*records[i].verdict.reason && strcmp(records[i].verdict.module, module) == 0) {
+    const struct verdict *verdicts = (const void *)watch->verdicts.data;
+    for (size_t i = 0; i < watch->verdicts.size / sizeof *verdicts; i++) {
+        if (strcmp(verdicts[i].module, module) == 0) {
             return true;
         }
     }
     return false;
-}
-
-/* The module is on top of the stack. */
-static void add_record(lua_State *L, struct load_watch *watch, const char *name,
-                       unsigned impurities_before)
-{
-    struct load_record record = {0};
-    if (known_modules_include(name) && !known_modules_accept(L, name)) {
-        note_impurity(watch, "tidepool does not know this version of '%s'", name);
-    }
-    if (strlen(name) >= sizeof record.verdict.module) {
-        note_impurity(watch, "the name '%s' is too long", name);
-    }
-    snprintf(record.verdict.module, sizeof record.verdict.module, "%s", name);
-    if (watch->impurities != impurities_before) {
-        memcpy(record.verdict.reason, watch->latest_reason, sizeof record.verdict.reason);
-        watch->has_impure = true;
-    } else if (watch->takes_digests) {
-        record.digest = inspect_digest(L);
-    }
-    buffer_append(&watch->records, &record, sizeof record);
-    watch->is_unreliable |= watch->records.failed;
 }
 
 int load_watch_require(lua_State *L, struct load_watch *watch, lua_CFunction require,
@@ -137,21 +207,37 @@ int load_watch_require(lua_State *L, struct load_watch *watch, lua_CFunction req
     unsigned impurities_before = watch->impurities;
     if (!lua_gethook(L)) {
         lua_sethook(L, on_call, LUA_MASKCALL, 0);
-        guard_interrupt(); /* the stop's hook may just have been replaced */
+        guard_interrupt();
     } else if (lua_gethook(L) != on_call) {
-        note_impurity(watch, "'%s' was loaded under a debug hook", name);
+        load_watch_note_impurity(watch, "'%s' was loaded under a debug hook", name);
     }
     int results = require(L);
-    if (is_outermost && lua_gethook(L) == on_call) {
-        lua_sethook(L, NULL, 0, 0);
-        guard_interrupt();
+    if (is_outermost) {
+        remove_hook(L);
     }
-    if (results > 1) {
-        lua_pushvalue(L, -2);
-        add_record(L, watch, name, impurities_before);
-        lua_pop(L, 1);
-    } else if (was_impure(watch, name)) {
-        note_impurity(watch, "it needs '%s', which is loaded for each task", name);
+    if (results == 1) {
+        if (was_impure(watch, name)) {
+            load_watch_note_impurity(watch, "it needs '%s'", name);
+        }
+        return results;
+    }
+    lua_pushvalue(L, -2);
+    if (known_modules_include(name) && !known_modules_accept(L, name)) {
+        load_watch_note_impurity(watch, "tidepool does not know this version of '%s'", name);
+    }
+    lua_pop(L, 1);
+    if (watch->impurities != impurities_before) {
+        snprintf(watch->latest.module, sizeof watch->latest.module, "%s", name);
+        buffer_append(&watch->verdicts, &watch->latest, sizeof watch->latest);
     }
     return results;
+}
+
+void load_watch_report(const struct load_watch *watch, struct load_report *report, enum cure cure)
+{
+    struct verdict *verdicts = (void *)watch->verdicts.data;
+    for (size_t i = 0; i < watch->verdicts.size / sizeof *verdicts; i++) {
+        verdicts[i].cure = cure;
+        load_report_add(report, &verdicts[i]);
+    }
 }

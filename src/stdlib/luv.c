@@ -1,5 +1,6 @@
 #include "stdlib/luv.h"
 
+#include "guard/commands.h"
 #include "stdlib/library.h"
 #include "value/error.h"
 
@@ -52,6 +53,12 @@ static int call_back(lua_State *L, int arguments, int results, int flags)
     lua_rawgetp(L, LUA_REGISTRYINDEX, &control_key);
     struct loop_control *control = lua_touserdata(L, -1);
     lua_pop(L, 1);
+    /* luv runs its loop to the end as the state closes, where no hook would stop a callback that
+     * makes the next request. */
+    if (guard->closing && guard_is_stopping(guard)) {
+        lua_pop(L, arguments + 1);
+        return -LUA_ERRRUN;
+    }
     if (flags & CALLBACK_MAY_FAIL || guard->closing || !guard->stop) {
         return control->call(L, arguments, results, flags | CALLBACK_MAY_FAIL);
     }
@@ -107,4 +114,50 @@ void luv_adopt(lua_State *L)
         guard_on_interrupt(guard_current, stop_loop, control);
     }
     dlclose(library);
+}
+
+/* Its upvalues are the command and the user's callback. libuv has reaped the process by now, so its
+ * number may be given to another. */
+static int on_exit_of_command(lua_State *L)
+{
+    struct command *command = lua_touserdata(L, lua_upvalueindex(1));
+    if (command && guard_current->has_commands) {
+        command_disown(command);
+    }
+    if (!lua_isnil(L, lua_upvalueindex(2))) {
+        lua_pushvalue(L, lua_upvalueindex(2));
+        lua_insert(L, 1);
+        lua_call(L, lua_gettop(L) - 1, 0);
+    }
+    return 0;
+}
+
+int luv_spawn(lua_State *L)
+{
+    enum { OPTIONS = 2, ON_EXIT };
+    luaL_checktype(L, OPTIONS, LUA_TTABLE);
+    lua_settop(L, ON_EXIT);
+    lua_getfield(L, OPTIONS, "detached");
+    bool is_ours = !lua_toboolean(L, -1) && (lua_isnil(L, ON_EXIT) || lua_isfunction(L, ON_EXIT) ||
+                                             luaL_getmetafield(L, ON_EXIT, "__call"));
+    lua_settop(L, ON_EXIT);
+    if (!is_ours) {
+        return library_call_replaced(L);
+    }
+    lua_pushnil(L);
+    lua_insert(L, ON_EXIT);
+    lua_pushcclosure(L, on_exit_of_command, 2);
+    lua_pushvalue(L, lua_upvalueindex(1));
+    for (int argument = 1; argument <= ON_EXIT; argument++) {
+        lua_pushvalue(L, argument);
+    }
+    lua_call(L, ON_EXIT, LUA_MULTRET);
+    if (lua_isuserdata(L, ON_EXIT + 1) && lua_isinteger(L, ON_EXIT + 2)) {
+        guard_current->has_commands = true;
+        lua_pushlightuserdata(L,
+                              command_adopt((pid_t)lua_tointeger(L, ON_EXIT + 2), guard_current));
+        lua_setupvalue(L, ON_EXIT, 1);
+        guard_interrupt(); /* the signal may have come before the command was listed */
+    }
+    return lua_gettop(L) - ON_EXIT;
 }

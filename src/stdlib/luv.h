@@ -6,3 +6,6 @@
 
 /* The module and the path of its library are on top of the stack, and stay there. */
 void luv_adopt(lua_State *L);
+
+/* Stands in for uv.spawn, so that a stop ends the command. */
+int luv_spawn(lua_State *L);

@@ -1,118 +1,105 @@
 #include "stdlib/modules.h"
 
+#include "base/hash.h"
+#include "stdlib/known_modules.h"
 #include "stdlib/left_behind.h"
 #include "stdlib/library.h"
 #include "stdlib/load_watch.h"
 #include "stdlib/luv.h"
-#include "value/code.h"
-#include "value/code_cache.h"
-#include "value/error.h"
+#include "stdlib/module_search.h"
+#include "value/lua_versions.h"
+#include "value/module_index.h"
 
+#include <dlfcn.h>
 #include <lualib.h>
 
-/* Pushes the chunk or a memory error, and sets `status`. False if it is not cached. */
-static bool load_cached(lua_State *L, const char *name, const struct file_version *version,
-                        int *status)
-{
-    struct blob *code = code_cache_find_file(name, version);
-    if (code) {
-        *status = luaL_loadbufferx(L, code->bytes, code->size, name, "b");
-        blob_release(code);
-    }
-    return code != NULL;
-}
+enum { MOST_REPORTED = 256 };
 
-/* Caches the chunk on top of the stack, memory permitting. */
-static void store(lua_State *L, const char *name, const struct file_version *version)
-{
-    struct blob *code = code_dump(L, name);
-    if (code) {
-        code_cache_add_file(code, version);
-        blob_release(code);
-    }
-}
-
-static int load_file(lua_State *L, const char *path)
-{
-    struct load_watch *watch = library_current()->watch;
-    struct file_version version;
-    bool is_settled = read_file_version(path, &version);
-    if (watch) {
-        load_watch_note_file(watch, path, is_settled ? &version : NULL);
-    }
-    if (!is_settled) {
-        return luaL_loadfile(L, path);
-    }
-    int status;
-    if (!load_cached(L, path, &version, &status) && (status = luaL_loadfile(L, path)) == LUA_OK) {
-        store(L, path, &version);
-    }
-    return status;
-}
-
-void modules_load_built_in(lua_State *L, const char *name)
-{
-    static const struct file_version only_version;
-    const struct built_in *module = built_ins;
-    while (module->name && strcmp(module->name, name) != 0) {
-        module++;
-    }
-    if (!module->name) {
-        luaL_error(L, "tidepool has no part named '%s'", name);
-        return;
-    }
-    const char *chunk_name = lua_pushfstring(L, BUILT_IN_SOURCE "%s", name);
-    int status;
-    if (!load_cached(L, chunk_name, &only_version, &status) &&
-        (status = luaL_loadbuffer(L, module->source, strlen(module->source), chunk_name)) ==
-            LUA_OK) {
-        store(L, chunk_name, &only_version);
-    }
-    if (status != LUA_OK) {
-        lua_error(L);
-    }
-    lua_remove(L, -2);
-}
-
-/* Its upvalues are the package table and package.searchpath. */
-static int search_lua(lua_State *L)
-{
-    const char *name = luaL_checkstring(L, 1);
-    lua_pushvalue(L, lua_upvalueindex(2));
-    lua_pushvalue(L, 1);
-    lua_getfield(L, lua_upvalueindex(1), "path");
-    if (!lua_isstring(L, -1)) {
-        return luaL_error(L, "'package.path' must be a string");
-    }
-    lua_call(L, 2, 2);
-    const char *path = lua_tostring(L, -2);
-    if (!path) {
-        return 1;
-    }
-    int status = load_file(L, path);
-    if (status == LUA_ERRMEM) {
-        return lua_error(L);
-    }
-    if (status != LUA_OK) {
-        return luaL_error(L, "error loading module '%s' from file '%s':\n\t%s", name, path,
-                          lua_tostring(L, -1));
-    }
-    lua_pushvalue(L, -3);
-    return 2;
-}
+static const char known_libraries_key; /* a set of paths */
 
 static int base_require(lua_State *L);
 
-static bool is_inside_require(lua_State *L)
+bool modules_is_require_at(lua_State *L, int level)
 {
     lua_Debug frame;
-    bool found = false;
-    for (int level = 1; level < 32 && !found && lua_getstack(L, level, &frame); level++) {
-        lua_getinfo(L, "f", &frame);
-        found = lua_tocfunction(L, -1) == base_require;
+    if (!lua_checkstack(L, 1) || !lua_getstack(L, level, &frame)) {
+        return false;
+    }
+    lua_getinfo(L, "f", &frame);
+    bool is_require = lua_tocfunction(L, -1) == base_require;
+    lua_pop(L, 1);
+    return is_require;
+}
+
+bool modules_are_loading(lua_State *L)
+{
+    lua_Debug frame;
+    for (int level = 1; lua_getstack(L, level, &frame); level++) {
+        if (modules_is_require_at(L, level)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* A worker reports each module once, which spares its later tasks the process-wide locks. */
+static bool is_news(struct library *library, const char *name)
+{
+    uint64_t hash = hash_seeded(library->phase, name, strlen(name));
+    const uint64_t *reported = (const void *)library->reported.data;
+    size_t count = library->reported.size / sizeof hash;
+    for (size_t i = 0; i < count; i++) {
+        if (reported[i] == hash) {
+            return false;
+        }
+    }
+    if (count < MOST_REPORTED) {
+        buffer_append(&library->reported, &hash, sizeof hash);
+    }
+    return true;
+}
+
+static void report_load(lua_State *L, struct library *library, const char *name)
+{
+    if (!is_news(library, name)) {
+        return;
+    }
+    left_behind_note_modules(library->left_behind, L, library->pool_serial,
+                             library->phase == IN_INIT ? LOADED_BY_INIT : LOADED_BY_TASK);
+    struct verdict verdict;
+    if (library->phase == IN_TASK && !library->is_kept) {
+        verdict = verdict_of(name, CURE_BY_INIT, "%s requires it as it runs", "a task");
+        load_report_add(library->report, &verdict);
+    }
+}
+
+/* The module and the path that it came from are on top of the stack. */
+static void note_c_module(lua_State *L, const char *name)
+{
+    if (strcmp(name, "luv") == 0) {
+        luv_adopt(L);
+    }
+    if (HAS_EXTERNAL_STRINGS && known_modules_include(name) && lua_isstring(L, -1)) {
+        if (lua_rawgetp(L, LUA_REGISTRYINDEX, &known_libraries_key) != LUA_TTABLE) {
+            lua_newtable(L);
+            lua_copy(L, -1, -2);
+            lua_rawsetp(L, LUA_REGISTRYINDEX, &known_libraries_key);
+        }
+        lua_pushboolean(L, true);
+        lua_setfield(L, -2, lua_tostring(L, -3));
         lua_pop(L, 1);
     }
-    return found;
+}
+
+static bool is_loaded(lua_State *L)
+{
+    lua_getfield(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
+    lua_pushvalue(L, 1);
+    bool loaded = lua_istable(L, -2) && lua_rawget(L, -2) != LUA_TNIL && lua_toboolean(L, -1);
+    if (!loaded) {
+        lua_pop(L, 2);
+    }
+    return loaded;
 }
 
 /* Lua's runs in our frame, and looks for the package table in its first upvalue. It returns a
@@ -120,37 +107,71 @@ static bool is_inside_require(lua_State *L)
 static int base_require(lua_State *L)
 {
     struct library *library = library_current();
-    lua_CFunction require = lua_tocfunction(L, lua_upvalueindex(2));
-    int results = library->watch
-                      ? load_watch_require(L, library->watch, require, !is_inside_require(L))
-                      : require(L);
-    if (results > 1 && strcmp(lua_tostring(L, 1), "luv") == 0) {
-        luv_adopt(L);
+    const char *name = luaL_checkstring(L, 1);
+    if (!library->watch && is_loaded(L)) {
+        return 1;
     }
-    if (results > 1 && !is_inside_require(L)) {
-        left_behind_note_modules(library->left_behind, L, library->pool_serial,
-                                 library->is_in_init ? LOADED_BY_INIT : LOADED_BY_TASK);
+    lua_CFunction require = lua_tocfunction(L, lua_upvalueindex(2));
+    bool is_outermost = !modules_are_loading(L);
+    bool counts = is_outermost && !module_is_standard(name);
+    int64_t began = counts ? clock_now() : 0;
+    int results =
+        library->watch ? load_watch_require(L, library->watch, require, is_outermost) : require(L);
+    if (results > 1) {
+        note_c_module(L, name);
+    }
+    if (results > 1 && counts) {
+        library->load_time += clock_now() - began;
+        report_load(L, library, name);
     }
     return results;
 }
 
+/* Visits the path of each C library, until `visit` gives true. */
+static bool any_library(lua_State *L, bool (*visit)(lua_State *L))
+{
+    int top = lua_gettop(L);
+    bool found = false;
+    lua_getfield(L, LUA_REGISTRYINDEX, "_CLIBS");
+    for (lua_pushnil(L); !found && lua_next(L, top + 1); lua_settop(L, top + 2)) {
+        lua_pushvalue(L, -2);
+        found = lua_type(L, -1) == LUA_TSTRING && visit(L);
+    }
+    lua_settop(L, top);
+    return found;
+}
+
+static bool is_unknown(lua_State *L)
+{
+    return lua_rawgetp(L, LUA_REGISTRYINDEX, &known_libraries_key) != LUA_TTABLE ||
+           (lua_insert(L, -2), lua_rawget(L, -2) == LUA_TNIL);
+}
+
+static bool pin(lua_State *L)
+{
+    dlopen(lua_tostring(L, -1), RTLD_NOW | RTLD_NOLOAD | RTLD_NODELETE);
+    return false;
+}
+
+bool modules_pin_if_unknown(lua_State *L)
+{
+    bool has_unknown = library_current()->has_setup || any_library(L, is_unknown);
+    if (has_unknown) {
+        any_library(L, pin);
+    }
+    return has_unknown;
+}
+
 void modules_install(lua_State *L)
 {
-    enum { LUA_SEARCHER = 2 };
     lua_getglobal(L, LUA_LOADLIBNAME);
-    lua_pushvalue(L, -1);
+    search_install(L);
     lua_getglobal(L, "require");
     lua_pushcclosure(L, base_require, 2);
     lua_setglobal(L, "require");
-    library_current()->require = base_require;
-    lua_getfield(L, -1, "searchers");
-    lua_pushvalue(L, -2);
-    lua_getfield(L, -1, "searchpath");
-    lua_pushcclosure(L, search_lua, 2);
-    lua_rawseti(L, -2, LUA_SEARCHER);
     /* Its finalizer would unload C libraries, whose static data and threads outlive a task. */
     lua_getfield(L, LUA_REGISTRYINDEX, "_CLIBS");
     lua_pushnil(L);
     lua_setmetatable(L, -2);
-    lua_pop(L, 3);
+    lua_pop(L, 1);
 }

@@ -1,16 +1,15 @@
-/* Loading modules in tasks: Lua files are compiled once for the process, and C libraries stay. */
+/* A task's `require`. It keeps C libraries loaded, and tells the pool what loading has cost. */
 #pragma once
 
 #include <lua.h>
-
-/* The files of lua/tidepool, as the build embeds them. Ends with a NULL name. */
-struct built_in {
-    const char *name;
-    const char *source;
-};
-extern const struct built_in built_ins[];
-
-/* Pushes the chunk of one of those. */
-void modules_load_built_in(lua_State *L, const char *name);
+#include <stdbool.h>
 
 void modules_install(lua_State *L);
+
+/* Whether the function at that level of the stack is `require`, and whether one at any level is. */
+bool modules_is_require_at(lua_State *L, int level);
+bool modules_are_loading(lua_State *L);
+
+/* Whether the state has a C library that tidepool does not know. If so, it keeps them all loaded,
+ * even through a whole lua_close. */
+bool modules_pin_if_unknown(lua_State *L);

@@ -154,8 +154,23 @@ int output_open(lua_State *L)
     return results;
 }
 
+/* The child flushes stdout as it ends, and must not repeat what other tasks have written. */
+static void flush_before_fork(void)
+{
+    if (guard_current) {
+        fflush(stdout);
+    }
+}
+
+static void watch_forks(void)
+{
+    pthread_atfork(flush_before_fork, NULL, NULL);
+}
+
 void output_install(lua_State *L, library_replacer *replace)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
     replace(L, LUA_GNAME, (const luaL_Reg[]){{"print", base_print}, {NULL, NULL}}, false);
     replace(L, LUA_IOLIBNAME, (const luaL_Reg[]){{"write", io_write}, {NULL, NULL}}, true);
     replace(L, LUA_FILEHANDLE, (const luaL_Reg[]){{"write", file_write}, {NULL, NULL}}, true);

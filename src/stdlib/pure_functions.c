@@ -7,6 +7,7 @@
 enum { SLOTS = 1024, PROBES = 32 };
 
 static _Atomic lua_CFunction functions[SLOTS]; /* only ever filled, so it needs no lock */
+static _Atomic uint8_t purities[SLOTS];
 
 /* Its slot, or a free one, or NULL. */
 static _Atomic lua_CFunction *slot_for(lua_CFunction function)
@@ -22,23 +23,26 @@ static _Atomic lua_CFunction *slot_for(lua_CFunction function)
     return NULL;
 }
 
-void pure_functions_add(lua_CFunction function)
+void purity_set(lua_CFunction function, enum purity purity)
 {
-    for (_Atomic lua_CFunction *slot;
-         function && (slot = slot_for(function)) && *slot != function;) {
+    for (_Atomic lua_CFunction *slot; function && (slot = slot_for(function));) {
         atomic_compare_exchange_strong(slot, &(lua_CFunction){NULL}, function);
+        if (*slot == function) {
+            purities[slot - functions] = (uint8_t)purity;
+            return;
+        }
     }
 }
 
-void pure_functions_add_all(lua_State *L)
+void purity_set_all(lua_State *L, enum purity purity)
 {
     for (lua_pushnil(L); lua_next(L, -2); lua_pop(L, 1)) {
-        pure_functions_add(lua_tocfunction(L, -1));
+        purity_set(lua_tocfunction(L, -1), purity);
     }
 }
 
-bool pure_functions_include(lua_CFunction function)
+enum purity purity_of(lua_CFunction function)
 {
     _Atomic lua_CFunction *slot = slot_for(function);
-    return slot && *slot == function;
+    return slot && *slot == function ? purities[slot - functions] : IMPURE;
 }

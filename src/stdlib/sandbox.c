@@ -86,7 +86,7 @@ void sandbox_prepare(lua_State *L)
 {
     static const luaL_Reg base[] = {{"setmetatable", base_setmetatable}, {NULL, NULL}};
     library_replace(L, LUA_GNAME, base, true);
-    pure_functions_add(base_setmetatable);
+    purity_set(base_setmetatable, SETS_METATABLE);
 }
 
 void sandbox_seal(lua_State *L)

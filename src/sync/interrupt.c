@@ -1,10 +1,12 @@
 #include "sync/interrupt.h"
 
 #include "base/process.h"
+#include "base/signal_names.h"
 #include "sync/stop.h"
 
 #include <errno.h>
 #include <signal.h>
+#include <stdlib.h>
 
 #ifdef TIDEPOOL_THREAD_SANITIZER
 #define DEFAULT_SIGNAL SIGSYS /* others are held back until a call that a Lua loop never makes */
@@ -43,9 +45,33 @@ static void handle(int signal_number, siginfo_t *info, void *context)
     errno = saved_errno;
 }
 
+bool interrupt_can_use(int signal_number)
+{
+    static const int reserved[] = {SIGKILL, SIGSTOP, SIGSEGV, SIGBUS, SIGFPE,
+                                   SIGILL,  SIGABRT, SIGPIPE, SIGCHLD};
+    for (size_t i = 0; i < sizeof reserved / sizeof *reserved; i++) {
+        if (signal_number == reserved[i]) {
+            return false;
+        }
+    }
+    return signal_number < SIGNAL_COUNT &&
+           sigaction(signal_number, NULL, &(struct sigaction){0}) == 0;
+}
+
+int interrupt_named_signal(void)
+{
+    const char *name = getenv("TIDEPOOL_SIGNAL");
+    if (!name || !*name) {
+        return DEFAULT_SIGNAL;
+    }
+    int number = signal_named(name);
+    return interrupt_can_use(number) ? number : 0;
+}
+
 int interrupt_install(int signal_number)
 {
     static bool installed[SIGNAL_COUNT];
+    signal_number = signal_number ? signal_number : interrupt_named_signal();
     signal_number = signal_number ? signal_number : DEFAULT_SIGNAL;
     struct sigaction current;
     process_lock(LOCK_SIGNALS);
@@ -69,6 +95,14 @@ void interrupt_send(struct thread *thread, int signal_number)
     if (!atomic_exchange(&thread->signal_expected, true)) {
         pthread_kill(thread->id, signal_number);
     }
+}
+
+bool interrupt_send_again(struct thread *thread, int signal_number)
+{
+    struct sigaction current;
+    interrupt_install(signal_number);
+    pthread_kill(thread->id, signal_number);
+    return sigaction(signal_number, NULL, &current) == 0 && current.sa_sigaction == handle;
 }
 
 void interrupt_flush(struct thread *self)

@@ -30,6 +30,8 @@ struct stop_token {
     /* Set by code that can end the task by force. When the grace is over, it is then interrupted
      * again with `must_kill`, instead of being given up. */
     atomic_bool can_kill, must_kill;
+
+    void (*locate)(struct buffer *text); /* may be NULL; writes the line that the code is at */
 };
 
 /* NULL outside any task. */

@@ -10,6 +10,7 @@
 #include <pthread.h>
 
 struct stop_token;
+struct task;
 
 enum park_result { PARK_WOKEN, PARK_TIMED_OUT, PARK_SIGNALLED };
 enum { THREAD_AWAKE, THREAD_WOKEN, THREAD_ASLEEP };
@@ -29,6 +30,7 @@ struct thread {
     struct stop_token *_Atomic stop; /* of the innermost task that it runs */
     atomic_bool signalled;           /* see thread_note_signal */
     uintptr_t stack_limit;           /* no Lua state starts below it; 0 until it is needed */
+    const struct task *awaited;      /* while it sleeps for one task; for a warning */
     int depth;                       /* tasks on its stack */
 
     /* If set, it parks for the rest of a wait that has no deadline and has lasted LONG_WAIT. */

@@ -75,6 +75,15 @@ void error_push_metatable(lua_State *L)
     lua_rawsetp(L, LUA_REGISTRYINDEX, &metatable_key);
 }
 
+bool error_is_metatable(lua_State *L, int index)
+{
+    const void *table = lua_topointer(L, index);
+    lua_rawgetp(L, LUA_REGISTRYINDEX, &metatable_key);
+    bool is_ours = lua_topointer(L, -1) == table;
+    lua_pop(L, 1);
+    return is_ours;
+}
+
 void error_need_stack(lua_State *L, int slots)
 {
     if (lua_checkstack(L, slots)) {
@@ -160,9 +169,8 @@ enum outcome error_kind(lua_State *L, int index)
     if (!lua_istable(L, index) || !lua_getmetatable(L, index)) {
         return OUTCOME_OK;
     }
-    lua_rawgetp(L, LUA_REGISTRYINDEX, &metatable_key);
-    bool ours = lua_rawequal(L, -1, -2);
-    lua_pop(L, 2);
+    bool ours = error_is_metatable(L, -1);
+    lua_pop(L, 1);
     if (!ours) {
         return OUTCOME_OK;
     }

@@ -7,6 +7,7 @@
 #include <lua.h>
 
 void error_push_metatable(lua_State *L);
+bool error_is_metatable(lua_State *L, int index);
 
 /* Replaces the message on top of the stack with an error that has the current traceback. */
 void error_wrap(lua_State *L, enum outcome kind);

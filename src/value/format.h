@@ -1,14 +1,15 @@
 /* The bytes of a parcel, in native byte order. They are never stored. wire/check.c and
  * api/value_reader.c follow this too.
  *
- *   parcel   = value* fill* [modules u32:their-size] attachment*
+ *   parcel   = value* fill* mark* [modules u32:their-size] attachment*
  *   table    = TAG_TABLE|TAG_ENVIRONMENT  u32:items u32:pairs  table-body
- *            | TAG_RETURNED  u32:items u32:pairs u64:class  table-body
  *   function = TAG_FUNCTION  u32:attachment u8:upvalues  function-body
+ *   returned = TAG_RETURNED  u64:identity  table|function
+ *   mark     = TAG_MARK  u64:offset u64:identity
  *   fill     = TAG_FILL  u64:offset  body
  *   rebuilt  = fill*  TAG_REBUILD  u32:count  value*  fill*  TAG_END
  *
- * A table's body is its items, its pairs, its mark if it is a class, and its metatable or nil. A
+ * A table's body is its items, its pairs, and its metatable or nil. A
  * function's is a value or a join for each upvalue. An object is known by the offset of its tag,
  * which gets FLAG_SHARED once something refers to it. Past a small depth, a body is deferred to a
  * fill, so that neither side recurses far. Addresses appear only in attachments and light userdata.
@@ -32,11 +33,11 @@ enum tag {
     TAG_REFERENCE,    /* u64:offset */
     TAG_TABLE,
     TAG_ENVIRONMENT, /* a table that inherits the globals */
-    TAG_RETURNED,    /* a copy of a class, for a reader that lacks the original */
-    TAG_KNOWN_CLASS, /* u64:class, which the reader is sure to have */
-    TAG_CLASS_MARK,  /* u64:class, u8:its CLASS_ flags */
+    TAG_RETURNED, /* a class or a part of one, with a copy for a reader that lacks the original */
+    TAG_ORIGINAL, /* u64:identity, which the reader is sure to have */
+    TAG_MARK,     /* the identity that a copy arrives with; see classes.h */
     TAG_FUNCTION,
-    TAG_JOIN, /* u64:offset of a function, u8:its upvalue */
+    TAG_JOIN, /* u8:number of an upvalue, and the function that has it */
     TAG_GLOBALS,
     TAG_ERROR_METATABLE,
     TAG_NAME,   /* u32:attachment of the paths, u32:size, bytes */
@@ -52,7 +53,7 @@ enum tag {
 
 static inline bool tag_has_body(enum tag tag)
 {
-    return tag == TAG_TABLE || tag == TAG_ENVIRONMENT || tag == TAG_RETURNED || tag == TAG_FUNCTION;
+    return tag == TAG_TABLE || tag == TAG_ENVIRONMENT || tag == TAG_FUNCTION;
 }
 
 #define NO_ATTACHMENT UINT32_MAX

@@ -20,7 +20,7 @@ struct freezer {
     char *next;
     size_t room;
     lua_Integer tables;
-    const struct frozen_table *root;
+    bool is_list_of_all;
     struct seen seen;
 };
 
@@ -35,6 +35,7 @@ void frozen_release(struct frozen *frozen)
         free(block);
     }
     external_add(-(ptrdiff_t)frozen->size);
+    buffer_free(&frozen->tables);
     free(frozen);
 }
 
@@ -54,7 +55,7 @@ static char *add_block(struct freezer *freezer, size_t size)
 /* Zeroed. */
 static void *carve(struct freezer *freezer, size_t size)
 {
-    size = (size + 15) & ~(size_t)15;
+    size = (size + 7) & ~(size_t)7;
     if (size > freezer->room) {
         size_t total = freezer->frozen->size;
         size_t usual = FIRST_BLOCK + (total < LARGEST_BLOCK ? total : LARGEST_BLOCK);
@@ -114,6 +115,11 @@ static struct frozen_table *make_room_for(struct freezer *freezer, int index)
     table->owner = freezer->frozen;
     table->length = length;
     table->slots = (uint32_t)slots;
+    table->number = (size_t)freezer->tables;
+    buffer_append(&freezer->frozen->tables, &table, sizeof(void *));
+    if (freezer->frozen->tables.failed) {
+        error_raise_memory(L);
+    }
     return table;
 }
 
@@ -189,7 +195,15 @@ static int freeze_all(lua_State *L)
 {
     struct freezer *freezer = lua_touserdata(L, 2);
     lua_newtable(L);
-    freezer->root = freeze_table(freezer, ROOT);
+    if (!freezer->is_list_of_all) {
+        freeze_table(freezer, ROOT);
+    }
+    for (lua_Integer i = 1; freezer->is_list_of_all && (i == 1 || i <= luaL_len(L, ROOT)); i++) {
+        lua_rawgeti(L, ROOT, i);
+        luaL_checktype(L, BACKLOG + 1, LUA_TTABLE);
+        freeze_table(freezer, BACKLOG + 1);
+        lua_settop(L, BACKLOG);
+    }
     for (lua_Integer done = 0; done < freezer->tables; done++) {
         lua_rawgeti(L, BACKLOG, done + 1);
         fill(freezer, BACKLOG + 1);
@@ -198,9 +212,10 @@ static int freeze_all(lua_State *L)
     return 0;
 }
 
-const struct frozen_table *frozen_create(lua_State *L)
+const struct frozen_table *frozen_create(lua_State *L, bool is_list_of_all)
 {
-    struct freezer freezer = {.L = L, .frozen = calloc(1, sizeof(struct frozen))};
+    struct freezer freezer = {
+        .L = L, .is_list_of_all = is_list_of_all, .frozen = calloc(1, sizeof(struct frozen))};
     if (!freezer.frozen) {
         error_raise_memory(L);
     }
@@ -214,5 +229,5 @@ const struct frozen_table *frozen_create(lua_State *L)
         frozen_release(freezer.frozen);
         error_throw(L);
     }
-    return freezer.root;
+    return frozen_table_at(freezer.frozen, 0);
 }

@@ -1,6 +1,7 @@
 /* An immutable copy of a graph of plain tables, which any thread reads in place. */
 #pragma once
 
+#include "base/buffer.h"
 #include "base/hash.h"
 #include "base/refcount.h"
 
@@ -51,17 +52,30 @@ struct frozen {
     atomic_uint exports; /* of those, how many only stand for a copy in a worker process */
     size_t size;
     struct frozen_block *blocks;
+    struct buffer tables; /* pointers to all of them, the root first */
 };
 
 struct frozen_table {
     struct frozen *owner;
     uint32_t length; /* items 1 to length, none of them nil */
     uint32_t slots;
+    size_t number;      /* its place among its owner's tables */
     union cell cells[]; /* the items, then a key and a value for each slot, probed linearly */
 };
 
-/* Freezes the table at index 1, with one reference to its owner. Raises `transfer` or `memory`. */
-const struct frozen_table *frozen_create(lua_State *L);
+/* Freezes the table at index 1, with one reference to its owner. Raises `transfer` or `memory`.
+ * With `is_list_of_all`, that table only lists the graph's tables, in the order of their numbers.
+ */
+const struct frozen_table *frozen_create(lua_State *L, bool is_list_of_all);
+
+/* NULL if there is none of that number. */
+static inline const struct frozen_table *frozen_table_at(const struct frozen *frozen,
+                                                         uint64_t number)
+{
+    const struct frozen_table *const *tables = (const void *)frozen->tables.data;
+    return number < frozen->tables.size / sizeof(void *) ? tables[number] : NULL;
+}
+
 void frozen_release(struct frozen *frozen);
 
 /* The cell for a number, boolean, light userdata or string; CELL_NIL for anything else. A long

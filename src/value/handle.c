@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-enum { NOTABLE_GROWTH = 4 << 20 };
+enum { NOTABLE_GROWTH = 4 << 20, NOTABLE_DESCRIPTORS = 64 };
 
 const char handle_marker;
 
@@ -120,10 +120,17 @@ static void collect_if_outgrown(lua_State *L, struct transfer_cache *cache)
         cache->external_floor = bytes;
     }
     ptrdiff_t excess = bytes - cache->external_floor - NOTABLE_GROWTH - cache->external_floor / 2;
+    int descriptors = atomic_load_explicit(&external_descriptors, memory_order_relaxed);
+    if (descriptors < cache->descriptors_floor) {
+        cache->descriptors_floor = descriptors;
+    }
+    bool has_many = descriptors > cache->descriptors_floor + NOTABLE_DESCRIPTORS;
     /* Inside a finalizer, lua_gc answers -1. */
-    if (excess > 0 && lua_gc(L, LUA_GCISRUNNING) == 1 && excess >> 10 > lua_gc(L, LUA_GCCOUNT)) {
+    if ((excess > 0 || has_many) && lua_gc(L, LUA_GCISRUNNING) == 1 &&
+        (has_many || excess >> 10 > lua_gc(L, LUA_GCCOUNT))) {
         lua_gc(L, LUA_GCCOLLECT);
         cache->external_floor = external_bytes();
+        cache->descriptors_floor = external_descriptors;
     }
 }
 

@@ -15,6 +15,9 @@ enum { MOST_STACK_SLOTS = LUAI_MAXSTACK };
 enum { MOST_STACK_SLOTS = 1000000 };
 #endif
 
+/* lua_pushexternalstring: such a string owns memory outside its state, and has no finalizer. */
+enum { HAS_EXTERNAL_STRINGS = LUA_VERSION_NUM >= 505 };
+
 static inline lua_State *create_lua_state(lua_Alloc allocate, void *data)
 {
 #if LUA_VERSION_NUM >= 505

@@ -5,6 +5,7 @@
 #include "value/weak_table.h"
 
 #include <lauxlib.h>
+#include <lualib.h>
 
 /* The index is a table of these. */
 enum {
@@ -13,17 +14,27 @@ enum {
     INDEXED,   /* module's name -> module */
     LOADED,
     WATCHER, /* the metatable of package.loaded */
+    RANKS,   /* module's name -> its place in the order of loading; at 1, the last place given */
+    ADAPTER,
+    PENDING, /* values and names, each module before its fields, that the first two lack so far */
     IS_STALE
 };
 
-enum { MAX_NAMES_SIZE = 1024, MAX_NAME_SIZE = 512, MAX_SCRIPTS = 8 };
+enum {
+    MAX_NAMES_SIZE = 1024,
+    MAX_NAME_SIZE = 512,
+    MAX_SCRIPTS = 8,
+    DEEPEST_REQUIRE = 400,
+    USUAL_PENDING = 48
+};
 
 static const char index_key;
 
 struct scan {
     lua_State *L;
-    int target;           /* if set, only its names are collected, in the string at `names` */
-    int names, originals; /* stack indices */
+    int target;         /* if set, only its names are collected, in the string at `names` */
+    int names, pending; /* stack indices */
+    lua_Integer pending_count;
     const char *scripts[MAX_SCRIPTS]; /* sources whose functions are not a module's own */
     int script_count;
     size_t script_methods, own_methods; /* of the table that was entered last */
@@ -68,21 +79,60 @@ static void record(struct scan *scan)
         return;
     }
     lua_pushvalue(L, -1);
+    lua_rawseti(L, scan->pending, ++scan->pending_count);
     lua_pushlstring(L, scan->name, scan->name_size);
-    if (scan->name[0] > 1) {
-        lua_pushvalue(L, -1);
-        lua_pushvalue(L, -3);
-        lua_rawset(L, scan->originals);
-    }
+    lua_rawseti(L, scan->pending, ++scan->pending_count);
+}
+
+/* Pops a value and its name. */
+static void add_name(lua_State *L, int names)
+{
     lua_pushvalue(L, -2);
-    if (lua_rawget(L, scan->names) == LUA_TNIL) {
+    if (lua_rawget(L, names) == LUA_TNIL) {
         lua_pop(L, 1);
     } else if (lua_rawlen(L, -1) < MAX_NAMES_SIZE) {
         lua_concat(L, 2);
     } else {
         lua_remove(L, -2);
     }
-    lua_rawset(L, scan->names);
+    lua_rawset(L, names);
+}
+
+/* Most tasks that require a module hand none of it over, and these tables cost more than the scan.
+ */
+static void enter_pending(lua_State *L, int index)
+{
+    int list = lua_gettop(L) + 1;
+    int names = list + 1;
+    int all_originals = list + 2;
+    int originals = list + 3;
+    error_need_stack(L, LUA_MINSTACK);
+    lua_rawgeti(L, index, PENDING);
+    lua_rawgeti(L, index, NAMES);
+    lua_rawgeti(L, index, ORIGINALS);
+    lua_pushnil(L);
+    lua_pushnil(L); /* first, since a finalizer may hand something over meanwhile */
+    lua_rawseti(L, index, PENDING);
+    for (lua_Integer i = 1; lua_rawgeti(L, list, i) != LUA_TNIL && lua_rawgeti(L, list, i + 1);
+         i += 2, lua_settop(L, originals)) {
+        if (*lua_tostring(L, -1) > 1) {
+            lua_pushvalue(L, -1);
+            lua_pushvalue(L, -3);
+            lua_rawset(L, originals);
+        } else {
+            lua_pushvalue(L, -2);
+            if (lua_rawget(L, all_originals) == LUA_TNIL) {
+                lua_newtable(L);
+                lua_replace(L, -2);
+                lua_pushvalue(L, -3);
+                lua_pushvalue(L, -2);
+                lua_rawset(L, all_originals);
+            }
+            lua_replace(L, originals);
+        }
+        add_name(L, names);
+    }
+    lua_settop(L, list - 1);
 }
 
 static bool is_from_a_script(const struct scan *scan)
@@ -160,23 +210,18 @@ static void index_module(struct scan *scan, int index)
     if (!begin_name(scan)) {
         return;
     }
-    lua_rawgeti(L, index, NAMES);
-    scan->names = module + 1;
-    if (lua_istable(L, module) && !module_is_standard(scan->name + 1)) {
-        lua_rawgeti(L, index, ORIGINALS);
-        lua_pushvalue(L, module);
-        if (lua_rawget(L, -2) == LUA_TNIL) {
-            lua_newtable(L);
-            lua_pushvalue(L, module);
-            lua_pushvalue(L, -2);
-            lua_rawset(L, module + 2);
-        }
-        scan->originals = lua_gettop(L);
-        lua_pushvalue(L, module);
-        scan_fields(scan, 1, true);
+    if (lua_rawgeti(L, index, PENDING) == LUA_TNIL) {
+        lua_createtable(L, USUAL_PENDING, 0);
+        lua_copy(L, -1, -2);
+        lua_rawseti(L, index, PENDING);
     }
+    scan->pending = module + 1;
+    scan->pending_count = (lua_Integer)lua_rawlen(L, -1);
     lua_pushvalue(L, module);
     record(scan);
+    if (lua_istable(L, module) && !module_is_standard(scan->name + 1)) {
+        scan_fields(scan, 1, true);
+    }
     lua_rawgeti(L, index, INDEXED);
     lua_pushvalue(L, module - 1);
     lua_pushvalue(L, module);
@@ -188,6 +233,56 @@ static void set_stale(lua_State *L, int index, bool is_stale)
 {
     lua_pushboolean(L, is_stale);
     lua_rawseti(L, index, IS_STALE);
+}
+
+/* Pops the name. A rank is negative until its module is stored, and one that is loaded again gets
+ * a new one. */
+static void give_rank(lua_State *L, int ranks, bool is_stored)
+{
+    int name = lua_gettop(L);
+    lua_pushvalue(L, name);
+    lua_rawget(L, ranks);
+    lua_Integer rank = lua_tointeger(L, -1);
+    lua_pushvalue(L, name);
+    if (lua_type(L, name) == LUA_TSTRING && (is_stored || lua_rawget(L, 1) == LUA_TNIL)) {
+        if (rank >= 0) {
+            lua_rawgeti(L, ranks, 1);
+            rank = -(lua_tointeger(L, -1) + 1);
+            lua_pushinteger(L, -rank);
+            lua_rawseti(L, ranks, 1);
+        }
+        lua_pushvalue(L, name);
+        lua_pushinteger(L, is_stored ? -rank : rank);
+        lua_rawset(L, ranks);
+    }
+    lua_settop(L, name - 1);
+}
+
+/* Modules rank by when they began to load, since one may prepare what those that it requires will
+ * see. So those that are still loading go first. Their `require`s are the C functions on the stack
+ * that have the package table as their first upvalue. package.loaded and the name are at 1 and 2.
+ */
+static void rank_module(lua_State *L, int index)
+{
+    int top = lua_gettop(L);
+    lua_rawgeti(L, index, RANKS);
+    lua_pushliteral(L, LUA_LOADLIBNAME);
+    lua_rawget(L, 1);
+    lua_Debug frame;
+    int level = 1;
+    while (level < DEEPEST_REQUIRE && lua_getstack(L, level, &frame)) {
+        level++;
+    }
+    for (; --level > 0 && lua_getstack(L, level, &frame); lua_settop(L, top + 2)) {
+        lua_getinfo(L, "f", &frame);
+        if (lua_iscfunction(L, -1) && lua_getupvalue(L, -1, 1) && lua_rawequal(L, -1, top + 2) &&
+            lua_getlocal(L, &frame, 1)) {
+            give_rank(L, top + 1, false);
+        }
+    }
+    lua_pushvalue(L, 2);
+    give_rank(L, top + 1, true);
+    lua_settop(L, top);
 }
 
 /* The __newindex of package.loaded. `require` stores a finished module. Lua code may store one that
@@ -203,6 +298,13 @@ static int note_module(lua_State *L)
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &index_key) != LUA_TTABLE) {
         return 0;
     }
+    rank_module(L, INDEX);
+    if (lua_rawgeti(L, INDEX, ADAPTER) == LUA_TFUNCTION) {
+        lua_CFunction adapt = lua_tocfunction(L, -1);
+        lua_pushvalue(L, 3);
+        adapt(L);
+    }
+    lua_settop(L, INDEX);
     lua_rawgeti(L, INDEX, IS_STALE);
     bool was_stale = lua_toboolean(L, -1);
     set_stale(L, INDEX, true);
@@ -247,13 +349,15 @@ static void create_index(lua_State *L)
     lua_createtable(L, IS_STALE, 0);
     int index = lua_gettop(L);
     for (int slot = NAMES; slot <= INDEXED; slot++) {
-        push_weak_table(L, slot == INDEXED ? "v" : "k");
+        push_weak_table(L, slot == INDEXED ? "v" : "k", 0);
         lua_rawseti(L, index, slot);
     }
     lua_createtable(L, 0, 1);
     lua_pushcfunction(L, note_module);
     lua_setfield(L, -2, "__newindex");
     lua_rawseti(L, index, WATCHER);
+    lua_newtable(L);
+    lua_rawseti(L, index, RANKS);
     set_stale(L, index, true);
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
     lua_pushvalue(L, index);
@@ -282,6 +386,11 @@ static void push_current_index(lua_State *L)
     if (!is_current) {
         index_late_modules(L, index);
     }
+    bool has_pending = lua_rawgeti(L, index, PENDING) != LUA_TNIL;
+    lua_pop(L, 1);
+    if (has_pending) {
+        enter_pending(L, index);
+    }
 }
 
 void module_index_push(lua_State *L)
@@ -289,6 +398,24 @@ void module_index_push(lua_State *L)
     push_current_index(L);
     lua_rawgeti(L, -1, NAMES);
     lua_remove(L, -2);
+}
+
+void module_index_adapt_with(lua_State *L, lua_CFunction adapter)
+{
+    push_current_index(L);
+    lua_pushcfunction(L, adapter);
+    lua_rawseti(L, -2, ADAPTER);
+    lua_pop(L, 1);
+}
+
+lua_Integer module_index_rank(lua_State *L, const char *module)
+{
+    lua_rawgetp(L, LUA_REGISTRYINDEX, &index_key);
+    lua_rawgeti(L, -1, RANKS);
+    lua_getfield(L, -1, module);
+    lua_Integer rank = lua_tointeger(L, -1);
+    lua_pop(L, 3);
+    return rank < 0 ? -rank : rank;
 }
 
 int module_index_original(lua_State *L, const char *name, size_t size)

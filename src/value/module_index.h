@@ -17,6 +17,13 @@ enum { MAX_NAME_PARTS = 3 };
  * table from a value to its names, one after another in a string. */
 void module_index_push(lua_State *L);
 
+/* Starts to watch likewise, and lets `adapter` change each later module before it is indexed. That
+ * runs in the watcher's frame, with the name at 2, and the module at 3 and on top of the stack. */
+void module_index_adapt_with(lua_State *L, lua_CFunction adapter);
+
+/* Higher for a module that began to load later, and 0 for one that was there before the watch. */
+lua_Integer module_index_rank(lua_State *L, const char *module);
+
 /* Pushes what `require` left under the name, or nil. The module is on top of the stack. */
 int module_index_original(lua_State *L, const char *name, size_t size);
 

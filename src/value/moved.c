@@ -1,21 +1,34 @@
 #include "value/moved.h"
 
+#include "base/external.h"
 #include "base/platform.h"
 #include "base/refcount.h"
 #include "value/error.h"
 #include "value/handle.h"
 #include "value/paths.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 /* A file or a socket moves as the bytes of its userdata, so its buffer and settings go with it.
  * LuaSocket's starts with the descriptor, and soon after has three pointers into itself. */
-enum { SELF_POINTERS = 3, SOCKET_HEADER_WORDS = 16 };
+enum { SELF_POINTERS = 3, SOCKET_HEADER_WORDS = 16, BUFFER_SIZE = 8192 };
 
-/* For one from another process: where in the userdata its functions are, and its buffer. */
-enum { FIRST_FUNCTION_WORD = 2, FUNCTION_WORDS = 3, BUFFER_FIRST_WORD = 10, BUFFER_SIZE = 8192 };
+/* Its layout, for one that comes from another process. */
+struct lua_socket {
+    int descriptor;
+    struct {
+        void *context, *functions[3];
+    } io;
+    struct {
+        double birthday;
+        size_t sent, received;
+        void *io, *timeouts;
+        size_t first, last;
+    } buffer;
+};
 
 struct moved {
     atomic_uint references;
@@ -27,6 +40,7 @@ struct moved {
     bool is_foreign;      /* a socket of another process, whose pointers mean nothing here */
     int descriptor;       /* of a file that has been made ready to cross; else -1 */
     struct buffer unread; /* likewise */
+    int write_error;      /* see struct moved_form; its `close` reports it */
     size_t size;
     _Alignas(max_align_t) char bytes[];
 };
@@ -49,6 +63,7 @@ static void release(void *object)
     if (refcount_drop(&moved->references)) {
         close_if_here(moved);
         buffer_free(&moved->unread);
+        external_add_descriptors(-1);
         free(moved);
     }
 }
@@ -89,7 +104,12 @@ static int relocate(char *bytes, size_t size, uintptr_t from, uintptr_t to)
 static int close_file(lua_State *L)
 {
     const luaL_Stream *stream = luaL_checkudata(L, 1, LUA_FILEHANDLE);
-    return luaL_fileresult(L, fclose(stream->f) == 0, NULL);
+    bool is_closed = fclose(stream->f) == 0;
+    if (lua_getiuservalue(L, 1, 1) == LUA_TNUMBER) {
+        errno = (int)lua_tointeger(L, -1);
+        is_closed = false;
+    }
+    return luaL_fileresult(L, is_closed, NULL);
 }
 
 /* ungetc is sure to take only one byte. So stdio reads them itself, from a pipe that stands in for
@@ -143,19 +163,16 @@ static void adopt_socket(lua_State *L, const struct moved *moved, char *bytes)
     paths_require(L, moved->module, NULL);
     lua_getfield(L, -1, strcmp(moved->module, "socket") == 0 ? "tcp" : "stream");
     lua_call(L, 0, 1);
-    const uintptr_t *model = lua_touserdata(L, -1);
-    uintptr_t *words = (uintptr_t *)bytes;
-    if (!model || lua_rawlen(L, -1) != moved->size || words[BUFFER_FIRST_WORD + 1] > BUFFER_SIZE ||
-        words[BUFFER_FIRST_WORD] > words[BUFFER_FIRST_WORD + 1]) {
+    const struct lua_socket *model = lua_touserdata(L, -1);
+    struct lua_socket *socket = (void *)bytes;
+    if (!model || lua_rawlen(L, -1) != moved->size || socket->buffer.last > BUFFER_SIZE ||
+        socket->buffer.first > socket->buffer.last) {
         error_raise(L, OUTCOME_TRANSFER, "a moved socket cannot arrive: LuaSocket differs here");
     }
-    memcpy(words + FIRST_FUNCTION_WORD, model + FIRST_FUNCTION_WORD,
-           FUNCTION_WORDS * sizeof *words);
-    for (size_t word = 1; word < BUFFER_FIRST_WORD; word++) {
-        if (model[word] - (uintptr_t)model < moved->size) {
-            words[word] = model[word] - (uintptr_t)model + (uintptr_t)bytes;
-        }
-    }
+    socket->io = model->io;
+    socket->buffer.io = model->buffer.io;
+    socket->buffer.timeouts = model->buffer.timeouts;
+    relocate(bytes, moved->size, (uintptr_t)model, (uintptr_t)bytes);
     lua_pop(L, 2);
 }
 
@@ -191,6 +208,10 @@ static void deliver(lua_State *L, void *object)
         relocate(bytes, moved->size, moved->address, (uintptr_t)bytes);
     }
     lua_setmetatable(L, -2);
+    if (moved->write_error) {
+        lua_pushinteger(L, moved->write_error);
+        lua_setiuservalue(L, -2, 1);
+    }
 }
 
 static const char *module_of(const void *moved)
@@ -264,7 +285,11 @@ int moved_move(lua_State *L)
                             .size = size};
     snprintf(moved->type, sizeof moved->type, "%s", stream ? LUA_FILEHANDLE : type);
     memcpy(moved->bytes, bytes, size);
+    external_add_descriptors(1);
     if (stream) {
+        lua_getiuservalue(L, 1, 1);
+        moved->write_error = stream->closef == close_file ? (int)lua_tointeger(L, -1) : 0;
+        lua_pop(L, 1);
         stream->closef = NULL;
     } else {
         *(int *)bytes = -1;
@@ -281,8 +306,10 @@ static bool detach_file(struct moved *moved)
     moved->descriptor = empty < 0 ? -1 : fcntl(fileno(file), F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
     if (moved->descriptor >= 0) {
         /* musl would drop what it has read ahead, even where it cannot seek back. */
-        if (lseek(moved->descriptor, 0, SEEK_CUR) >= 0 || platform_may_need_flush(file)) {
-            fflush(file);
+        bool may_have_output = platform_may_need_flush(file);
+        if ((may_have_output || lseek(moved->descriptor, 0, SEEK_CUR) >= 0) && fflush(file) != 0 &&
+            may_have_output && errno != ESPIPE) {
+            moved->write_error = errno;
         }
         dup2(empty, fileno(file));
         for (int byte; (byte = getc(file)) != EOF;) {
@@ -303,7 +330,7 @@ bool moved_lend(struct moved *moved, struct moved_form *form)
         *form = (struct moved_form){moved->type, *(int *)moved->bytes, moved->bytes, moved->size};
     } else if (moved->descriptor >= 0 || detach_file(moved)) {
         *form = (struct moved_form){moved->type, moved->descriptor, moved->unread.data,
-                                    moved->unread.size};
+                                    moved->unread.size, moved->write_error};
     } else {
         moved->is_gone = false;
         return false;
@@ -335,6 +362,7 @@ struct moved *moved_adopt(const struct moved_form *form)
                             .module = module,
                             .is_foreign = module != NULL,
                             .descriptor = module ? -1 : form->descriptor,
+                            .write_error = form->write_error,
                             .size = size};
     snprintf(moved->type, sizeof moved->type, "%s", form->type);
     if (module) {
@@ -346,5 +374,6 @@ struct moved *moved_adopt(const struct moved_form *form)
         free(moved);
         return NULL;
     }
+    external_add_descriptors(1);
     return moved;
 }

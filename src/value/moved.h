@@ -14,6 +14,7 @@ struct moved_form {
     int descriptor;
     const char *bytes;
     size_t size;
+    int write_error; /* of the bytes that a file still had to write, or 0 */
 };
 
 /* Nobody else can receive it until the loan ends. False if it is gone. */

@@ -61,12 +61,31 @@ static uint64_t fingerprint_of_c(lua_CFunction function)
     return (word & KEPT) << PAGE_BITS | address % (1 << PAGE_BITS);
 }
 
+static const char stand_in_marker;
+
+void names_wrap_as_stand_in(lua_State *L, lua_CFunction stand_in)
+{
+    lua_pushlightuserdata(L, (void *)&stand_in_marker);
+    lua_pushcclosure(L, stand_in, 2);
+}
+
+/* Of the C function on top of the stack, or of the one that it stands in for. */
+static lua_CFunction real_function(lua_State *L)
+{
+    int function = lua_gettop(L);
+    bool stands_in = lua_getupvalue(L, function, 2) && lua_touserdata(L, -1) == &stand_in_marker &&
+                     lua_getupvalue(L, function, 1);
+    lua_CFunction real = lua_tocfunction(L, stands_in ? -1 : function);
+    lua_settop(L, function);
+    return real;
+}
+
 /* Of the value on top of the stack: a function's code, and of anything else only its type. */
 static uint64_t fingerprint(lua_State *L)
 {
     uint64_t hash = (uint64_t)lua_type(L, -1);
     if (lua_iscfunction(L, -1)) {
-        return fingerprint_of_c(lua_tocfunction(L, -1));
+        return fingerprint_of_c(real_function(L));
     }
     if (lua_isfunction(L, -1)) {
         lua_dump(L, hash_piece, &hash, true);
@@ -249,6 +268,7 @@ bool names_need_paths(const char *sent, size_t size)
 struct lookup {
     struct name name;
     const struct blob *paths;
+    struct module_list modules;
     uint64_t fingerprint;
 };
 
@@ -260,6 +280,9 @@ static int look_up(lua_State *L)
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
     lua_getfield(L, -1, module);
     if (!lua_toboolean(L, -1)) {
+        if (!module_is_standard(module)) {
+            paths_require_all(L, lookup->modules, lookup->paths);
+        }
         paths_require(L, module, lookup->paths);
     }
     if (name->length == 1) {
@@ -331,10 +354,11 @@ static void check_aliases(lua_State *L, struct lookup lookup, const char *end)
     }
 }
 
-void names_resolve(lua_State *L, const char *sent, size_t size, const struct blob *paths)
+void names_resolve(lua_State *L, const char *sent, size_t size, const struct blob *paths,
+                   struct module_list modules)
 {
     int first = lua_gettop(L) + 1;
-    struct lookup lookup = {{sent + FINGERPRINT_SIZE}, paths};
+    struct lookup lookup = {{sent + FINGERPRINT_SIZE}, paths, modules};
     struct name likeliest = lookup.name;
     memcpy(&lookup.fingerprint, sent, FINGERPRINT_SIZE);
     for (; next_name(&lookup.name, sent + size); lua_settop(L, first)) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/blob.h"
+#include "value/paths.h"
 
 #include <lua.h>
 
@@ -19,8 +20,14 @@ const char *names_module(const char *sent);
 /* False if their modules are in every state. */
 bool names_need_paths(const char *sent, size_t size);
 
-/* Pushes the value, loading its module if need be, or raises `transfer`. */
-void names_resolve(lua_State *L, const char *sent, size_t size, const struct blob *paths);
+/* Pushes the value, or raises `transfer`. If its module is not loaded yet, all of `modules` are,
+ * so that they come in the sender's order. */
+void names_resolve(lua_State *L, const char *sent, size_t size, const struct blob *paths,
+                   struct module_list modules);
+
+/* Replaces the C function on top of the stack with `stand_in`, which has it as its first upvalue,
+ * and which the other side takes for the same. */
+void names_wrap_as_stand_in(lua_State *L, lua_CFunction stand_in);
 
 bool names_are_well_formed(const char *sent, size_t size);
 

@@ -30,7 +30,7 @@ static char *written(struct packer *packer, size_t offset)
     return packer->out.data + offset;
 }
 
-static void add_flags(struct packer *packer, size_t offset, unsigned flags)
+void pack_add_flags(struct packer *packer, size_t offset, unsigned flags)
 {
     *(unsigned char *)written(packer, offset) |= (unsigned char)flags;
 }
@@ -50,18 +50,48 @@ static uint32_t attach(struct packer *packer, const struct handle_type *type, vo
     return (uint32_t)(packer->attachments.size / sizeof attachment - 1);
 }
 
-void pack_need_module(struct packer *packer, const char *module)
+/* Keeps the list in the order of loading. */
+static void insert_module(struct packer *packer, const char *module)
 {
-    const struct buffer *modules = &packer->modules;
-    if (!module || module_is_standard(module)) {
-        return;
-    }
+    struct buffer *modules = &packer->modules;
     for (size_t at = 0; at < modules->size; at += strlen(modules->data + at) + 1) {
         if (strcmp(modules->data + at, module) == 0) {
             return;
         }
     }
-    buffer_append(&packer->modules, module, strlen(module) + 1);
+    lua_Integer rank = module_index_rank(packer->L, module);
+    size_t size = strlen(module) + 1;
+    if (!buffer_reserve(modules, size) || !buffer_reserve(&packer->ranks, sizeof rank)) {
+        error_raise_memory(packer->L);
+    }
+    lua_Integer *ranks = (lua_Integer *)packer->ranks.data;
+    size_t count = packer->ranks.size / sizeof rank;
+    size_t at = 0;
+    size_t place = 0;
+    for (; place < count && ranks[place] <= rank; place++) {
+        at += strlen(modules->data + at) + 1;
+    }
+    memmove(ranks + place + 1, ranks + place, (count - place) * sizeof rank);
+    ranks[place] = rank;
+    packer->ranks.size += sizeof rank;
+    memmove(modules->data + at + size, modules->data + at, modules->size - at);
+    memcpy(modules->data + at, module, size);
+    modules->size += size;
+}
+
+void pack_need_module(struct packer *packer, const char *module)
+{
+    if (!module || module_is_standard(module)) {
+        return;
+    }
+    const struct parcel *function = packer->walk.sending->map_function;
+    if (function && packer->modules.size == 0) {
+        struct module_list earlier = parcel_modules(function);
+        for (size_t at = 0; at < earlier.size; at += strlen(earlier.names + at) + 1) {
+            insert_module(packer, earlier.names + at);
+        }
+    }
+    insert_module(packer, module);
 }
 
 /* Pops the name. */
@@ -99,7 +129,7 @@ static bool pack_if_named(struct packer *packer, int index)
 
 static void defer(struct packer *packer, int index)
 {
-    ensure_table(packer->L, packer->backlog);
+    ensure_table(packer->L, packer->backlog, 0, 0);
     lua_pushvalue(packer->L, index);
     lua_rawseti(packer->L, packer->backlog, ++packer->backlog_length);
 }
@@ -148,7 +178,7 @@ static void pack_table_body(struct packer *packer, int table, size_t offset)
     memcpy(header + 1, counts, sizeof counts);
     enum tag tag = *header & TAG_MASK;
     if (tag == TAG_TABLE && (is_class || position != AS_VALUE || counts[0] + counts[1] == 0)) {
-        pack_class_mark(packer, table, position, is_class);
+        pack_note_class(packer, table, position, is_class);
     }
     if (tag != TAG_ENVIRONMENT && lua_getmetatable(L, table)) {
         pack_object(packer, key, LUA_TTABLE, AS_METATABLE);
@@ -156,6 +186,34 @@ static void pack_table_body(struct packer *packer, int table, size_t offset)
     } else {
         put_tag(&packer->out, TAG_NIL);
     }
+}
+
+/* False if this function is the one that carries the upvalue's value. */
+static bool pack_join(struct packer *packer, int function, int number, size_t offset)
+{
+    lua_State *L = packer->L;
+    const void *cell = lua_upvalueid(L, function, number);
+    struct seen_entry *entry = entry_for(packer, cell);
+    int owners_number = (int)(entry->place & 0xFF);
+    if (entry->mark != MARK_NEW) {
+        uint64_t owner = entry->place >> 8;
+        pack_add_flags(packer, (size_t)owner, FLAG_SHARED);
+        put_tagged(&packer->out, TAG_JOIN, &(uint8_t){(uint8_t)owners_number}, 1);
+        put_tagged(&packer->out, TAG_REFERENCE, &owner, sizeof owner);
+        return true;
+    }
+    int top = lua_gettop(L);
+    owners_number = pack_push_owner_of_upvalue(packer, cell);
+    bool joins = owners_number > 0 && !lua_rawequal(L, -1, function);
+    if (joins) {
+        put_tagged(&packer->out, TAG_JOIN, &(uint8_t){(uint8_t)owners_number}, 1);
+        pack_object(packer, top + 1, LUA_TFUNCTION, AS_VALUE);
+    } else {
+        entry->mark = MARK_OPAQUE;
+        entry->place = (offset << 8 | (size_t)number) & (UINT64_MAX >> 3);
+    }
+    lua_settop(L, top);
+    return joins;
 }
 
 static void pack_function_body(struct packer *packer, int function, size_t offset)
@@ -166,16 +224,8 @@ static void pack_function_body(struct packer *packer, int function, size_t offse
     packer->depth = packer->pins && depth < MAX_RECURSION ? MAX_RECURSION : depth;
     const char *name;
     for (int i = 1; (name = lua_getupvalue(L, function, i)); i++, lua_pop(L, 1)) {
-        struct seen_entry *cell = entry_for(packer, lua_upvalueid(L, function, i));
-        if (cell->mark == MARK_NEW) {
-            cell->mark = MARK_OPAQUE;
-            cell->place = (offset << 8 | (size_t)i) & (UINT64_MAX >> 3);
+        if (!pack_join(packer, function, i, offset)) {
             pack_value(packer, lua_gettop(L), strcmp(name, "_ENV") ? AS_UPVALUE : AS_ENVIRONMENT);
-        } else {
-            uint64_t owner = cell->place;
-            add_flags(packer, (size_t)(owner >> 8), FLAG_SHARED);
-            put_tagged(&packer->out, TAG_JOIN, &(uint64_t){owner >> 8}, sizeof owner);
-            buffer_append(&packer->out, &(uint8_t){owner & 0xFF}, 1);
         }
     }
     packer->depth = depth;
@@ -192,7 +242,7 @@ static void pack_body(struct packer *packer, int index, int type, size_t offset)
     packer->depth--;
 }
 
-/* `detail` is a function's attachment, a returned class's number, or a table's position. */
+/* `detail` is a function's attachment, or a table's position. */
 static void pack_copy(struct packer *packer, int index, struct seen_entry *entry, enum tag tag,
                       uint64_t detail)
 {
@@ -200,13 +250,11 @@ static void pack_copy(struct packer *packer, int index, struct seen_entry *entry
     size_t offset = place(packer, entry, deferred ? MARK_DEFERRED : MARK_COPIED);
     if (tag == TAG_FUNCTION) {
         put_function(packer->L, &packer->out, index, (uint32_t)detail);
-    } else if (tag == TAG_RETURNED) {
-        put_tagged(&packer->out, tag, (uint64_t[]){0, detail}, 2 * sizeof(uint64_t));
     } else {
         put_tagged(&packer->out, tag, (uint8_t[8]){(uint8_t)detail}, 8);
     }
     if (deferred) {
-        add_flags(packer, offset, FLAG_DEFERRED | FLAG_SHARED);
+        pack_add_flags(packer, offset, FLAG_DEFERRED | FLAG_SHARED);
         defer(packer, index);
     } else {
         pack_body(packer, index, tag == TAG_FUNCTION ? LUA_TFUNCTION : LUA_TTABLE, offset);
@@ -258,14 +306,6 @@ static bool inherits_globals(struct packer *packer, int index)
     return inherits;
 }
 
-static bool is_error_metatable(lua_State *L, int index)
-{
-    error_push_metatable(L);
-    bool same = lua_rawequal(L, -1, index);
-    lua_pop(L, 1);
-    return same;
-}
-
 static bool is_class_or_sentinel(lua_State *L, int index)
 {
     int top = lua_gettop(L);
@@ -288,25 +328,23 @@ static bool pack_named_table(struct packer *packer, int index, enum position pos
     return false;
 }
 
-/* True if the other side may have the table already, and it has been written so. */
-static bool pack_known_class(struct packer *packer, int index, enum position position)
+/* True if the reader is sure to have the original, and the object has been written so. If it only
+ * may have it, this writes what goes before the copy. */
+static bool pack_original(struct packer *packer, int index, enum position position,
+                          bool *is_returned)
 {
-    bool is_sure;
-    uint64_t number =
-        packer->received || packer->map_classes || packer->walk.sending->route == TO_ITSELF
-            ? class_known_as(packer, index, position, &is_sure)
-            : 0;
-    if (number == 0) {
-        return false;
+    bool is_sure = false;
+    identity known = packer->identities || packer->walk.sending->route == TO_ITSELF
+                         ? pack_known_as(packer, index, position, &is_sure)
+                         : 0;
+    if (known && is_sure) {
+        place(packer, entry_for(packer, lua_topointer(packer->L, index)), MARK_OPAQUE);
     }
-    struct seen_entry *entry = entry_for(packer, lua_topointer(packer->L, index));
-    if (is_sure) {
-        place(packer, entry, MARK_OPAQUE);
-        put_tagged(&packer->out, TAG_KNOWN_CLASS, &number, sizeof number);
-    } else {
-        pack_copy(packer, index, entry, TAG_RETURNED, number);
+    if (known) {
+        put_tagged(&packer->out, is_sure ? TAG_ORIGINAL : TAG_RETURNED, &known, sizeof known);
     }
-    return true;
+    *is_returned = known && !is_sure;
+    return known && is_sure;
 }
 
 /* True if the table has been written in some other way than as a copy. */
@@ -314,7 +352,9 @@ static bool pack_special_table(struct packer *packer, int index, enum position p
                                const void *metatable)
 {
     lua_State *L = packer->L;
-    if (pack_named_table(packer, index, position) || pack_known_class(packer, index, position)) {
+    bool is_returned;
+    if (pack_named_table(packer, index, position) ||
+        pack_original(packer, index, position, &is_returned)) {
         return true;
     }
     if (!metatable) {
@@ -324,7 +364,7 @@ static bool pack_special_table(struct packer *packer, int index, enum position p
         pack_copy(packer, index, entry_for(packer, lua_topointer(L, index)), TAG_ENVIRONMENT, 0);
         return true;
     }
-    if (metatable != packer->plain_metatable) {
+    if (metatable != packer->plain_metatable && !is_returned) {
         if (luaL_getmetafield(L, index, "__transfer") != LUA_TNIL) {
             pack_rebuilt(packer, index);
             return true;
@@ -346,7 +386,7 @@ static void pack_table(struct packer *packer, int index, const void *address,
         metatable = lua_topointer(L, -1);
         lua_pop(L, 1);
     }
-    if (position == AS_METATABLE && is_error_metatable(L, index)) {
+    if (position == AS_METATABLE && error_is_metatable(L, index)) {
         put_tag(&packer->out, TAG_ERROR_METATABLE);
         return;
     }
@@ -373,8 +413,10 @@ static void pack_function(struct packer *packer, int index, const void *address)
     } else if (is_c_function) {
         pack_refuse(packer, index, "a C function that is in no loaded module", "");
     }
-    uint32_t attachment = attach(packer, NULL, code_of(packer->L, index));
-    pack_copy(packer, index, entry_for(packer, address), TAG_FUNCTION, attachment);
+    if (!pack_original(packer, index, AS_VALUE, &(bool){0})) {
+        uint32_t attachment = attach(packer, NULL, code_of(packer->L, index));
+        pack_copy(packer, index, entry_for(packer, address), TAG_FUNCTION, attachment);
+    }
 }
 
 static bool is_standard_stream(lua_State *L, int index)
@@ -421,7 +463,7 @@ static void pack_reference(struct packer *packer, int index, struct seen_entry e
     if (entry.mark == MARK_DEFERRED && packer->rebuilding > 0) {
         defer(packer, index); /* a second time, so that it is filled before the call */
     }
-    add_flags(packer, (size_t)entry.place, FLAG_SHARED);
+    pack_add_flags(packer, (size_t)entry.place, FLAG_SHARED);
     put_tagged(&packer->out, TAG_REFERENCE, &(uint64_t){entry.place}, sizeof(uint64_t));
 }
 
@@ -447,7 +489,12 @@ void pack_object(struct packer *packer, int index, int type, enum position posit
         lua_rawseti(L, packer->pins, ++packer->pin_count);
     }
     if (entry->mark >= MARK_OPAQUE) {
+        bool may_be_sentinel =
+            position == AS_UPVALUE && type == LUA_TTABLE && entry->mark != MARK_OPAQUE;
         pack_reference(packer, index, *entry);
+        if (may_be_sentinel) { /* only now is it known to be held by name */
+            pack_note_class(packer, index, position, false);
+        }
     } else if (type == LUA_TTABLE) {
         pack_table(packer, index, address, position);
     } else if (type == LUA_TSTRING) {

@@ -22,18 +22,28 @@ static void walk(struct packer *packer)
     pack_backlog(packer, 0);
 }
 
+static void forget_classes(struct packer *packer)
+{
+    packer->class_count = 0;
+    lua_pushnil(packer->L);
+    lua_replace(packer->L, packer->classes);
+}
+
 /* Objects are known by address, and one that __transfer makes could get that of one since freed, as
  * from a weak table. So the first walk calls none, and the second keeps all that it meets alive. */
-static void walk_again_with_pins(struct packer *packer)
+static void walk_again(struct packer *packer)
 {
+    forget_classes(packer);
     release_attachments(&packer->attachments);
-    packer->attachments.size = packer->out.size = packer->modules.size = 0;
+    packer->attachments.size = packer->out.size = packer->modules.size = packer->ranks.size = 0;
     packer->paths = NO_ATTACHMENT;
     packer->has_keys = false;
     seen_free(&packer->seen);
     seen_init(&packer->seen);
-    lua_newtable(packer->L);
-    packer->pins = lua_gettop(packer->L);
+    if (packer->met_transfer) {
+        lua_newtable(packer->L);
+        packer->pins = lua_gettop(packer->L);
+    }
     walk(packer);
 }
 
@@ -42,19 +52,32 @@ static int pack_all(lua_State *L)
     struct packer *packer = lua_touserdata(L, -1);
     int count = packer->walk.count;
     error_need_stack(L, 2 * STACK_PER_LEVEL);
-    packer->map_classes = packer->walk.sending->map_classes ? count + 1 : 0;
-    lua_settop(L, count + 4);
+    lua_settop(L, count + 6);
     packer->backlog = count + 3;
     packer->walk.rebuilt = count + 4;
+    packer->classes = count + 5;
+    packer->surveyed = count + 6;
     module_index_push(L);
-    packer->names = count + 5;
-    classes_push_received(L);
-    packer->received = lua_isnil(L, -1) ? 0 : count + 6;
+    packer->names = count + 7;
+    if (packer->walk.sending->map_classes) {
+        lua_rawgeti(L, count + 1, 1);
+        lua_rawgeti(L, count + 1, 2);
+    } else {
+        classes_push_arrivals(L);
+    }
+    if (!lua_isnil(L, -1) && !packer->walk.sending->from_sandbox &&
+        packer->walk.sending->route != TO_ITSELF) {
+        packer->identities = count + 8;
+        packer->digests = count + 9;
+    }
     lua_pushglobaltable(L);
     packer->globals = lua_topointer(L, -1);
     walk(packer);
-    if (packer->met_transfer) {
-        walk_again_with_pins(packer);
+    if (packer->met_transfer || packer->must_walk_again) {
+        walk_again(packer);
+    }
+    if (packer->class_count > 0) {
+        pack_marks(packer);
     }
     return 0;
 }
@@ -66,14 +89,17 @@ static void pack_objects(lua_State *L, int count, const struct sending *sending,
     char storage[512];
     struct attachment attachments[8];
     char modules[128];
+    lua_Integer ranks[8];
     struct packer packer;
     error_need_stack(L, 3);
     memset(&packer, 0, offsetof(struct packer, seen));
     seen_init(&packer.seen);
+    seen_init(&packer.originals);
     packer.L = L;
     packer.out = BUFFER_OVER(storage);
     packer.attachments = BUFFER_OVER(attachments);
     packer.modules = BUFFER_OVER(modules);
+    packer.ranks = BUFFER_OVER(ranks);
     packer.walk =
         (struct walk){.sending = sending, .seen = &packer.seen, .first = 1, .count = count};
     packer.paths = NO_ATTACHMENT;
@@ -88,7 +114,7 @@ static void pack_objects(lua_State *L, int count, const struct sending *sending,
     lua_pushlightuserdata(L, &packer);
     int status = lua_pcall(L, count + 2, 0, 0);
 
-    bool has_modules = packer.modules.size > 0 && !packer.modules.failed;
+    bool has_modules = packer.modules.size > 0;
     if (has_modules) {
         buffer_append(&packer.out, packer.modules.data, packer.modules.size);
         buffer_append(&packer.out, &(uint32_t){(uint32_t)packer.modules.size}, sizeof(uint32_t));
@@ -105,8 +131,10 @@ static void pack_objects(lua_State *L, int count, const struct sending *sending,
         release_attachments(&packer.attachments);
     }
     buffer_free(&packer.modules);
+    buffer_free(&packer.ranks);
     buffer_free(&packer.attachments);
     seen_free(&packer.seen);
+    seen_free(&packer.originals);
     if (status != LUA_OK) {
         lua_error(L);
     }

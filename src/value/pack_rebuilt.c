@@ -22,7 +22,7 @@ static int call_transfer(struct packer *packer, int index)
         pack_refuse(packer, index, "an object", ": its __transfer must return a function");
     }
     /* For the path in an error. */
-    ensure_table(L, packer->walk.rebuilt);
+    ensure_table(L, packer->walk.rebuilt, 0, 0);
     lua_pushvalue(L, index);
     lua_createtable(L, count, 0);
     for (int i = 0; i < count; i++) {

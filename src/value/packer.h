@@ -1,6 +1,7 @@
 /* What the files that write a parcel share. */
 #pragma once
 
+#include "value/classes.h"
 #include "value/error.h"
 #include "value/format.h"
 #include "value/locate.h"
@@ -14,7 +15,7 @@ struct packer {
     lua_State *L;
     struct buffer out;
     struct buffer attachments;
-    struct buffer modules;
+    struct buffer modules, ranks; /* see module_index_rank */
     struct walk walk;
     int depth;
     int rebuilding; /* __transfer calls whose results are being written */
@@ -23,26 +24,43 @@ struct packer {
     bool met_transfer, met_moved, met_pointer;
     int pins; /* stack index of a list of every object met, in the walk that calls __transfer */
     lua_Integer pin_count;
-    int names;                 /* stack index of the modules' index */
-    int received, map_classes; /* stack indices of tables (see classes.h), or 0 */
+    int names; /* stack index of the modules' index */
+
+    /* For classes. These are stack indices too. */
+    int identities, digests; /* of what has arrived, or of a map's function; 0 if there is none */
+    int classes, surveyed;   /* nil until needed; see pack_class.c */
+    lua_Integer class_count, surveyed_count, claimed_count, wasted_surveys;
+    bool has_copied_upvalues;
+    bool must_walk_again; /* something was copied before it turned out to be part of an original */
+
     const void *globals;
     const void *plain_metatable; /* the last one seen to have no __gc or __transfer */
     uint32_t paths;
     bool has_keys;
     struct seen seen;
+    struct seen originals;       /* the objects and upvalues that go as what they arrived as */
     const void *keys[KEY_SLOTS]; /* the string in each of the reader's slots, once `has_keys` */
 };
 
 /* pack.c */
 void pack_object(struct packer *packer, int index, int type, enum position position);
 void pack_need_module(struct packer *packer, const char *module); /* may be NULL */
+void pack_add_flags(struct packer *packer, size_t offset, unsigned flags);
 void pack_backlog(struct packer *packer, lua_Integer down_to);
 _Noreturn void pack_refuse(struct packer *packer, int index, const char *what, const char *hint);
 
-/* pack_class.c. The first writes the mark of a table that is to keep its identity, if it is one.
- * The second gives the number by which the reader may know a table, or 0. */
-void pack_class_mark(struct packer *packer, int table, enum position position, bool has_metamethod);
-uint64_t class_known_as(struct packer *packer, int table, enum position position, bool *is_sure);
+/* pack_class.c */
+
+/* Notes a table that has been copied, if it is to keep its identity. pack_marks, at the end of the
+ * walk, then numbers those and their parts. */
+void pack_note_class(struct packer *packer, int table, enum position position, bool has_metamethod);
+void pack_marks(struct packer *packer);
+
+/* The identity by which the reader may know a table or function, or 0. */
+identity pack_known_as(struct packer *packer, int object, enum position position, bool *is_sure);
+
+/* If an original has this upvalue, pushes that function and gives the upvalue's number there. */
+int pack_push_owner_of_upvalue(struct packer *packer, const void *cell);
 
 /* Of the string key and the value on top of the stack. Data may have keys such as __type too. */
 static inline bool is_metamethod(lua_State *L)
@@ -114,10 +132,10 @@ static inline size_t place(struct packer *packer, struct seen_entry *entry, enum
     return packer->out.size;
 }
 
-static inline void ensure_table(lua_State *L, int index)
+static inline void ensure_table(lua_State *L, int index, int items, int pairs)
 {
     if (lua_isnil(L, index)) {
-        lua_newtable(L);
+        lua_createtable(L, items, pairs);
         lua_replace(L, index);
     }
 }

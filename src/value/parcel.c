@@ -24,17 +24,16 @@ void parcel_recall(struct parcel *parcel)
     parcel->attachments = 0;
 }
 
-const char *parcel_modules(const struct parcel *parcel, size_t *size)
+struct module_list parcel_modules(const struct parcel *parcel)
 {
     const char *end = parcel_bytes(parcel) + parcel_size(parcel) -
                       parcel->attachments * sizeof(struct attachment);
-    uint32_t stored = 0;
+    uint32_t size = 0;
     if (parcel->has_modules) {
-        end -= sizeof stored;
-        memcpy(&stored, end, sizeof stored);
+        end -= sizeof size;
+        memcpy(&size, end, sizeof size);
     }
-    *size = stored;
-    return end - stored;
+    return (struct module_list){end - size, size};
 }
 
 void parcel_clear(struct parcel *parcel)

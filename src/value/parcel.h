@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "value/handle.h"
+#include "value/paths.h"
 
 #include <stdint.h>
 
@@ -42,7 +43,10 @@ struct sending {
     const char *module; /* may be NULL: one that the values' receiver is going to require */
 
     enum route route;
-    int map_classes; /* for a map's function and items: the stack index of a table that it keeps */
+    /* For a map's function and items: the stack index of a list that the map keeps, of two tables.
+     * Packing the function fills them as classes_push_arrivals describes. */
+    int map_classes;
+    const struct parcel *map_function; /* for its items */
 };
 
 /* Packs and pops the top `count` values, into an empty parcel. Raises `transfer` or `memory`, and
@@ -72,8 +76,9 @@ void parcel_clear(struct parcel *parcel);
 /* For a parcel that was refused, before it is cleared: what was moved into it may be sent again. */
 void parcel_recall(struct parcel *parcel);
 
-/* The modules that unpacking it needs, in that order, each ended by a NUL. */
-const char *parcel_modules(const struct parcel *parcel, size_t *size);
+/* The modules that unpacking it needs, in the order in which its sender began to load them. The
+ * list starts where the values end. */
+struct module_list parcel_modules(const struct parcel *parcel);
 
 /* The code of the first value, if that is a Lua function that was copied. */
 struct blob *parcel_leading_code(const struct parcel *parcel);

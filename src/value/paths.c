@@ -6,7 +6,7 @@
 #include <lauxlib.h>
 #include <lualib.h>
 
-static const char require_key;
+static const char require_key, failures_key;
 
 /* Pushes package.loaded, the package table, its path and its cpath; nils where one is missing. */
 static bool push_paths(lua_State *L)
@@ -112,8 +112,24 @@ static void give_back(lua_State *L, int package, const char *field, int own, int
     lua_pop(L, 1);
 }
 
+/* Pushes the error that waits for the module, or nil, above the table of those or nil. */
+static bool push_failure(lua_State *L, const char *module)
+{
+    if (lua_rawgetp(L, LUA_REGISTRYINDEX, &failures_key) == LUA_TTABLE) {
+        return lua_getfield(L, -1, module) != LUA_TNIL;
+    }
+    lua_pushnil(L);
+    return false;
+}
+
 void paths_require(lua_State *L, const char *module, const struct blob *paths)
 {
+    if (push_failure(L, module)) {
+        lua_pushnil(L);
+        lua_setfield(L, -3, module);
+        lua_error(L);
+    }
+    lua_pop(L, 2);
     int base = lua_gettop(L);
     int package = base + 2;
     bool borrows = push_paths(L) && paths;
@@ -137,4 +153,35 @@ void paths_require(lua_State *L, const char *module, const struct blob *paths)
     }
     lua_replace(L, base + 1);
     lua_settop(L, base + 1);
+}
+
+static int require_protected(lua_State *L)
+{
+    paths_require(L, lua_touserdata(L, 1), lua_touserdata(L, 2));
+    return 0;
+}
+
+bool paths_require_all(lua_State *L, struct module_list modules, const struct blob *paths)
+{
+    int top = lua_gettop(L);
+    bool succeeded = true;
+    for (size_t at = 0; at < modules.size; at += strlen(modules.names + at) + 1) {
+        const char *module = modules.names + at;
+        bool has_failed = push_failure(L, module);
+        lua_pushcfunction(L, require_protected);
+        lua_pushlightuserdata(L, (void *)module);
+        lua_pushlightuserdata(L, (void *)paths);
+        if (!has_failed && (has_failed = !error_try_call(L, 2, 0))) {
+            if (lua_rawgetp(L, LUA_REGISTRYINDEX, &failures_key) != LUA_TTABLE) {
+                lua_newtable(L);
+                lua_copy(L, -1, -2);
+                lua_rawsetp(L, LUA_REGISTRYINDEX, &failures_key);
+            }
+            lua_insert(L, -2);
+            lua_setfield(L, -2, module);
+        }
+        succeeded &= !has_failed;
+        lua_settop(L, top);
+    }
+    return succeeded;
 }

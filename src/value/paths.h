@@ -15,5 +15,16 @@ void paths_apply(lua_State *L, const struct blob *paths, const struct blob *prev
 /* Calls `require`, looking in `paths` first, and pushes the module. `paths` may be NULL. */
 void paths_require(lua_State *L, const char *module, const struct blob *paths);
 
+/* Names of modules, each ended by a NUL. */
+struct module_list {
+    const char *names;
+    size_t size;
+};
+
+/* Requires those that are not loaded. One that raises must neither end the hand-over, which may
+ * have other names for its values, nor run twice. So its error waits for paths_require. False if
+ * any has raised. */
+bool paths_require_all(lua_State *L, struct module_list modules, const struct blob *paths);
+
 /* Makes the function on top of the stack, which it pops, the `require` for paths_require. */
 void paths_set_require(lua_State *L);

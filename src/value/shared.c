@@ -226,7 +226,7 @@ int shared_share(lua_State *L)
     }
     luaL_checktype(L, 1, LUA_TTABLE);
     struct handle *owner = handle_new(L, &owner_type);
-    const struct frozen_table *table = handle_hold(L, owner, (void *)frozen_create(L));
+    const struct frozen_table *table = handle_hold(L, owner, (void *)frozen_create(L, false));
     proxy_from_owner(L, table);
     return 1;
 }
@@ -246,17 +246,12 @@ static void push_copy(lua_State *L, const struct frozen_table *table, lua_Intege
     }
 }
 
-int shared_copy(lua_State *L)
+/* Fills the copies that are still empty, and those that they lead to. */
+static void fill_copies(lua_State *L, lua_Integer backlog)
 {
-    const struct frozen_table *table = handle_check(L, 1, shared_type.name);
-    lua_Integer backlog = 0;
-    lua_settop(L, 1);
-    lua_newtable(L);
-    lua_newtable(L);
-    push_copy(L, table, &backlog);
     while (backlog > 0) {
         lua_rawgeti(L, BACKLOG, backlog--);
-        table = lua_touserdata(L, -1);
+        const struct frozen_table *table = lua_touserdata(L, -1);
         lua_rawgetp(L, COPIES, table);
         size_t position = 0;
         for (const union cell *value; (value = push_next_key(L, table, &position));) {
@@ -269,5 +264,32 @@ int shared_copy(lua_State *L)
         }
         lua_pop(L, 2);
     }
+}
+
+int shared_copy(lua_State *L)
+{
+    const struct frozen_table *table = handle_check(L, 1, shared_type.name);
+    lua_Integer backlog = 0;
+    lua_settop(L, 1);
+    lua_newtable(L);
+    lua_newtable(L);
+    push_copy(L, table, &backlog);
+    fill_copies(L, backlog);
+    return 1;
+}
+
+int shared_copy_all(lua_State *L)
+{
+    const struct frozen *frozen = lua_touserdata(L, 1);
+    lua_Integer backlog = 0;
+    lua_settop(L, 1);
+    lua_newtable(L);
+    lua_newtable(L);
+    lua_newtable(L);
+    for (const struct frozen_table *table; (table = frozen_table_at(frozen, (uint64_t)backlog));) {
+        push_copy(L, table, &backlog);
+        lua_rawseti(L, -2, backlog);
+    }
+    fill_copies(L, backlog);
     return 1;
 }

@@ -12,9 +12,9 @@ static void create(lua_State *L)
     struct transfer_cache *cache = lua_newuserdatauv(L, sizeof *cache, CACHE_VALUES);
     *cache = (struct transfer_cache){.external_floor = external_bytes()};
     list_init(&cache->claims);
-    push_weak_table(L, "v");
+    push_weak_table(L, "v", 0);
     lua_setiuservalue(L, -2, CACHE_CLOSURES);
-    push_weak_table(L, "k");
+    push_weak_table(L, "k", 0);
     lua_setiuservalue(L, -2, CACHE_NAMES);
     /* A finalizer may have made one while we allocated. */
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &cache_key) != LUA_TUSERDATA) {

@@ -25,6 +25,7 @@ struct transfer_cache {
     bool closed;
     struct list claims;
     ptrdiff_t external_floor; /* the least external memory seen since the last collection for it */
+    int descriptors_floor;    /* likewise */
     struct blob *paths;
     const void *path, *cpath; /* the strings that `paths` was made from */
     struct blob *code_by_closure[CODE_SLOTS + 1];

@@ -4,7 +4,7 @@
 #include "value/format.h"
 #include "value/names.h"
 
-enum { STACK_PER_LEVEL = 16, CLASS_ALLOWANCE = 1000000 };
+enum { STACK_PER_LEVEL = 16 };
 
 struct unpacker {
     lua_State *L;
@@ -13,14 +13,13 @@ struct unpacker {
     int shared; /* stack index of a table of keys and objects; nil until needed */
     int depth;
     unsigned flags;
-    lua_Integer arrivals; /* classes, to be noted once they are complete */
+    bool has_discards;
 };
 
 /* Places in the table of what is referred to again. */
 #define KEY_SLOT(slot) ((slot) + 1)
 #define OBJECT_SLOT(offset) ((offset) + KEY_SLOTS + 1)
-#define DISCARD_SLOT(offset) (-2 * (offset)-1) /* the copy of a class whose original is here */
-#define ARRIVAL_SLOT(index) (-2 * (index)) /* where the mark of a class is, and then that class */
+#define DISCARD_SLOT(offset) (-(offset)-1) /* the copy of an object whose original is here */
 
 static void unpack_object(struct unpacker *unpacker, const char *tag);
 
@@ -100,27 +99,29 @@ static const char *recall(struct unpacker *unpacker)
     return unpacker->start + offset;
 }
 
-/* The table is on top of the stack, and `mark` points to its number. */
-static void keep_arrival(struct unpacker *unpacker, const char *mark, unsigned flags)
+/* Pushes the copy that is read only to be dropped, or nothing. */
+static bool push_discarded(const struct unpacker *unpacker, const char *tag)
 {
-    lua_pushinteger(unpacker->L, (lua_Integer)(mark - unpacker->start) * 4 + flags);
-    keep(unpacker, ARRIVAL_SLOT(++unpacker->arrivals));
-    lua_pop(unpacker->L, 1);
-    keep(unpacker, ARRIVAL_SLOT(++unpacker->arrivals));
+    if (!unpacker->has_discards) {
+        return false;
+    }
+    bool is_discarded =
+        lua_rawgeti(unpacker->L, unpacker->shared, DISCARD_SLOT(tag - unpacker->start)) != LUA_TNIL;
+    lua_pop(unpacker->L, !is_discarded);
+    return is_discarded;
 }
 
-static void note_arrivals(const struct unpacker *unpacker)
+static void unpack_mark(struct unpacker *unpacker)
 {
     lua_State *L = unpacker->L;
-    size_t allowance = CLASS_ALLOWANCE;
-    for (lua_Integer i = 1; i < unpacker->arrivals; i += 2, lua_pop(L, 2)) {
-        uint64_t number;
-        lua_rawgeti(L, unpacker->shared, ARRIVAL_SLOT(i));
-        lua_Integer mark = lua_tointeger(L, -1);
-        memcpy(&number, unpacker->start + mark / 4, sizeof number);
-        lua_rawgeti(L, unpacker->shared, ARRIVAL_SLOT(i + 1));
-        class_note_arrival(L, lua_gettop(L), number, (unsigned)(mark % 4), &allowance);
+    int object = lua_gettop(L) + 1;
+    unpacker->next++;
+    const char *tag = recall(unpacker);
+    identity arrived = READ(unpacker, uint64_t);
+    if (!push_discarded(unpacker, tag)) {
+        class_note_arrival(L, object, arrived);
     }
+    lua_settop(L, object - 1);
 }
 
 static void unpack_table_body(struct unpacker *unpacker, const char *tag)
@@ -136,10 +137,6 @@ static void unpack_table_body(struct unpacker *unpacker, const char *tag)
         unpack_value(unpacker);
         unpack_value(unpacker);
         lua_rawset(L, -3);
-    }
-    if (*unpacker->next == TAG_CLASS_MARK) {
-        keep_arrival(unpacker, unpacker->next + 1, (uint8_t)unpacker->next[1 + sizeof(uint64_t)]);
-        unpacker->next += 2 + sizeof(uint64_t);
     }
     if (*unpacker->next != TAG_NIL) {
         unpack_value(unpacker);
@@ -165,8 +162,13 @@ static void unpack_function_body(struct unpacker *unpacker)
         lua_pop(L, 1);
         if (*unpacker->next == TAG_JOIN) {
             unpacker->next++;
-            recall(unpacker);
-            lua_upvaluejoin(L, -2, i, -1, READ(unpacker, uint8_t));
+            int number = READ(unpacker, uint8_t);
+            unpack_value(unpacker);
+            if (!lua_isfunction(L, -1) || lua_iscfunction(L, -1) || !lua_upvalueid(L, -1, number)) {
+                error_raise(L, OUTCOME_TRANSFER,
+                            "a function shares an upvalue that does not exist");
+            }
+            lua_upvaluejoin(L, -2, i, -1, number);
             lua_pop(L, 1);
         } else {
             unpack_value(unpacker);
@@ -192,16 +194,15 @@ static void unpack_fill(struct unpacker *unpacker)
 {
     unpacker->next++;
     const char *tag = recall(unpacker);
-    if ((*tag & TAG_MASK) == TAG_RETURNED) {
-        bool is_discarded = lua_rawgeti(unpacker->L, unpacker->shared,
-                                        DISCARD_SLOT(tag - unpacker->start)) != LUA_TNIL;
-        lua_remove(unpacker->L, is_discarded ? -2 : -1);
+    if (push_discarded(unpacker, tag)) {
+        lua_remove(unpacker->L, -2);
     }
     unpack_body(unpacker, tag);
     lua_pop(unpacker->L, 1);
 }
 
-static void unpack_copy(struct unpacker *unpacker, const char *tag)
+/* Pushes the table or the function, still empty. */
+static void make_copy(struct unpacker *unpacker, const char *tag)
 {
     lua_State *L = unpacker->L;
     uint32_t first = READ(unpacker, uint32_t);
@@ -216,32 +217,36 @@ static void unpack_copy(struct unpacker *unpacker, const char *tag)
             error_raise(L, OUTCOME_TRANSFER, "a function arrived with the wrong upvalues");
         }
     }
+}
+
+static void unpack_copy(struct unpacker *unpacker, const char *tag)
+{
+    make_copy(unpacker, tag);
     remember(unpacker, tag);
     if (!(*tag & FLAG_DEFERRED)) {
         unpack_body(unpacker, tag);
     }
 }
 
-/* If the original is here, the copy is still read, since other values may refer to its parts. */
-static void unpack_returned(struct unpacker *unpacker, const char *tag)
+/* If the original is here, the copy is still read, since other values may refer to its strings. */
+static void unpack_returned(struct unpacker *unpacker)
 {
     lua_State *L = unpacker->L;
-    const char *mark = unpacker->next += 2 * sizeof(uint32_t);
-    bool is_here = class_find(L, READ(unpacker, uint64_t)) != LUA_TNIL;
-    if (!is_here) {
+    int type = class_find(L, READ(unpacker, uint64_t));
+    const char *tag = unpacker->next++;
+    if (type != ((*tag & TAG_MASK) == TAG_FUNCTION ? LUA_TFUNCTION : LUA_TTABLE)) {
         lua_pop(L, 1);
-        lua_newtable(L);
-        keep_arrival(unpacker, mark, 0);
+        unpack_copy(unpacker, tag);
+        return;
     }
     remember(unpacker, tag);
-    if (is_here) {
-        lua_newtable(L);
-        keep(unpacker, DISCARD_SLOT(tag - unpacker->start));
-    }
+    make_copy(unpacker, tag);
+    keep(unpacker, DISCARD_SLOT(tag - unpacker->start));
+    unpacker->has_discards = true;
     if (!(*tag & FLAG_DEFERRED)) {
         unpack_body(unpacker, tag);
     }
-    lua_pop(L, is_here);
+    lua_pop(L, 1);
 }
 
 static void unpack_rebuilt(struct unpacker *unpacker)
@@ -267,8 +272,8 @@ static void unpack_name(struct unpacker *unpacker)
     uint32_t paths = READ(unpacker, uint32_t);
     uint32_t size = READ(unpacker, uint32_t);
     names_resolve(unpacker->L, unpacker->next, size,
-                  paths == NO_ATTACHMENT ? NULL
-                                         : parcel_attachment(unpacker->parcel, paths).object);
+                  paths == NO_ATTACHMENT ? NULL : parcel_attachment(unpacker->parcel, paths).object,
+                  parcel_modules(unpacker->parcel));
     unpacker->next += size;
 }
 
@@ -314,9 +319,9 @@ static void unpack_object(struct unpacker *unpacker, const char *tag)
         error_push_metatable(unpacker->L);
         break;
     case TAG_RETURNED:
-        unpack_returned(unpacker, tag);
+        unpack_returned(unpacker);
         return;
-    case TAG_KNOWN_CLASS:
+    case TAG_ORIGINAL:
         class_find(unpacker->L, READ(unpacker, uint64_t));
         break;
     case TAG_NAME:
@@ -339,7 +344,7 @@ int parcel_unpack_onto(lua_State *L, const struct parcel *parcel, unsigned flags
 {
     int count = (int)parcel->count;
     const char *start = parcel_bytes(parcel);
-    const char *end = parcel_modules(parcel, &(size_t){0});
+    const char *end = parcel_modules(parcel).names;
     error_need_stack(L, count + STACK_PER_LEVEL + 8);
     struct unpacker unpacker = {L, parcel, start, start, lua_gettop(L), 0, flags};
     bool has_function = !lua_isnil(L, -1);
@@ -354,10 +359,7 @@ int parcel_unpack_onto(lua_State *L, const struct parcel *parcel, unsigned flags
         unpack_value(&unpacker);
     }
     while (unpacker.next < end) {
-        unpack_fill(&unpacker);
-    }
-    if (unpacker.arrivals > 0) {
-        note_arrivals(&unpacker);
+        (*unpacker.next == TAG_FILL ? unpack_fill : unpack_mark)(&unpacker);
     }
     lua_remove(L, unpacker.shared);
     return count;

@@ -65,6 +65,18 @@ struct failure *failure_create(enum outcome kind, const char *text, size_t size,
     return failure;
 }
 
+/* To the message on top of the stack, since the `index` of the task's own error will be another. */
+static void add_index(lua_State *L)
+{
+    if (lua_getfield(L, 1, "index") == LUA_TNUMBER && lua_isstring(L, -2)) {
+        lua_pushfstring(L, " (item %I)", lua_tointeger(L, -1));
+        lua_remove(L, -2);
+        lua_concat(L, 2);
+    } else {
+        lua_pop(L, 1);
+    }
+}
+
 /* Fills in the failure before it tries to pack the value, which may well raise. */
 static int capture(lua_State *L)
 {
@@ -77,6 +89,7 @@ static int capture(lua_State *L)
         traceback = join_tracebacks(L, traceback);
         lua_getfield(L, 1, "value");
         lua_getfield(L, 1, "message");
+        add_index(L);
     } else {
         lua_pushvalue(L, 1);
         lua_pushvalue(L, 1);

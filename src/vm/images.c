@@ -1,8 +1,6 @@
 #include "vm/images.h"
 
-#include "base/clock.h"
 #include "base/hash.h"
-#include "stdlib/load_watch.h"
 
 #include <stdlib.h>
 
@@ -18,11 +16,22 @@ void map_ticket_release(struct map_ticket *ticket)
 
 static bool are_same(const struct image_key *one, const struct image_key *other)
 {
+    size_t size = one->modules.size;
     return one->code == other->code && one->map == other->map &&
-           one->modules_size == other->modules_size &&
-           (one->modules_size == 0 ||
-            memcmp(one->modules, other->modules, one->modules_size) == 0) &&
+           one->is_for_task == other->is_for_task && size == other->modules.size &&
+           (size == 0 || memcmp(one->modules.names, other->modules.names, size) == 0) &&
            blob_equals(one->paths, other->paths);
+}
+
+void images_unsave(struct images *images, struct image *image)
+{
+    if (image->saved) {
+        arena_forget(images->arena, image->saved);
+    }
+    image->saved = NULL;
+    image->size = 0;
+    image->is_given_up = false;
+    inputs_free(&image->inputs);
 }
 
 static void drop(struct images *images, size_t index)
@@ -30,11 +39,8 @@ static void drop(struct images *images, size_t index)
     struct image *image = images->all[index];
     memmove(images->all + index, images->all + index + 1,
             (--images->count - index) * sizeof(struct image *));
-    if (image->saved) {
-        arena_forget(images->arena, image->saved);
-    }
-    buffer_free(&image->plan);
-    buffer_free(&image->files);
+    images_unsave(images, image);
+    buffer_free(&image->chunks);
     blob_release(image->key.paths);
     blob_release(image->key.code);
     map_ticket_release(image->key.map);
@@ -51,23 +57,14 @@ static struct image *put_first(struct images *images, size_t index)
     return images->all[0] = image;
 }
 
-/* A task must see what changed before it was submitted. A busy worker so looks once for many. */
-static bool is_current(struct image *image, int64_t time)
-{
-    if (image->files.size == 0 || image->files_checked_at >= time) {
-        return true;
-    }
-    image->files_checked_at = clock_now();
-    return files_are_unchanged(&image->files);
-}
-
 struct image *images_find(struct images *images, const struct image_key *key, int64_t time)
 {
     for (size_t i = 0; i < images->count; i++) {
         if (!are_same(&images->all[i]->key, key)) {
             continue;
         }
-        if (is_current(images->all[i], time)) {
+        struct load_inputs *inputs = &images->all[i]->inputs;
+        if (inputs_are_empty(inputs) || !inputs_have_changed(inputs, time)) {
             return put_first(images, i);
         }
         drop(images, i);
@@ -97,8 +94,8 @@ static bool drop_one_unused(struct images *images)
 /* By a search, since two keys that shared a slot would reset each other's count for ever. */
 static struct tally *tally_of(struct images *images, const struct image_key *key)
 {
-    uint64_t hash = hash_seeded(hash_mix((uintptr_t)key->code + (uintptr_t)key->map), key->modules,
-                                key->modules_size);
+    uint64_t function = (uintptr_t)key->code + (uintptr_t)key->map + key->is_for_task;
+    uint64_t hash = hash_seeded(hash_mix(function), key->modules.names, key->modules.size);
     for (size_t i = 0; i < MOST_TALLIES; i++) {
         if (images->tallies[i].hash == hash) {
             return &images->tallies[i];
@@ -117,13 +114,15 @@ struct image *images_add_if_frequent(struct images *images, const struct image_k
         return NULL;
     }
     tally->count = 0;
-    struct image *image = calloc(1, sizeof *image + key->modules_size);
+    struct image *image = calloc(1, sizeof *image + key->modules.size);
     if (!image) {
         return NULL;
     }
-    image->key =
-        (struct image_key){memcpy(image + 1, key->modules, key->modules_size), key->modules_size,
-                           blob_retain(key->paths), blob_retain(key->code), key->map};
+    image->key = *key;
+    image->key.modules.names = memcpy(image + 1, key->modules.names, key->modules.size);
+    image->module_bytes = key->modules.size;
+    blob_retain(key->paths);
+    blob_retain(key->code);
     if (key->map) {
         refcount_add(&key->map->references);
     }

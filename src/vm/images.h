@@ -4,6 +4,8 @@
 #include "base/blob.h"
 #include "base/buffer.h"
 #include "guard/arena.h"
+#include "stdlib/load_inputs.h"
+#include "value/paths.h"
 
 #include <stdint.h>
 
@@ -19,9 +21,9 @@ void map_ticket_release(struct map_ticket *ticket); /* NULL is harmless */
 
 /* What an image has beyond the base image. */
 struct image_key {
-    const char *modules; /* each ended by a NUL */
-    size_t modules_size;
+    struct module_list modules;
     struct blob *paths;     /* may be NULL */
+    bool is_for_task;       /* it adds chunks to the image of those modules, and: */
     struct blob *code;      /* a function of this code, without its upvalues; or */
     struct map_ticket *map; /* a map's function, with them; or neither */
 };
@@ -33,19 +35,24 @@ struct image {
     struct image_key key; /* owned */
     uint64_t used_at;
 
-    /* Until it is saved. */
-    bool is_hopeless;
-    bool needs_digests;
-    struct buffer plan; /* the load_records of the modules that it can have, if not all */
+    bool is_given_up; /* it has nothing to add to its parent, or cannot be saved */
+
+    /* How much of the key's list of modules it has. Until it is saved, the most that it can. */
+    size_t module_bytes;
+    bool inspects_each; /* to find the module that leaves something which cannot be saved */
+
+    /* Of a task's image. */
+    struct buffer chunks; /* paths of the Lua files that its tasks have required */
+    unsigned misses;      /* rises with each task that lacked a chunk, and falls with the others */
+    unsigned remakes;
 
     struct arena_image *saved;
     size_t size;
     enum stage stage;
     bool shows_warnings;
     bool has_known_objects;
-    bool has_all_modules;
-    struct buffer files; /* that its modules came from */
-    int64_t files_checked_at;
+    bool has_function;
+    struct load_inputs inputs;
 };
 
 struct images {
@@ -60,13 +67,16 @@ struct images {
     size_t oldest_tally;
 };
 
-/* NULL if there is none. One whose files have changed by `time` is dropped. */
+/* NULL if there is none. One whose inputs have changed by `time` is dropped. */
 struct image *images_find(struct images *images, const struct image_key *key, int64_t time);
 
 /* Counts a task with this key, and gives an unsaved image at the `threshold`th. NULL before that,
  * and while all the others are in use. */
 struct image *images_add_if_frequent(struct images *images, const struct image_key *key,
                                      unsigned threshold);
+
+/* Frees what it has saved, so that it can be made again. */
+void images_unsave(struct images *images, struct image *image);
 
 /* How many bytes one more image may have, once those that are not in use are dropped. */
 size_t images_make_room(struct images *images, size_t wanted);

@@ -1,3 +1,4 @@
+#include "base/process.h"
 #include "vm/state.h"
 
 #include <stdlib.h>
@@ -9,7 +10,9 @@ static enum outcome run_in(struct state *state)
     struct guard *guard = &state->library.guard;
     bool has_function = false;
     guard_enter(guard, request->stop);
+    state->library.phase = BEFORE_TASK;
     enum outcome outcome = state_prepare(state, &has_function);
+    state->library.phase = IN_TASK;
     if (outcome == OUTCOME_OK && !request->only_prepares) {
         state_limit_memory(state, true);
         outcome = state_call(state, request->body, request->argument,
@@ -21,6 +24,8 @@ static enum outcome run_in(struct state *state)
         state_close(state);
     }
     state_limit_memory(state, false);
+    state_learn_chunks(state);
+    library_end_task(&state->library);
     guard_leave(guard);
     return outcome;
 }
@@ -36,6 +41,11 @@ static struct state *create_state(struct state_config *config)
     state->images.arena = state->arena;
     state->library.left_behind = config->host.left_behind;
     state->library.pool_serial = config->serial;
+    state->library.report = &config->loads;
+    state->library.is_kept = config->reuse_state;
+    state->library.has_setup = config->host.setup.function != NULL;
+    state->library.owns_process = config->after_init != NULL;
+    state->library.guard.generation = process_generation();
     state->library.guard.meter = arena_meter(state->arena);
     state->library.guard.allowance = SIZE_MAX;
     return state;
@@ -72,11 +82,16 @@ bool states_are_past_init(const void *chain)
 void states_idle(void *chain)
 {
     struct state *state = chain;
-    if (state && state->base.saved) {
-        struct image *latest = state->images.count > 0 ? state->images.all[0] : NULL;
-        bool was_used = latest && latest->saved && latest->used_at == state->images.clock;
-        state_restore(state, was_used ? latest : &state->base);
+    if (!state || !state->base.saved) {
+        return;
     }
+    struct image *latest = &state->base;
+    const struct images *images = &state->images;
+    for (size_t i = 0; i < images->count && images->all[i]->used_at == images->clock; i++) {
+        bool is_further = latest == &state->base || images->all[i]->key.is_for_task;
+        latest = images->all[i]->saved && is_further ? images->all[i] : latest;
+    }
+    state_restore(state, latest);
 }
 
 void states_rest(void *chain)
@@ -105,6 +120,9 @@ void states_destroy(void *chain)
             guard_leave(&state->library.guard);
         }
         images_drop_all(&state->images);
+        inputs_free(&state->base.inputs);
+        buffer_free(&state->missed_chunks);
+        buffer_free(&state->library.reported);
         arena_destroy(state->arena);
         blob_release(state->paths);
         free(state);

@@ -7,7 +7,10 @@
 #include "stdlib/inspect.h"
 #include "stdlib/known_modules.h"
 #include "stdlib/late_files.h"
+#include "stdlib/load_watch.h"
+#include "stdlib/modules.h"
 #include "value/lua_versions.h"
+#include "value/module_index.h"
 #include "value/paths.h"
 #include "value/transfer_cache.h"
 
@@ -27,11 +30,14 @@ static int finalize_sentinel(lua_State *L)
     }
     late_files_close(L);
     if (state->library.guard.has_commands) {
+        state->library.has_written_files = true;
         commands_forget(&state->library.guard);
         state->library.guard.has_commands = false;
     }
     transfer_cache_close(L);
-    if (state->library.guard.closing && arena_frees_in_bulk) {
+    /* Only freeing object by object calls the deallocators of a C module's external strings. */
+    if (state->library.guard.closing && arena_frees_in_bulk &&
+        !(HAS_EXTERNAL_STRINGS && modules_pin_if_unknown(L))) {
         longjmp(state->finalized, 1);
     }
     return 0;
@@ -44,6 +50,9 @@ static void show_warning(void *data, const char *piece, int to_be_continued)
         state->shows_warnings =
             strcmp(piece, "@on") == 0 || (state->shows_warnings && strcmp(piece, "@off") != 0);
         return;
+    }
+    if (state->shows_warnings && state->library.watch) {
+        load_watch_note_impurity(state->library.watch, "it calls '%s' as it loads", "warn");
     }
     if (state->shows_warnings) {
         fprintf(stderr, "%s%s%s", state->is_mid_warning ? "" : "Lua warning: ", piece,
@@ -182,9 +191,9 @@ enum outcome state_run_init(struct state *state)
     struct library *library = &state->library;
     keep_paths(state, state->request->needs.paths);
     library->guard.sandboxed = false;
-    library->is_in_init = true;
+    library->phase = IN_INIT;
     enum outcome outcome = state_call(state, run_init, NULL, 0, false);
-    library->is_in_init = false;
+    library->phase = BEFORE_TASK;
     if (outcome == OUTCOME_OK) {
         state->stage = STAGE_READY;
         library->guard.sandboxed = state->config->sandbox;
@@ -219,6 +228,8 @@ enum outcome state_apply_paths(struct state *state)
  * care. */
 static int inspect(lua_State *L)
 {
+    module_index_push(L); /* which finishes it, for all the tasks that start from this image */
+    lua_pop(L, 1);
     if (!inspect_is_self_contained(L)) {
         return 0;
     }

@@ -28,6 +28,8 @@ struct state {
     /* Of the present task. */
     const struct run_request *request;
     struct failure **failure;
+    struct image *own_image;     /* its entry, if that may learn from it, */
+    struct buffer missed_chunks; /* which chunks it lacks */
 
     bool was_used;
     jmp_buf finalized;
@@ -63,3 +65,6 @@ void state_close(struct state *state);
 
 /* prepare.c: makes the state ready for the request's body, and says if it has the function. */
 enum outcome state_prepare(struct state *state, bool *has_function);
+
+/* Once the state is closed: lets the task's image have the chunks that its tasks keep needing. */
+void state_learn_chunks(struct state *state);

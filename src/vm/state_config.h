@@ -2,7 +2,7 @@
 #pragma once
 
 #include "stdlib/left_behind.h"
-#include "stdlib/load_watch.h"
+#include "stdlib/load_report.h"
 #include "value/parcel.h"
 
 /* An application's own preparation, run before init. */
@@ -26,10 +26,10 @@ struct state_config {
     bool reuse_state;
     bool discards_on_error; /* a reused state */
     bool sandbox;
-    void (*after_init)(void); /* may be NULL */
+    void (*after_init)(void); /* set only in a worker process */
 
     atomic_bool init_per_task; /* set once init has left something that no image may hold */
-    struct buffer verdicts;    /* of the modules that no image may hold; under LOCK_VERDICTS */
+    struct load_report loads;
 };
 
 /* False when out of memory. */
@@ -43,7 +43,3 @@ static inline bool state_config_has_init(const struct state_config *config)
 
 /* "image", "init_per_task", "reused", or in the reference build "new". */
 const char *state_config_source(const struct state_config *config);
-
-/* These only inform the user. The second gives false past the last. */
-void state_config_add_verdict(struct state_config *config, const struct verdict *verdict);
-bool state_config_verdict(struct state_config *config, size_t index, struct verdict *verdict);

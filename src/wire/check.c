@@ -129,10 +129,6 @@ static void check_table_body(struct checker *checker, size_t offset)
         }
         return;
     }
-    if (peek(checker) == TAG_CLASS_MARK && skip(checker, 1 + sizeof(uint64_t)) &&
-        READ(checker, uint8_t) > 3) {
-        fail(checker, "a class has unknown flags");
-    }
     check_value(checker);
 }
 
@@ -144,17 +140,8 @@ static uint8_t upvalues_at(const struct checker *checker, size_t offset)
 static void check_function_body(struct checker *checker, size_t offset)
 {
     for (int i = 0; i < upvalues_at(checker, offset) && !checker->problem; i++) {
-        if (peek(checker) != TAG_JOIN) {
-            check_value(checker);
-            continue;
-        }
-        checker->next++;
-        const struct object *owner = read_reference(checker);
-        uint8_t upvalue = READ(checker, uint8_t);
-        if (owner && (tag_at(checker, owner->offset) != TAG_FUNCTION || upvalue == 0 ||
-                      upvalue > upvalues_at(checker, owner->offset))) {
-            fail(checker, "a function shares an upvalue that does not exist");
-        }
+        skip(checker, peek(checker) == TAG_JOIN ? 2 : 0);
+        check_value(checker);
     }
 }
 
@@ -236,13 +223,19 @@ static void check_code(struct checker *checker, enum tag tag, size_t offset)
 {
     if (checker->trust == TRUST_PLAIN_DATA) {
         fail(checker, "a value is not plain data");
-    } else if (tag == TAG_ENVIRONMENT || tag == TAG_RETURNED) {
+    } else if (tag == TAG_ENVIRONMENT) {
         check_table_counts(checker);
-        skip(checker, tag == TAG_RETURNED ? sizeof(uint64_t) : 0);
+    } else if (tag == TAG_RETURNED) {
+        if (checker->start[offset] == TAG_RETURNED && skip(checker, sizeof(uint64_t)) &&
+            peek(checker) >= 0 && tag_has_body(peek(checker) & TAG_MASK)) {
+            check_value(checker);
+        } else {
+            fail(checker, "a returned class has no copy");
+        }
     } else if (tag == TAG_FUNCTION) {
         check_attachment(checker, READ(checker, uint32_t), true);
         skip(checker, 1);
-    } else if (tag == TAG_KNOWN_CLASS) {
+    } else if (tag == TAG_ORIGINAL) {
         skip(checker, sizeof(uint64_t));
     } else if (tag == TAG_NAME) {
         check_name(checker);
@@ -324,16 +317,21 @@ static size_t check_value(struct checker *checker)
 const char *parcel_check(const struct parcel *parcel, enum trust trust)
 {
     struct object storage[16];
-    struct checker checker = {parcel,
-                              parcel_bytes(parcel),
-                              parcel_bytes(parcel),
-                              parcel_modules(parcel, &(size_t){0}),
-                              trust,
-                              .objects = BUFFER_OVER(storage)};
+    struct checker checker = {
+        parcel, parcel_bytes(parcel),           parcel_bytes(parcel), parcel_modules(parcel).names,
+        trust,  .objects = BUFFER_OVER(storage)};
     for (size_t i = 0; i < parcel->count && !checker.problem; i++) {
         check_value(&checker);
     }
     check_fills(&checker);
+    while (peek(&checker) == TAG_MARK && trust != TRUST_PLAIN_DATA) {
+        checker.next++;
+        const struct object *object = read_reference(&checker);
+        if (object && !tag_has_body(tag_at(&checker, object->offset))) {
+            fail(&checker, "a mark is not of a table or a function");
+        }
+        skip(&checker, sizeof(uint64_t));
+    }
     if (checker.next != checker.end) {
         fail(&checker, "bytes follow the last value");
     }

@@ -9,12 +9,13 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-enum { LOOK_MILLISECONDS = 5 };
+enum { LOOK_MILLISECONDS = 5, SLOW_LOOK_MILLISECONDS = 100 };
 
 /* It is followed by the control bytes, and then by the size and bytes of each segment. */
 struct header {
     uint64_t control_size;
-    uint32_t segments, descriptors;
+    uint32_t segments;
+    uint32_t descriptors : 8, attempt : 24;
 };
 
 union ancillary {
@@ -25,7 +26,8 @@ union ancillary {
 /* Without anything else to watch, the system call itself does the waiting. */
 static bool may_block(const struct link *link)
 {
-    return link->process < 0 && link->deadline == FOREVER && !link->may_wait;
+    return link->process < 0 && link->deadline == FOREVER && !link->may_wait &&
+           !link->while_waiting;
 }
 
 static enum link_status await(struct link *link, short event)
@@ -33,9 +35,15 @@ static enum link_status await(struct link *link, short event)
     for (;;) {
         struct pollfd watched[] = {{link->socket, event}, {link->process, POLLIN}};
         bool is_timed = link->may_wait || link->deadline != FOREVER;
-        poll(watched, 2, is_timed ? LOOK_MILLISECONDS : -1);
+        poll(watched, 2,
+             is_timed              ? LOOK_MILLISECONDS
+             : link->while_waiting ? SLOW_LOOK_MILLISECONDS
+                                   : -1);
         if (watched[0].revents) {
             return LINK_OK;
+        }
+        if (link->while_waiting) {
+            link->while_waiting();
         }
         if (watched[1]
                 .revents) { /* what it sent last may have come after the socket was looked at */
@@ -81,9 +89,9 @@ enum link_status link_send(struct link *link, struct frame *frame)
         return LINK_BROKEN;
     }
     const struct segment *segments = (const void *)frame->segments.data;
-    struct header header = {frame->control.size,
-                            (uint32_t)(frame->segments.size / sizeof *segments),
-                            (uint32_t)(frame->descriptors.size / sizeof(int))};
+    struct header header = {
+        frame->control.size, (uint32_t)(frame->segments.size / sizeof *segments),
+        (frame->descriptors.size / sizeof(int)) & 0xFF, link->attempt & 0xFFFFFF};
     struct iovec parts[] = {{&header, sizeof header}, {frame->control.data, frame->control.size}};
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
     union ancillary ancillary;
@@ -213,6 +221,9 @@ enum link_status link_receive(struct link *link, struct frame *frame)
     if (status != LINK_OK) {
         return status;
     }
+    if (link->echoes_attempt) {
+        link->attempt = header.attempt;
+    }
     /* They come with a frame's first byte, and no frame with any is sent before the last is
      * answered. */
     if (header.descriptors > 0) {
@@ -223,6 +234,7 @@ enum link_status link_receive(struct link *link, struct frame *frame)
         frame_fail(frame, "a moved file was lost: too many files are open");
     }
     if (frame->problem || !spend(frame, &allowance, header.control_size) ||
+        !(header.attempt == link->attempt || frame_fail(frame, "a message is of another task")) ||
         !(buffer_reserve(&frame->control, (size_t)header.control_size) ||
           frame_fail(frame, frame_ran_out_of_memory))) {
         return LINK_BROKEN;

@@ -19,7 +19,13 @@ struct link {
     size_t most_bytes; /* in one received frame */
     bool takes_descriptors;
     bool (*may_wait)(struct link *link); /* if set, asked every few milliseconds of a wait */
+    void (*while_waiting)(void);         /* if set, called at least ten times a second of one */
     bool never_spins;
+
+    /* Every frame carries it. A worker answers with the last that it got, and the pool's end takes
+     * no frame with another than its own, so no future can get another task's outcome. */
+    uint32_t attempt;
+    bool echoes_attempt;
 
     /* What has been read ahead. */
     struct buffer descriptors;

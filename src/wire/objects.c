@@ -72,3 +72,8 @@ void objects_remove(struct known_objects *objects, struct known_object *known)
     known->it.type->release(known->it.object);
     free(known);
 }
+
+bool objects_is_shared_in_use(const struct known_object *known)
+{
+    return frozen_of(known)->references > frozen_of(known)->exports;
+}

@@ -11,6 +11,9 @@ struct known_object {
     struct attachment it;
 };
 
+/* A worker numbers only the shared tables that it has made. */
+#define FIRST_WORKER_NUMBER (UINT64_C(1) << 62)
+
 struct known_objects {
     struct hash_table by_number, by_address;
     struct list shared, others; /* shared tables; channels and stores */
@@ -28,3 +31,6 @@ struct known_object *objects_by_address(struct known_objects *objects, const voi
 struct known_object *objects_add(struct known_objects *objects, uint64_t number,
                                  struct attachment it);
 void objects_remove(struct known_objects *objects, struct known_object *known);
+
+/* Whether anything holds a shared table but the tables of links. */
+bool objects_is_shared_in_use(const struct known_object *known);

@@ -61,19 +61,21 @@ void codec_put_object(struct codec *codec, struct frame *frame, struct attachmen
     frame_put(frame, known ? known->number : frame_fail(frame, frame_ran_out_of_memory));
 }
 
+/* The graph crosses once, and is known by its root. A part of it is then only a number. */
 static void put_shared(struct codec *codec, struct frame *frame, struct attachment it)
 {
     struct known_objects *objects = &codec->objects;
+    const struct frozen_table *part = it.object;
+    it.object = (void *)frozen_table_at(part->owner, 0);
     const struct known_object *known = objects_by_address(objects, it.object);
     struct parcel copy = {0};
+    frame_put(frame, part->number);
     frame_put(frame, known != NULL);
     if (known) {
         frame_put(frame, known->number);
-    } else if (buffer_reserve(&codec->kept, sizeof copy) && shared_to_parcel(it.object, &copy)) {
+    } else if (buffer_reserve(&codec->kept, sizeof copy) && shared_to_parcel(part->owner, &copy)) {
         buffer_append(&codec->kept, &copy, sizeof copy);
-        known = codec->publish || copy.has_pointer
-                    ? NULL
-                    : objects_add(objects, ++objects->last_number, it);
+        known = copy.has_pointer ? NULL : objects_add(objects, ++objects->last_number, it);
         frame_put(frame, known ? known->number : 0);
         codec_put_parcel(codec, frame, &copy);
     } else {
@@ -101,6 +103,7 @@ static void put_moved(struct codec *codec, struct frame *frame, struct moved *mo
         frame_put(frame, CROSSES_AS_MOVED);
         frame_put_text(frame, form.type);
         frame_put_bytes(frame, form.bytes, form.size);
+        frame_put(frame, (uint64_t)form.write_error);
         frame_put_descriptor(frame, form.descriptor);
     }
 }
@@ -128,13 +131,13 @@ void codec_put_parcel(struct codec *codec, struct frame *frame, const struct par
 {
     static const char only_a_handle[1 + sizeof(uint32_t)] = {TAG_HANDLE};
     bool is_refused = parcel->has_pointer;
-    size_t modules_size;
-    const char *modules = parcel_modules(parcel, &modules_size);
+    struct module_list modules = parcel_modules(parcel);
     frame_put(frame, is_refused ? 1 : parcel->count);
     frame_put(frame, parcel->has_effects);
     frame_put_large(frame, is_refused ? only_a_handle : parcel_bytes(parcel),
-                    is_refused ? sizeof only_a_handle : (size_t)(modules - parcel_bytes(parcel)));
-    frame_put_bytes(frame, modules, modules_size);
+                    is_refused ? sizeof only_a_handle
+                               : (size_t)(modules.names - parcel_bytes(parcel)));
+    frame_put_bytes(frame, modules.names, modules.size);
     frame_put(frame, is_refused ? 1 : parcel->attachments);
     if (is_refused) {
         put_refusal(frame, REFUSED_POINTER);

@@ -6,8 +6,8 @@
 static int pack_table(lua_State *L)
 {
     struct parcel *parcel = lua_touserdata(L, 2);
-    lua_pushcfunction(L, shared_copy);
-    handle_push(L, &shared_type, lua_touserdata(L, 1), true);
+    lua_pushcfunction(L, shared_copy_all);
+    lua_pushvalue(L, 1);
     lua_call(L, 1, 1);
     parcel_pack(L, 1, &(struct sending){"table", "shared", .from_sandbox = true}, parcel);
     return 0;
@@ -20,7 +20,7 @@ static int freeze_parcel(lua_State *L)
     luaL_checktype(L, -1, LUA_TTABLE);
     lua_replace(L, 1);
     lua_settop(L, 1);
-    *table = frozen_create(L);
+    *table = frozen_create(L, true);
     return 0;
 }
 
@@ -39,9 +39,9 @@ static bool run(lua_CFunction function, const void *from, void *to)
     return succeeded;
 }
 
-bool shared_to_parcel(const struct frozen_table *table, struct parcel *empty)
+bool shared_to_parcel(const struct frozen *frozen, struct parcel *empty)
 {
-    return run(pack_table, table, empty);
+    return run(pack_table, frozen, empty);
 }
 
 const struct frozen_table *shared_from_parcel(const struct parcel *parcel)

@@ -1,11 +1,12 @@
-/* A shared table as a parcel of plain tables, and back. */
+/* A whole frozen graph as a parcel of plain tables, and back. Each table keeps its number. */
 #pragma once
 
 #include "value/frozen.h"
 #include "value/parcel.h"
 
 /* False when out of memory. */
-bool shared_to_parcel(const struct frozen_table *table, struct parcel *empty);
+bool shared_to_parcel(const struct frozen *frozen, struct parcel *empty);
 
-/* For a checked parcel of one value. NULL if that is not plain data, or when out of memory. */
+/* Gives the root, for a checked parcel of one value. NULL if that is not plain data, or when out of
+ * memory. */
 const struct frozen_table *shared_from_parcel(const struct parcel *parcel);

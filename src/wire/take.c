@@ -84,17 +84,49 @@ static struct attachment take_shared_copy(struct codec *codec, struct frame *fra
         it = parcel_attachment(&copy, 0);
     } else if (copy.count != 1 || !(it.object = (void *)shared_from_parcel(&copy))) {
         frame_fail(frame, "a shared table is malformed, or memory ran out");
-    } else if (number != 0 && codec->make_proxy) {
+    } else if (!codec->make_proxy && number != 0 &&
+               (number < FIRST_WORKER_NUMBER || objects_by_number(&codec->objects, number))) {
+        frame_fail(frame, "a shared table has a number that is taken");
+    } else if (number != 0) {
         or_no_memory(frame, objects_add(&codec->objects, number, it));
     }
     parcel_clear(&copy);
     return it;
 }
 
+static struct attachment take_known(struct codec *codec, struct frame *frame,
+                                    enum crossing crossing)
+{
+    struct attachment it = {type_of(codec, crossing), codec_take_object(codec, frame, crossing)};
+    if (it.object) {
+        it.type->retain(it.object);
+    }
+    return it;
+}
+
+/* A reference to any table of a graph is one to the whole. */
+static struct attachment take_shared(struct codec *codec, struct frame *frame)
+{
+    uint64_t part = frame_take(frame);
+    struct attachment root = frame_take_below(frame, 2)
+                                 ? take_known(codec, frame, CROSSES_AS_SHARED)
+                                 : take_shared_copy(codec, frame);
+    if (root.type != &shared_type || !root.object) {
+        return root;
+    }
+    const struct frozen_table *table =
+        frozen_table_at(((const struct frozen_table *)root.object)->owner, part);
+    if (!table) {
+        shared_type.release(root.object);
+    }
+    return (struct attachment){&shared_type, (void *)table};
+}
+
 static struct attachment take_moved(struct frame *frame)
 {
     struct moved_form form = {frame_take_text(frame)};
     form.bytes = frame_take_bytes(frame, &form.size);
+    form.write_error = (int)frame_take_below(frame, INT_MAX);
     form.descriptor = frame_take_descriptor(frame);
     struct moved *moved = form.descriptor >= 0 ? moved_adopt(&form) : NULL;
     if (form.descriptor >= 0 && !moved) {
@@ -123,15 +155,8 @@ static struct attachment take_attachment(struct codec *codec, struct frame *fram
     if (kind == CROSSES_AS_MOVED) {
         return take_moved(frame);
     }
-    if (kind == CROSSES_AS_SHARED && !frame_take_below(frame, 2)) {
-        return take_shared_copy(codec, frame);
-    }
-    struct attachment it = {type_of(codec, (enum crossing)kind),
-                            codec_take_object(codec, frame, (enum crossing)kind)};
-    if (it.object) {
-        it.type->retain(it.object);
-    }
-    return it;
+    return kind == CROSSES_AS_SHARED ? take_shared(codec, frame)
+                                     : take_known(codec, frame, (enum crossing)kind);
 }
 
 static size_t take_attachments(struct codec *codec, struct frame *frame, struct buffer *bytes,

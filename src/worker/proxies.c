@@ -178,9 +178,9 @@ static const struct channel_ops remote_channel = {send_message, receive_message,
 
 static void publish_contents(struct channel *channel)
 {
-    bool was_closed = channel_is_closed(channel);
     channel_set_ops(channel, &remote_channel);
-    local_channel.close(channel, NULL); /* for the waits of other threads */
+    bool was_closed = channel_is_closed(channel); /* a later close finds it remote, and raises */
+    local_channel.close(channel, NULL);           /* for the waits of other threads */
     struct stop_token *task = stop_switch(NULL);
     for (;;) {
         struct message *message;
@@ -349,7 +349,7 @@ static void write_metrics(struct buffer *text)
 
 static void tell_of_broken_pipe(void)
 {
-    if (!thread_self()->is_worker) {
+    if (parent_is_reachable()) {
         struct frame frame;
         parent_open(&frame, REQUEST_BROKEN_PIPE);
         parent_ask(&frame);

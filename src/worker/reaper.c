@@ -54,6 +54,7 @@ int reaper_main(void)
     enum { MOST_ROUNDS = 500 };
     pid_t told = 0;
     platform_name_thread("tidepool-reaper");
+    worker_outlast_signals();
     /* Started by hand, it must not kill the user's own session. */
     if (read(STDIN_FILENO, &told, sizeof told) != sizeof told || told != getsid(0)) {
         return 2;

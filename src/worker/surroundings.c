@@ -1,25 +1,29 @@
 #include "worker/worker.h"
 
+#include <locale.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 extern char **environ;
 
-static char *folder;
+static int home = -1; /* a descriptor still works after its folder is renamed or removed */
 
 /* setenv and its kin change the list in place, or replace it, but never change a string. */
 static char **original, **current;
 static size_t list_size;
 
-void surroundings_note(bool is_sandboxed)
+void surroundings_note(bool is_sandboxed, int folder)
 {
+    home = folder;
     if (is_sandboxed) {
         /* Without TZ, the C library looks at that file for each date, and will not be allowed to.
          */
         setenv("TZ", ":/etc/localtime", false);
         tzset();
-    } else {
-        folder = getcwd(NULL, 0);
+        if (home >= 0 && fchdir(home) == 0) {
+            close(home);
+            home = -1;
+        }
     }
     do {
         list_size += sizeof *environ;
@@ -31,7 +35,10 @@ void surroundings_note(bool is_sandboxed)
 void surroundings_restore(void)
 {
     environ = memcpy(current, original, list_size);
-    if (folder && chdir(folder) != 0) {
-        _exit(EXIT_FAILURE); /* the next worker's start will say what is wrong */
+    if (strcmp(setlocale(LC_ALL, NULL), "C") != 0) {
+        setlocale(LC_ALL, "C");
+    }
+    if (home >= 0 && fchdir(home) != 0) {
+        _exit(EXIT_FAILURE); /* a task has closed it, and the next worker will have it again */
     }
 }

@@ -14,6 +14,7 @@
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 enum { REST_MILLISECONDS = 50 }; /* without a task, before spare memory is given back */
@@ -24,6 +25,7 @@ static void *states;
 static struct map_function *maps[MAP_SLOTS];
 static size_t verdicts_sent;
 static bool is_confined;
+static pid_t own_id;
 
 /* The present task. */
 static enum job_body body;
@@ -61,21 +63,21 @@ static void handle_stop(int signal_number, siginfo_t *info, void *context)
     errno = saved_errno;
 }
 
-static void confine(void)
-{
-    const char *problem = is_confined ? NULL : seccomp_confine();
-    if (problem) {
-        fprintf(stderr, "tidepool: %s\n", problem);
-        _exit(EXIT_FAILURE);
-    }
-    is_confined = true;
-}
-
-static void before_call(void)
+static void after_init(void)
 {
     if (state_config_has_init(config)) {
         surroundings_restore();
     }
+    const char *problem = is_confined || !config->sandbox ? NULL : seccomp_confine();
+    if (problem) {
+        fprintf(stderr, "tidepool: %s\n", problem);
+        _exit(EXIT_FAILURE);
+    }
+    is_confined = config->sandbox;
+}
+
+static void before_call(void)
+{
     if (announces_begin) {
         struct frame frame;
         parent_open(&frame, REQUEST_BEGIN);
@@ -94,14 +96,13 @@ static void set_up(struct frame *order, bool is_sandboxed)
     config->reuse_state = frame_take(order);
     config->discards_on_error = frame_take(order);
     config->host.shows_warnings = frame_take(order);
-    config->after_init = is_sandboxed ? confine : NULL;
+    config->after_init = after_init;
     backend->before_call = before_call;
     codec_take_parcel(&parent_codec, order, &config->init);
     struct pool_settings settings = {{LIMIT_OPTIONS(OPTION_DEFAULT)}, PLAIN_SETTINGS};
     pool = or_exit(group_create_pool(
         or_exit(group_create()), (struct pool_config){name, .hooks = &backend->hooks}, &settings));
-    platform_name_thread("tidepool-worker");
-    surroundings_note(is_sandboxed);
+    surroundings_note(is_sandboxed, frame_take(order) ? frame_take_descriptor(order) : -1);
     surroundings_restore();
     if (is_sandboxed) {
         close(STDIN_FILENO);
@@ -224,13 +225,15 @@ static void report_end(struct job *job, enum outcome outcome, bool is_spent)
         put_failure(&report, failure);
     }
     frame_put(&report, is_spent);
-    for (struct verdict verdict; state_config_verdict(config, verdicts_sent, &verdict);
+    for (struct verdict verdict; load_report_get(&config->loads, verdicts_sent, &verdict);
          verdicts_sent++) {
         frame_put(&report, true);
         frame_put_text(&report, verdict.module);
         frame_put_text(&report, verdict.reason);
+        frame_put(&report, verdict.cure);
     }
     frame_put(&report, false);
+    frame_put(&report, (uint64_t)atomic_exchange(&config->loads.time, 0));
     frame_put(&report, config->init_per_task);
     left_behind_put(config->host.left_behind, &report);
     parent_send(&report);
@@ -284,6 +287,30 @@ static int answer_probe(bool is_sandboxed)
     _exit(EXIT_SUCCESS);
 }
 
+/* A service manager signals every process of a unit, and it is for the script to say what follows.
+ * A handler, unlike ignoring or blocking, is not inherited by commands. */
+static void leave_to_script(int signal_number, siginfo_t *info, void *context)
+{
+    (void)context;
+    if (getpid() != own_id || info->si_pid == own_id) { /* in a forked child, or sent by the task */
+        sigaction(signal_number, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
+        raise(signal_number);
+    }
+}
+
+void worker_outlast_signals(void)
+{
+    static const int signals[] = {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2};
+    struct sigaction ours = {.sa_sigaction = leave_to_script, .sa_flags = SA_SIGINFO | SA_RESTART};
+    own_id = getpid();
+    for (size_t i = 0; i < sizeof signals / sizeof *signals; i++) {
+        struct sigaction present;
+        if (sigaction(signals[i], NULL, &present) == 0 && present.sa_handler != SIG_IGN) {
+            sigaction(signals[i], &ours, NULL);
+        }
+    }
+}
+
 static void prepare_signals(void)
 {
     sigset_t broken_pipe;
@@ -295,10 +322,29 @@ static void prepare_signals(void)
     sigaction(interrupt_default_signal, &action, NULL);
 }
 
-int worker_program_main(int socket)
+/* A wait that nothing in this process can end is the parent's to find, so it is made a wait there.
+ * It takes two looks, since one could fall between a task's end and the wake-up that follows. */
+static enum park_result wait_in_parent_if_stalled(struct thread *self)
+{
+    struct pool_group *group = pool_config(pool)->group;
+    for (int looks = 0; looks < 2;
+         looks = current && parent_is_reachable() && group_is_stalled(group) ? looks + 1 : 0) {
+        enum park_result result = thread_park(self, deadline_after(SECOND / 10));
+        if (result != PARK_TIMED_OUT) {
+            return result;
+        }
+    }
+    struct frame frame;
+    parent_open(&frame, REQUEST_STALL);
+    parent_ask(&frame);
+    frame_free(&frame);
+    return PARK_WOKEN;
+}
+
+static int serve_orders(int socket)
 {
     prepare_signals();
-    platform_keep_heap();
+    main_thread->wait_long = wait_in_parent_if_stalled;
     parent_connect(socket, &bind_wire_types);
     proxies_install();
     commands_keep_in_session(reaper_start);
@@ -330,4 +376,35 @@ int worker_program_main(int socket)
         _exit(EXIT_SUCCESS);
     }
     return EXIT_SUCCESS;
+}
+
+static void *serve_on_own_stack(void *socket)
+{
+    thread_note_stack(DEFAULT_STACK_SIZE);
+    exit(serve_orders(*(int *)socket));
+}
+
+int worker_program_main(int socket)
+{
+    worker_outlast_signals();
+    platform_name_thread("tidepool-worker");
+    platform_keep_heap();
+    setvbuf(stdout, NULL, _IOLBF, 0); /* the process may be killed at any time */
+    struct rlimit stack;
+    if (getrlimit(RLIMIT_STACK, &stack) != 0 || stack.rlim_cur >= DEFAULT_STACK_SIZE) {
+        return serve_orders(socket);
+    }
+    /* Lua's limit on C calls would come too late. The hard limit may be as low, so a thread it is.
+     */
+    pthread_attr_t attributes;
+    pthread_t id;
+    sigset_t all;
+    sigfillset(&all);
+    if (pthread_attr_init(&attributes) == 0 &&
+        pthread_attr_setstacksize(&attributes, DEFAULT_STACK_SIZE) == 0 &&
+        pthread_create(&id, &attributes, serve_on_own_stack, &socket) == 0) {
+        pthread_sigmask(SIG_SETMASK, &all, NULL);
+        pthread_join(id, NULL);
+    }
+    return EXIT_NO_MEMORY;
 }

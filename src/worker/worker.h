@@ -12,6 +12,7 @@ void parent_connect(int socket, const struct wire_types *types);
 bool parent_receive(struct frame *frame); /* false if it is gone */
 void parent_spin_in_waits(bool spins);
 bool parent_is_quiet_for(int milliseconds);
+bool parent_is_reachable(void); /* from this thread and process */
 void parent_open(struct frame *frame, enum request kind);
 void parent_send(struct frame *frame); /* and frees it */
 void parent_ask(struct frame *frame);  /* replaces it with the answer */
@@ -21,8 +22,8 @@ void *or_exit(void *made);
 /* proxies.c */
 void proxies_install(void);
 
-/* surroundings.c: the directory and the environment that each task starts with. */
-void surroundings_note(bool is_sandboxed);
+/* surroundings.c: the directory, the environment and the locale that each task starts with. */
+void surroundings_note(bool is_sandboxed, int folder); /* a descriptor, or -1 */
 void surroundings_restore(void);
 
 /* seccomp.c: NULL, or why the kernel cannot guard this process. */
@@ -35,3 +36,4 @@ int reaper_main(void);
 
 /* worker.c */
 int worker_program_main(int socket);
+void worker_outlast_signals(void); /* those that are meant for the script */

@@ -1,0 +1,36 @@
+/* What a pool tells its user about loading modules: which cost time, why, and the cure. */
+#pragma once
+
+#include "base/buffer.h"
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+enum cure {
+    CURE_BY_INIT,
+    CURE_BY_REUSE,
+    CURE_NOT_NEEDED, /* init loads it once, and so its tasks share what it drew or read */
+    CURES
+};
+
+struct verdict {
+    char module[96];
+    char reason[160];
+    enum cure cure;
+};
+
+/* Zeroed, it is empty. */
+struct load_report {
+    _Atomic int64_t time;   /* that tasks have spent in `require` */
+    struct buffer verdicts; /* under LOCK_VERDICTS */
+};
+
+/* `format` takes one name, `cause`. */
+struct verdict verdict_of(const char *module, enum cure cure, const char *format,
+                          const char *cause);
+
+/* Only a module's first verdict is kept. */
+void load_report_add(struct load_report *report, const struct verdict *verdict);
+
+/* False past the last. */
+bool load_report_get(struct load_report *report, size_t index, struct verdict *verdict);
