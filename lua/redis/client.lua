@@ -30,7 +30,7 @@ function Client.new(url, name)
     name = name,
     keys = Keys.new(name),
     server = Server.new(address),
-    pool = core.remote_pool(name),
+    pool = core.remote_pool(name, "tidepool.redis"),
     place = ("s4s4"):pack(url, name),
     made = 0,
     watch = {

@@ -1,7 +1,7 @@
 -- `tidepool serve` and `tidepool status`.
 ---@type tidepool.Core, any, fun(name: string): any
 local core, _, import = ...
-local Client, options, outcomes = import "client", import "options", import "outcomes"
+local Client, options, outcomes = import "client", core.import "options", import "outcomes"
 local tidepool = require "tidepool"
 
 local USAGE = [[
@@ -139,7 +139,10 @@ return function(command, ...)
   local ok, work, client = pcall(
     function()
       return commands[command](given),
-        Client.new(given.url, options.check("connect", { name = given.name }).name or "default")
+        Client.new(
+          given.url,
+          options.check("connect", { name = given.name }, nil, import "executor").name or "default"
+        )
     end
   )
   if not ok then

@@ -1,7 +1,7 @@
 -- One job on a worker: from its stored fields to a task, and from that task's outcome to a report.
 ---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
 local core, native, import = ...
-local options, outcomes = import "options", import "outcomes"
+local options, outcomes = core.import "options", import "outcomes"
 
 ---@class tidepool.redis.Job
 ---@field id string
@@ -31,7 +31,7 @@ end
 ---Ctrl-C is meant for the worker, and not for the job at hand.
 ---@param err any
 local function raise_if_interrupt(err)
-  if type(err) == "string" and err:find "interrupted" then error(err, 0) end
+  if core.is_interruption(err) then error(err, 0) end
 end
 
 ---Most jobs of a queue have the same options, so the last that were read are kept.
@@ -42,15 +42,13 @@ local function options_reader(pool)
   return function(bytes)
     if bytes ~= last_bytes then
       local list, problem = outcomes.decode(bytes)
-      local stored, known = list and (list[1] or {}), {}
+      local stored = list and (list[1] or {})
       if type(stored) ~= "table" then
         refuse("transfer", "the job's options cannot be read: %s", problem or "they are not a map")
       end
       ---@cast stored table
-      for name in pairs(options.OF_JOB) do
-        known[name] = stored[name]
-      end
-      settings = options.check("queue:with", known)
+      local known = outcomes.stored_options(stored)
+      settings = options.check("queue:with", known, nil, import "executor")
       settings.is_item = stored.is_item
       -- The queue does the retries, so that they outlive this worker.
       local own = {

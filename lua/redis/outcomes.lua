@@ -77,4 +77,17 @@ function outcomes.check_encoded(what, bytes, place, problem)
   error(core.make_error("transfer", message:format(what, place, problem)))
 end
 
+local STORED = "name timeout memory_limit retries retry_delay max_retry_delay retry_jitter"
+
+---Those of the options that are stored with a job.
+---@param options table
+---@return table
+function outcomes.stored_options(options)
+  local stored = {}
+  for name in STORED:gmatch "%S+" do
+    stored[name] = options[name]
+  end
+  return stored
+end
+
 return outcomes

@@ -249,8 +249,7 @@ end
 ---@param settings { allow: string[], lease: number?, signals: tidepool.Channel?, grace: number?, logs: boolean? }
 return function(client, pool, settings)
   client:check_open()
-  local is_object = type(pool) == "userdata"
-  if not is_object or core.is_inline(pool) then
+  if not core.is_pool(pool) or pool:options().isolation == "none" then
     core.raise_at_caller 'queue:serve takes a pool itself, whose isolation is not "none"'
   end
   local self <close> = setmetatable({

@@ -111,4 +111,16 @@ function combinators.as_completed(futures, timeout)
   return finishing(check_futures("tidepool.as_completed", futures), timeout)
 end
 
+---For an inline `when`. Gives false once one has not succeeded, or true and their first results.
+---@param futures tidepool.Future[]
+---@return boolean, any ...
+function combinators.first_results(futures)
+  local results = {}
+  for future, index in finishing(futures) do
+    if future:status() ~= "done" then return false end
+    results[index] = future:get()
+  end
+  return true, table.unpack(results, 1, #futures)
+end
+
 return combinators

@@ -2,19 +2,33 @@
 ---@type tidepool.Core
 local core = ...
 
+---@class tidepool.Source
+---@field list? any
+---@field length? integer
+---@field pull? fun(): any the next item, or nil at the end
+---@field poll? fun(): any, string? the same without waiting: nil and "timeout" if there is none yet
+
 local ipairs_step = ipairs {}
+
+---The words of a command line have the program's own before them, at 0 and below.
+---@param list table
+local function is_command_line(list)
+  return rawequal(list, rawget(_G, "arg"))
+    or type(list[0]) == "string" and type(list[-1]) == "string"
+end
 
 ---@param list table
 ---@return integer
 local function length_of_list(list)
   local length, keys = #list, 0
   for key in pairs(list) do
-    if math.type(key) ~= "integer" or key < 1 or key > length then
+    if math.type(key) == "integer" and key >= 1 and key <= length then
+      keys = keys + 1
+    elseif math.type(key) ~= "integer" or key > 0 or not is_command_line(list) then
       core.raise_at_caller(
         ("items must be a list or an iterator, but this table has the key '%s'"):format(key)
       )
     end
-    keys = keys + 1
   end
   if keys ~= length then
     core.raise_at_caller "items must be a list or an iterator, but this table has holes"
@@ -26,19 +40,9 @@ end
 ---@type table<string, boolean>
 local warned = {}
 
----Checks the items, and returns the length of a list, or nil for an iterator.
----@param pool tidepool.Pool
----@param items any
----@param extra any what came after them
----@return integer?
-return function(pool, items, extra)
-  if items == ipairs_step then
-    core.raise_at_caller "pass the list itself: ipairs would give its indices"
-  end
-  if core.is_callable(items) then return nil end
-  if type(items) ~= "table" and not core.is_shared(items) then
-    core.raise_at_caller(("items must be a list or an iterator (got %s)"):format(type(items)))
-  end
+---@param view tidepool.View
+---@param extra any what came after a list
+local function check_extra(view, extra)
   if type(extra) == "table" then
     core.raise_at_caller "a map takes nothing after its list: options go in pool:with{...}"
   end
@@ -46,7 +50,39 @@ return function(pool, items, extra)
     warned[core.caller()] = true
     local advice =
       "the function gets only the item, so let it use a local; options go in pool:with{...}"
-    core.warn(pool, core.caller() .. "a map ignores what comes after its list: " .. advice)
+    local message = core.caller() .. "a map ignores what comes after its list: " .. advice
+    core.warn(view.executor.pool_of(view.target), message)
   end
-  return length_of_list(items)
+end
+
+---@param iterator function
+---@param state any
+---@param control any
+---@return tidepool.Source
+local function from_iterator(iterator, state, control)
+  local channel = core.channel_of(iterator)
+  return {
+    pull = function()
+      control = iterator(state, control)
+      return control
+    end,
+    poll = channel and function() return channel:receive(0) end,
+  }
+end
+
+---@param view tidepool.View
+---@param items any
+---@param state any
+---@param control any
+---@return tidepool.Source
+return function(view, items, state, control)
+  if items == ipairs_step then
+    core.raise_at_caller "pass the list itself: ipairs would give its indices"
+  end
+  if core.is_callable(items) then return from_iterator(items, state, control) end
+  if type(items) ~= "table" and not core.is_shared(items) then
+    core.raise_at_caller(("items must be a list or an iterator (got %s)"):format(type(items)))
+  end
+  check_extra(view, state)
+  return { list = items, length = core.length_if_plain_list(items) or length_of_list(items) }
 end

@@ -1,9 +1,9 @@
--- pool:map and pool:imap, around a batch, which keeps the window of items in flight.
+-- pool:map and pool:imap: a window's outcomes, in order and with progress.
 ---@type tidepool.Core
 local core = ...
-local check_items = core.import "items"
+local open_source, open_window = core.import "items", core.import "window"
 
----@param view tidepool.ViewFields
+---@param view tidepool.View
 ---@param total? integer
 ---@return fun(done: integer, total?: integer)? report
 ---@return function? finish
@@ -15,54 +15,49 @@ local function open_progress(view, total)
   end
 end
 
----Returns a function that gives each item's index, success and value, and a closing value.
----@param view tidepool.ViewFields
----@param fn function
----@param is_stream boolean true for imap, which goes on after a failure
----@param items any
----@param state any
----@param control any
----@param closing any
+---What a map has opened, and must close however it ends.
+---@class tidepool.OpenMap
+---@field closing any the fourth value of a generic `for`
+---@field tasks? tidepool.MapTasks
+---@field finish_report? function
+---@field is_closed? boolean
+local OpenMap = {}
+OpenMap.__index = OpenMap
+
+function OpenMap:__close()
+  if self.is_closed then return end
+  self.is_closed = true
+  local _ <close> = self.closing
+  if self.tasks then self.tasks:close() end
+  if self.finish_report then self.finish_report() end
+end
+
+---@param view tidepool.View
+---@param fn any
+---@param fails_fast boolean
+---@param ... any the items
+---@return tidepool.Window, tidepool.Source
+function OpenMap:start(view, fn, fails_fast, ...)
+  local source, settings = open_source(view, ...), view.settings
+  local shape = { length = source.length, window = settings.window, fails_fast = fails_fast }
+  self.tasks = view.executor.open_map(view.target, view.request, fn, shape)
+  local key_of = view.has_key_function and settings.key or nil
+  return open_window(self.tasks, source, key_of --[[@as function?]]), source
+end
+
+---Returns a function that gives each item's index, success and value.
+---@param view tidepool.View
+---@param window tidepool.Window
+---@param source tidepool.Source
+---@param is_ordered boolean
 ---@return fun(): integer?, boolean?, any
----@return table
-local function start(view, fn, is_stream, items, state, control, closing)
-  local batch, report, finish_report, closed, started
-  local function close()
-    if closed then return end
-    closed = true
-    local _ <close> = closing
-    if batch then batch:close() end
-    if finish_report then finish_report() end
-  end
-  local _ <close> = setmetatable({}, { __close = function() return started or close() end })
-
-  local total = check_items(view.pool, items, state)
-  local open_batch = view.open_batch or view.is_inline and core.import("inline").batch or core.batch
-  batch = open_batch(view.pool, fn, total, view.settings.window, not is_stream)
-  report, finish_report = open_progress(view, total)
-  local advance, feed, request, list = batch.advance, batch.feed, view.request, total and items
-  local ordered = is_stream and view.settings.ordered ~= false
-  local done, delivered = 0, 0
+function OpenMap:iterate(view, window, source, is_ordered)
+  local next_finished, total, done, delivered = window.next, source.length, 0, 0
   local successes, values = {}, {} -- finished out of turn
-  local source_error ---@type table?
-
-  ---@return integer?, boolean?, any
-  local function next_finished()
-    while true do
-      local index, ok, value = advance(batch, request, list, delivered)
-      if index ~= false then return index, ok, value end
-      ok, control = pcall(items, state, control)
-      -- Items already in flight are still owed to the caller, so the error waits its turn.
-      if not ok then
-        source_error, control = { control }, nil
-      end
-      index, ok, value = feed(batch, request, control)
-      if index then return index, ok, value end
-    end
-  end
-
-  local function step()
-    while not closed do
+  local report
+  report, self.finish_report = open_progress(view, total)
+  return function()
+    while not self.is_closed do
       local turn = delivered + 1
       local ok = successes[turn]
       if ok ~= nil then
@@ -71,60 +66,57 @@ local function start(view, fn, is_stream, items, state, control, closing)
         return turn, ok, value
       end
       local index, value
-      index, ok, value = next_finished()
-      if not index then
-        close()
-        if source_error then error(source_error[1], 0) end
-        return
-      end
+      index, ok, value = next_finished(delivered)
+      if not index or self.is_closed then break end
       done = done + 1
       if not ok then value.index = index end
       if report then report(done, total) end
-      if index == turn or not ordered then
+      if index == turn or not is_ordered then
         delivered = turn
         return index, ok, value
       end
       successes[index], values[index] = ok, value
     end
+    self:__close()
   end
-
-  started = true
-  return step, setmetatable({}, { __close = close })
 end
 
 local map = {}
 
----@param view tidepool.ViewFields
+---@param view tidepool.View
 ---@param fn function
 ---@param ... any the items
 ---@return function, nil, nil, table
 function map.imap(view, fn, ...)
-  local step, closer = start(view, fn, true, ...)
-  return step, nil, nil, closer
+  local open, step = setmetatable({ closing = select(4, ...) }, OpenMap), nil
+  local _ <close> = setmetatable({}, { __close = function() return step or open:__close() end })
+  local window, source = open:start(view, fn, false, ...)
+  step = open:iterate(view, window, source, view.settings.ordered ~= false)
+  return step, nil, nil, open
 end
 
----@param view tidepool.ViewFields
+---@param view tidepool.View
 ---@param fn function
 ---@param items any
----@param ... any
+---@param state any
+---@param control any
+---@param closing any
 ---@return any[]
-function map.map(view, fn, items, ...)
-  local is_plain_list = not core.is_callable(items) and select("#", ...) == 0
-  if is_plain_list and not view.settings.progress and not (view.is_inline or view.open_batch) then
-    local length = check_items(view.pool, items)
-    local batch <close> = core.batch(view.pool, fn, length, view.settings.window, true)
-    local results, _, err = batch:collect(view.request, items)
-    if not err then return results end
-    err.index = results
-    error(err)
+function map.map(view, fn, items, state, control, closing)
+  local open <close> = setmetatable({ closing = closing }, OpenMap)
+  local window, source = open:start(view, fn, true, items, state, control)
+  local results = core.new_list(source.length or 0)
+  if view.settings.progress then
+    for index, ok, value in open:iterate(view, window, source, false) do
+      if not ok then error(value) end
+      results[index] = value
+    end
+    return results
   end
-  local step, closer = start(view, fn, false, items, ...)
-  local results = {}
-  for index, ok, value in step, nil, nil, closer do
-    if not ok then error(value) end
-    results[index] = value
-  end
-  return results
+  local index, err = window.collect(results)
+  if not err then return results end
+  err.index = index
+  error(err)
 end
 
 return map

@@ -1,6 +1,7 @@
--- Checks option tables against the declarations in src/bind/options.c, and words the errors.
+-- Checks option tables against option_table.lua, and words the errors.
 ---@type tidepool.Core
 local core = ...
+local OPTIONS = core.import "option_table"
 
 ---The fewest insertions, deletions and changes of a letter between two words.
 ---@param word string
@@ -55,34 +56,58 @@ local function show(value)
   return (type(value) == "number" or type(value) == "boolean") and tostring(value) or type(value)
 end
 
+---@param option tidepool.Option
+---@param caller string
+local function is_for(option, caller) return option.calls:find(caller .. " ", 1, true) end
+
+---@param caller string
+---@param name any
+---@return string
+local function explain_unknown(caller, name)
+  if type(name) ~= "string" then
+    return ("%s takes named options, not a key %s"):format(caller, show(name))
+  end
+  local names = {}
+  for _, option in ipairs(OPTIONS) do
+    names[#names + 1] = is_for(option, caller) and option.name or nil
+  end
+  return ("unknown option '%s' for %s; did you mean '%s'?"):format(
+    name,
+    caller,
+    nearest(name, names)
+  )
+end
+
 ---@param caller string
 ---@param name any
 ---@param value any
-local function check_one(caller, name, value)
-  local problem, detail = core.check_option(caller, name, value)
-  if not problem then return end
-  local message
-  if problem == "value" then
-    message = ("option '%s' must be %s (got %s)"):format(name, detail, show(value))
-  elseif problem == "place" then
-    message = ("option '%s' is for %s, not %s"):format(name, detail, caller)
-  elseif type(name) ~= "string" then
-    message = ("%s takes named options, not a key %s"):format(caller, show(name))
+---@param executor? tidepool.Executor
+local function check_one(caller, name, value, executor)
+  local option = type(name) == "string" and OPTIONS[name]
+  local lack = executor and executor.lacks_options and executor.lacks_options[name]
+  if executor and lack then
+    core.refuse(("option '%s'"):format(name), "on a " .. executor.noun, lack[1], lack[2])
+  elseif not option then
+    core.raise_at_caller(explain_unknown(caller, name))
+  elseif not is_for(option, caller) then
+    local place = option.calls:match "%S+"
+    core.raise_at_caller(("option '%s' is for %s, not %s"):format(name, place, caller))
   else
-    local suggestion = nearest(name, core.option_names(caller))
-    message = ("unknown option '%s' for %s; did you mean '%s'?"):format(name, caller, suggestion)
+    local rule = executor and executor.noun == "queue" and option.queue_rule or option.rule
+    if rule[1](value) then return end
+    core.raise_at_caller(("option '%s' must be %s (got %s)"):format(name, rule[2], show(value)))
   end
-  core.raise_at_caller(message)
 end
 
 local options = {}
 
 ---Returns a copy of `base` with the checked options of `given` laid over it.
----@param caller "tidepool.new"|"pool:configure"|"pool:with"|"tidepool.defaults"|"tidepool.run"
+---@param caller string as option_table.lua names it
 ---@param given any
 ---@param base? table
+---@param executor? tidepool.Executor
 ---@return table
-function options.check(caller, given, base)
+function options.check(caller, given, base, executor)
   if given ~= nil and type(given) ~= "table" and not core.is_shared(given) then
     core.raise_at_caller(("%s takes a table of options (got %s)"):format(caller, show(given)))
   end
@@ -94,7 +119,7 @@ function options.check(caller, given, base)
     checked[name] = value
   end
   for name, value in pairs(given or {}) do
-    check_one(caller, name, value)
+    check_one(caller, name, value, executor)
     checked[name] = value
   end
   return checked

@@ -37,9 +37,7 @@ end
 local function from_preset(preset, given)
   local checked = options.check("tidepool.new", given, preset)
   if next(defaults) then checked = with_defaults(checked) end
-  local pool = core.create(checked)
-  if checked.isolation == "none" then core.import("inline").adopt(pool, checked) end
-  return pool
+  return core.create(checked)
 end
 
 ---@param given? tidepool.Options
@@ -73,7 +71,9 @@ end
 ---@param pool tidepool.Pool
 ---@param given tidepool.Settings
 function pools.configure(pool, given)
-  core.check_pool(pool)
+  if not core.is_pool(pool) then
+    core.raise_at_caller "a pool's method takes the pool first: call it with a colon"
+  end
   core.configure(pool, options.check("pool:configure", given))
 end
 

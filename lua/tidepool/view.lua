@@ -1,87 +1,152 @@
--- pool:with: the same pool, with options for the tasks submitted through it.
+-- The calls that work wherever a task runs, written once above an executor. A view is an executor's
+-- target with options for the tasks submitted through it: what pool:with gives, and every queue.
 ---@type tidepool.Core
 local core = ...
 
----@class tidepool.ViewFields
----@field pool tidepool.Pool
+---What a kind of backend provides. Each function takes the target first, and all but `prepare` take
+---what that gave, or nil, next.
+---@class tidepool.Executor
+---@field noun string for messages
+---@field prepare fun(target: any, settings: tidepool.TaskOptions): any
+---@field submit function
+---@field after function
+---@field every? function
+---@field when? function
+---@field open_map fun(target: any, request: any, fn: any, map: tidepool.MapShape): tidepool.MapTasks
+---@field pool_of fun(target: any): tidepool.Pool whose warnings are the target's
+---@field lacks? table<string, string[]> for a call: why it cannot work, and what to use instead
+---@field lacks_options? table<string, string[]> the same for options
+
+---@class tidepool.View
+---@field executor tidepool.Executor
+---@field target any
 ---@field settings tidepool.TaskOptions
----@field request? userdata
----@field open_batch? function in place of the core's
----@field is_inline boolean
----@field is_unusual boolean it is inline, or has a function for a key
+---@field request any
+---@field has_key_function? boolean
 
----Kept out of the views themselves, which then have only a pool's methods.
----@type table<table, tidepool.ViewFields>
-local fields = setmetatable({}, { __mode = "k" })
+---Kept out of the objects that scripts hold, which then have only methods.
+---@type table<table, tidepool.View>
+local views = setmetatable({}, { __mode = "k" })
 
-local methods = {}
-local metatable = { __index = methods, __name = "tidepool.view", __metatable = "tidepool.view" }
+---Threads, worker processes and isolation = "none". They part in C, under the scheduler.
+---@type tidepool.Executor
+local POOL = {
+  noun = "pool",
+  prepare = core.request,
+  submit = core.submit,
+  after = core.after,
+  every = core.every,
+  when = core.when,
+  open_map = core.open_map,
+  pool_of = function(pool) return pool end,
+}
 
----@param target tidepool.Pool a pool or a view
----@return tidepool.ViewFields
-local function fields_of(target)
-  local own = fields[target]
-  if own then return own end
-  core.check_pool(target)
-  local is_inline = core.is_inline(target)
-  return { pool = target, settings = {}, is_inline = is_inline, is_unusual = is_inline }
+---@param object any
+---@param executor tidepool.Executor
+---@return tidepool.View
+local function view_of(object, executor)
+  local view = views[object]
+  if view and view.executor == executor then return view end
+  if executor ~= POOL or not core.is_pool(object) then
+    local message = "a %s's method takes the %s first: call it with a colon"
+    core.raise_at_caller(message:format(executor.noun, executor.noun))
+  end
+  return { executor = POOL, target = object, settings = {} }
 end
 
----@param target tidepool.Pool
----@param given tidepool.TaskOptions
----@return tidepool.Pool
-function methods.with(target, given)
-  local base = fields_of(target)
-  local settings = core.import("options").check("pool:with", given, base.settings)
-  local view = setmetatable({}, metatable)
-  fields[view] = {
-    pool = base.pool,
-    settings = settings,
-    request = core.request(base.pool, settings),
-    is_inline = base.is_inline,
-    is_unusual = base.is_inline or type(settings.key) == "function",
-  }
-  return view
-end
-
-for _, name in ipairs { "submit", "after", "every", "when" } do
-  local submit = core[name]
-  methods[name] = function(view, ...)
-    local own = fields[view] or fields_of(view)
-    if not own.is_unusual then return submit(own.pool, own.request, ...) end
-    if type(own.settings.key) == "function" then
+---@param executor tidepool.Executor
+---@param name string
+---@return function
+local function submitter(executor, name)
+  local submit = executor[name]
+  return function(object, ...)
+    local view = views[object]
+    if not view or view.executor ~= executor then view = view_of(object, executor) end
+    if view.has_key_function then
       core.raise_at_caller(
         ("option 'key' may be a function only for a map, not for %s"):format(name)
       )
     end
-    return core.import("inline")[name](own.pool, own.request, ...)
+    return submit(view.target, view.request, ...)
   end
 end
 
-for _, name in ipairs { "map", "imap" } do
-  methods[name] = function(target, ...) return core.import("map")[name](fields_of(target), ...) end
+---@class tidepool.ViewClass
+---@field methods table<string, function>
+---@field metatable table
+---@field new fun(target: any, settings: table): any
+---@field view_of fun(object: any): tidepool.View
+
+---@param executor tidepool.Executor
+---@param type_name string
+---@return tidepool.ViewClass
+local function class_for(executor, type_name)
+  local methods = {}
+  local metatable = { __index = methods, __name = type_name, __metatable = type_name }
+
+  local function new(target, settings)
+    local object = setmetatable({}, metatable)
+    views[object] = {
+      executor = executor,
+      target = target,
+      settings = settings,
+      request = executor.prepare(target, settings),
+      has_key_function = type(settings.key) == "function",
+    }
+    return object
+  end
+
+  local with = executor.noun .. ":with"
+  function methods.with(object, given)
+    local view = view_of(object, executor)
+    return new(view.target, core.import("options").check(with, given, view.settings, executor))
+  end
+
+  for _, name in ipairs { "submit", "after", "every", "when" } do
+    methods[name] = executor[name] and submitter(executor, name)
+  end
+
+  for _, name in ipairs { "map", "imap" } do
+    methods[name] = function(object, ...)
+      return core.import("map")[name](view_of(object, executor), ...)
+    end
+  end
+
+  for name, lack in pairs(executor.lacks or {}) do
+    methods[name] = function()
+      core.refuse(executor.noun .. ":" .. name, "on a " .. executor.noun, lack[1], lack[2])
+    end
+  end
+
+  return {
+    methods = methods,
+    metatable = metatable,
+    new = new,
+    view_of = function(object) return view_of(object, executor) end,
+  }
 end
+
+local of_pool = class_for(POOL, "tidepool.view")
 
 for name in
   ("configure options prestart stats wait_idle shutdown shutdown_now join close"):gmatch "%S+"
 do
-  methods[name] = function(view, ...)
-    local pool = fields_of(view).pool
+  of_pool.methods[name] = function(object, ...)
+    local pool = view_of(object, POOL).target
     return pool[name](pool, ...)
   end
 end
 
----@param view tidepool.Pool
----@param err any
-function metatable.__close(view, err) core.leave_scope(fields[view].pool, err) end
+function of_pool.metatable.__close(object, err) core.leave_scope(views[object].target, err) end
 
 ---@param pool tidepool.Pool
 ---@param settings tidepool.TaskOptions
 ---@return tidepool.Pool
 local function rebuild(pool, settings) return pool:with(settings) end
 
----@param view tidepool.Pool
----@return function, tidepool.Pool, tidepool.TaskOptions
-function metatable.__transfer(view) return rebuild, fields[view].pool, fields[view].settings end
+function of_pool.metatable.__transfer(object)
+  return rebuild, views[object].target, views[object].settings
+end
 
-return methods
+-- A pool itself, which is made in C, calls its `with` and its maps through this table.
+return setmetatable({ class_for = class_for }, { __index = of_pool.methods })

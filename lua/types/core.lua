@@ -7,12 +7,6 @@
 ---@field descriptor fun(self: tidepool.Collector): integer
 ---@field close fun(self: tidepool.Collector)
 
----@class tidepool.Batch
----@field advance fun(self: tidepool.Batch, request: userdata?, list: any, delivered: integer): any, boolean?, any
----@field feed fun(self: tidepool.Batch, request: userdata?, item: any): integer?, boolean?, any
----@field collect fun(self: tidepool.Batch, request: userdata?, list: any): any, boolean?, tidepool.Error?
----@field close fun(self: tidepool.Batch)
-
 ---@class tidepool.Core
 ---@field import fun(module: string): any
 ---@field raise_at_caller fun(message: string) raises at the script's line
@@ -20,17 +14,23 @@
 ---@field is_shared fun(value: any): boolean
 ---@field is_future fun(value: any): boolean
 ---@field is_callable fun(value: any): boolean
----@field check_pool fun(value: any)
+---@field is_pool fun(value: any): boolean
 ---@field deadline fun(timeout: number?): integer
 ---@field now fun(): number
 ---@field has_terminal fun(): boolean
 ---@field set_bar fun(text: string?)
 ---@field caller fun(): string the script's file and line
----@field warn fun(pool: tidepool.Pool, message: string, is_a_failure: boolean?)
+---@field warn fun(pool: tidepool.Pool, message: string)
 ---@field create fun(options: tidepool.Options): tidepool.Pool
 ---@field configure fun(pool: tidepool.Pool, settings: tidepool.Settings)
----@field check_option fun(caller: string, name: any, value: any): ("unknown"|"place"|"value")?, string?
----@field option_names fun(caller: string): string[]
+---@field choices fun(option: string): string[]
+---@field settings fun(): { name: string, rule: string, is_for_tasks: boolean }[]
+---@field check_key fun(key: any): any
+---@field channel_of fun(iterator: any): tidepool.Channel? for what channel:each gave
+---@field refuse fun(what: string, where: string, reason: string, instead: string)
+---@field is_interruption fun(err: any): boolean whether it stands for Ctrl-C
+---@field new_list fun(room: integer): table
+---@field length_if_plain_list fun(value: any): integer?
 ---@field request fun(pool: tidepool.Pool, options: tidepool.TaskOptions): userdata?
 ---@field submit function
 ---@field after function
@@ -38,21 +38,13 @@
 ---@field when function
 ---@field leave_scope fun(pool: tidepool.Pool, err: any)
 ---@field run fun(words: string[], input: string?, cwd: string?, env: table?): tidepool.RunResult
----@field is_inline fun(pool: tidepool.Pool): boolean
----@field number_of fun(pool: tidepool.Pool): integer
----@field name_of fun(future: tidepool.Future): string
----@field request_option fun(request: userdata?, name: string): any
 ---@field check_delay fun(delay: any)
----@field check_futures fun(futures: any)
----@field open_job fun(pool: tidepool.Pool, request: userdata?, fn: function, futures: tidepool.Future[]?): tidepool.Future
----@field attempt fun(future: tidepool.Future, fn: function, ...): tidepool.Error?
----@field complete fun(future: tidepool.Future, succeeded: boolean)
 ---@field mark_read fun(future: tidepool.Future)
 ---@field inbox fun(decider: "success"|"failure"|nil): tidepool.Collector
----@field batch fun(pool: tidepool.Pool, fn: function, length: integer?, window: integer?, fails_fast: boolean): tidepool.Batch
+---@field open_map fun(pool: tidepool.Pool, request: userdata?, fn: any, map: tidepool.MapShape): tidepool.MapTasks
 ---
 ---These are only for tidepool.redis.
----@field remote_pool fun(name: string): tidepool.Pool one that no script's end waits for
+---@field remote_pool fun(name: string, module: string): tidepool.Pool one that no script's end waits for
 ---@field remote_future fun(pool: tidepool.Pool, name: string, id: string, ...): tidepool.Future
 ---@field succeed fun(future: tidepool.Future, ...)
 ---@field fail fun(future: tidepool.Future, kind: string, message: string, traceback: string?, value: any)

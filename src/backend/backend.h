@@ -24,6 +24,8 @@ struct backend {
     /* Inside a worker process. */
     void (*before_call)(void); /* of the task's own function */
 
+    char remote_module[32]; /* for a pool whose tasks stand for jobs elsewhere */
+
     int inline_depth; /* tasks that are running in the one state that may submit them */
     struct failure_handler *on_error, *retry_if; /* references; may be NULL */
     struct pool *_Atomic callback_pool;          /* owned from its first use until the pool ends */

@@ -39,6 +39,9 @@ void job_call(lua_State *L, const struct job *job, int arguments, int results)
 size_t most_arguments_of(lua_State *L, int function)
 {
     lua_Debug info;
+    if (!lua_isfunction(L, function)) {
+        return SIZE_MAX;
+    }
     lua_pushvalue(L, function);
     lua_getinfo(L, ">u", &info);
     return info.isvararg ? SIZE_MAX : info.nparams;
@@ -71,6 +74,14 @@ static int call_function(lua_State *L)
     return keep_results(L, job);
 }
 
+void keep_item_result(lua_State *L)
+{
+    if (lua_isnil(L, -2) && !lua_isnil(L, -1)) {
+        lua_error(L);
+    }
+    lua_pop(L, 1);
+}
+
 static int call_map_function(lua_State *L)
 {
     struct job *job = job_of(lua_touserdata(L, 1));
@@ -80,10 +91,7 @@ static int call_map_function(lua_State *L)
         parcel_unpack(L, &job->map_function->function, in_sandbox());
     }
     job_call(L, job, parcel_unpack(L, &job->input, in_sandbox()), 2);
-    if (lua_isnil(L, 1) && !lua_isnil(L, 2)) {
-        return lua_error(L);
-    }
-    lua_pop(L, 1);
+    keep_item_result(L);
     return keep_results(L, job);
 }
 

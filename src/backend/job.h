@@ -53,6 +53,7 @@ struct failure *job_failure(const struct task *task, enum outcome outcome);
 
 /* bodies.c */
 size_t most_arguments_of(lua_State *L, int function); /* SIZE_MAX if it takes any number */
+void keep_item_result(lua_State *L); /* of the top two values; raises for `nil, reason` */
 lua_CFunction job_body_of(const struct job *job, enum job_body body);
 void job_call(lua_State *L, const struct job *job, int arguments,
               int results); /* the timeout counts from here */

@@ -37,6 +37,7 @@ _Noreturn void raise_at_caller(lua_State *L, const char *format, ...);
 void push_caller_position(lua_State *L);
 int64_t check_span(lua_State *L, int index, const char *what);
 int64_t check_deadline(lua_State *L, int index); /* from an optional timeout */
+bool is_callable(lua_State *L, int index);
 void check_task_function(lua_State *L, int index);
 void check_not_sandboxed(lua_State *L, const char *what);
 void check_reachable(lua_State *L, bool is_remote); /* for a channel or a store */
@@ -44,9 +45,13 @@ struct pool *check_pool(lua_State *L, int index);
 void push_refusal(lua_State *L, struct pool *pool, enum admission admission);
 _Noreturn void raise_inherited(lua_State *L);
 
-/* Ends a round of `do result = wait(...) while (wait_goes_on(L, result, NULL))`. Raises if the task
- * was stopped, or if a hook that a signal set does; `owned` is then destroyed first. */
-bool wait_goes_on(lua_State *L, enum wait_result result, struct message *owned);
+/* The one message for what an executor cannot do. */
+_Noreturn void raise_unsupported(lua_State *L, const char *what, const char *where,
+                                 const char *reason, const char *instead);
+
+/* Ends a round of `do result = wait(...) while (must_wait_again(L, result, NULL))`. Raises if the
+ * task was stopped, or if a hook that a signal set does; `owned` is then destroyed first. */
+bool must_wait_again(lua_State *L, enum wait_result result, struct message *owned);
 
 /* pack.c: packs the top `count` values for a task of `pool`. With `origin`, the first is the
  * function, and its label is put there. Of `sending`, only the role and the route need be filled
@@ -62,8 +67,8 @@ struct failure_handler *pack_callback(lua_State *L, enum callback_role role);
 void read_settings(lua_State *L, int index, struct pool_settings *settings, bool is_new);
 bool read_flag(lua_State *L, int index, const char *name);
 extern const char *const isolation_names[];
-int core_check_option(lua_State *L);
-int core_option_names(lua_State *L);
+int core_choices(lua_State *L);
+int core_settings(lua_State *L);
 int core_configure(lua_State *L);
 int pool_options(lua_State *L);
 
@@ -77,9 +82,10 @@ int core_request(lua_State *L);
 const struct task_request *to_request(lua_State *L, int index);       /* NULL for nil */
 int push_request_option(lua_State *L, int request, const char *name); /* gives its type */
 
-/* The request at `index`, or a copy in `keyed` with the key of the item on top of the stack. It
- * puts one value beneath the item, which keeps that key alive. */
-const struct task_request *request_for_item(lua_State *L, int index, struct keyed_request *keyed);
+/* A copy of the request in `keyed`, with a key that core_check_key has passed. */
+const struct task_request *request_with_key(lua_State *L, const struct task_request *request,
+                                            int key, struct keyed_request *keyed);
+int core_check_key(lua_State *L);
 
 /* future.c */
 extern const struct handle_type future_type;
@@ -90,6 +96,7 @@ int core_mark_read(lua_State *L);
 extern const struct handle_type channel_type;
 int channel_new(lua_State *L);
 int channel_select(lua_State *L);
+int core_channel_of(lua_State *L);
 
 /* store.c, signals.c and run.c */
 extern const struct handle_type store_type;
@@ -109,21 +116,34 @@ int pool_method_prestart(lua_State *L);
 void submit_future(lua_State *L, struct pool *pool, const struct task_request *request,
                    int futures);
 size_t check_futures(lua_State *L, int futures);
-int submit_plain(lua_State *L, struct pool *pool); /* pool:submit */
+int pool_method_submit(lua_State *L);
 enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
                           const struct task_request *request);
 
 /* inline.c */
-int core_open_job(lua_State *L);
-int core_attempt(lua_State *L);
-int core_complete(lua_State *L);
+#define WITH_NO_ISOLATION "with isolation = \"none\""
+static inline bool is_inline(const struct pool *pool)
+{
+    return backend_of(pool)->isolation == ISOLATION_NONE;
+}
+void inline_adopt(lua_State *L, int pool, int options);
+
+struct inline_task {
+    int function; /* its stack index, if that is not just above the request */
+    int futures;  /* the index of the list of a `when`, or 0 */
+    bool is_item;
+};
+
+/* Runs a task. Above the pool lie a request or nil, the function, and its arguments. The future
+ * replaces the last two. */
+struct job *inline_submit(lua_State *L, int pool, struct inline_task task);
 
 /* remote.c */
 extern const luaL_Reg remote_functions[];
 
 /* inbox.c and map.c */
 int core_inbox(lua_State *L);
-int core_batch(lua_State *L);
+int core_open_map(lua_State *L);
 
 /* pool.c */
 extern const struct handle_type pool_type;

@@ -9,6 +9,7 @@
 #include "value/error.h"
 #include "value/shared.h"
 
+#include <limits.h>
 #include <unistd.h>
 
 static const char core_key, modules_key;
@@ -45,16 +46,50 @@ static int core_is_future(lua_State *L)
 
 static int core_is_callable(lua_State *L)
 {
-    lua_pushboolean(L, lua_isfunction(L, 1) || luaL_getmetafield(L, 1, "__call") != LUA_TNIL);
+    lua_pushboolean(L, is_callable(L, 1));
     return 1;
 }
 
-static int core_check_pool(lua_State *L)
+static int core_is_pool(lua_State *L)
 {
-    if (!handle_test(L, 1, pool_type_name)) {
-        raise_at_caller(L, "a pool's method takes the pool first: call it with a colon");
+    lua_pushboolean(L, handle_test(L, 1, pool_type_name) != NULL);
+    return 1;
+}
+
+static int core_refuse(lua_State *L)
+{
+    raise_unsupported(L, luaL_checkstring(L, 1), luaL_checkstring(L, 2), luaL_checkstring(L, 3),
+                      luaL_checkstring(L, 4));
+}
+
+static int core_is_interruption(lua_State *L)
+{
+    lua_pushboolean(L, error_is_interruption(L, 1));
+    return 1;
+}
+
+static int core_new_list(lua_State *L)
+{
+    lua_Integer length = lua_tointeger(L, 1);
+    lua_createtable(L, length < INT_MAX ? (int)length : 0, 0);
+    return 1;
+}
+
+/* A table's list part comes first and in order, so the usual list needs no more than this. */
+static int core_length_if_plain_list(lua_State *L)
+{
+    lua_Integer length = 0;
+    lua_settop(L, 1);
+    if (!lua_istable(L, 1) || lua_getmetatable(L, 1)) {
+        return 0;
     }
-    return 0;
+    for (lua_pushnil(L); lua_next(L, 1); lua_settop(L, 2)) {
+        if (!lua_isinteger(L, 2) || lua_tointeger(L, 2) != ++length) {
+            return 0;
+        }
+    }
+    lua_pushinteger(L, length);
+    return 1;
 }
 
 static int core_deadline(lua_State *L)
@@ -93,45 +128,12 @@ static int core_caller(lua_State *L)
 static int core_warn(lua_State *L)
 {
     pool_warn(check_pool(L, 1), luaL_checkstring(L, 2));
-    if (lua_toboolean(L, 3)) {
-        group_count_unread(pool_config(check_pool(L, 1))->group);
-    }
     return 0;
-}
-
-static int core_is_inline(lua_State *L)
-{
-    lua_pushboolean(L, backend_of(check_pool(L, 1))->isolation == ISOLATION_NONE);
-    return 1;
-}
-
-static int core_number_of(lua_State *L)
-{
-    lua_pushinteger(L, (lua_Integer)pool_number(check_pool(L, 1)));
-    return 1;
-}
-
-static int core_name_of(lua_State *L)
-{
-    lua_pushstring(L, task_name(&((struct job *)handle_check(L, 1, future_type_name))->task));
-    return 1;
-}
-
-static int core_request_option(lua_State *L)
-{
-    push_request_option(L, 1, luaL_checkstring(L, 2));
-    return 1;
 }
 
 static int core_check_delay(lua_State *L)
 {
     check_span(L, 1, "delay");
-    return 0;
-}
-
-static int core_check_futures(lua_State *L)
-{
-    check_futures(L, 1);
     return 0;
 }
 
@@ -149,7 +151,7 @@ static void push_core(lua_State *L)
                                          {"is_shared", core_is_shared},
                                          {"is_future", core_is_future},
                                          {"is_callable", core_is_callable},
-                                         {"check_pool", core_check_pool},
+                                         {"is_pool", core_is_pool},
                                          {"deadline", core_deadline},
                                          {"now", module_now},
                                          {"has_terminal", core_has_terminal},
@@ -159,8 +161,14 @@ static void push_core(lua_State *L)
                                          {"create", core_create},
                                          {"remote_pool", core_remote_pool},
                                          {"configure", core_configure},
-                                         {"check_option", core_check_option},
-                                         {"option_names", core_option_names},
+                                         {"choices", core_choices},
+                                         {"settings", core_settings},
+                                         {"check_key", core_check_key},
+                                         {"channel_of", core_channel_of},
+                                         {"refuse", core_refuse},
+                                         {"is_interruption", core_is_interruption},
+                                         {"new_list", core_new_list},
+                                         {"length_if_plain_list", core_length_if_plain_list},
                                          {"request", core_request},
                                          {"submit", core_submit},
                                          {"after", core_after},
@@ -168,18 +176,12 @@ static void push_core(lua_State *L)
                                          {"when", core_when},
                                          {"leave_scope", core_leave_scope},
                                          {"run", core_run},
-                                         {"is_inline", core_is_inline},
-                                         {"number_of", core_number_of},
-                                         {"name_of", core_name_of},
-                                         {"request_option", core_request_option},
+
                                          {"check_delay", core_check_delay},
-                                         {"check_futures", core_check_futures},
-                                         {"open_job", core_open_job},
-                                         {"attempt", core_attempt},
-                                         {"complete", core_complete},
+
                                          {"mark_read", core_mark_read},
                                          {"inbox", core_inbox},
-                                         {"batch", core_batch},
+                                         {"open_map", core_open_map},
                                          {NULL, NULL}};
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &core_key) == LUA_TNIL) {
         lua_pop(L, 1);

@@ -84,7 +84,7 @@ static int method_send(lua_State *L)
     bool sent;
     do {
         result = usable_ops(channel)->send(channel, packed, deadline, &sent);
-    } while (wait_goes_on(L, result, packed));
+    } while (must_wait_again(L, result, packed));
     if (sent) {
         lua_pushboolean(L, true);
         return 1;
@@ -118,7 +118,7 @@ static int receive(lua_State *L, struct listener *listeners, size_t count, int64
     const struct channel_ops *ops = ops_for_all(L, listeners, count);
     do {
         result = ops->receive(listeners, count, deadline, &message, index);
-    } while (wait_goes_on(L, result, NULL));
+    } while (must_wait_again(L, result, NULL));
     if (message) {
         int status = parcel_try_unpack(L, message_parcel(message), in_sandbox());
         message->destroy(message);
@@ -152,6 +152,11 @@ static int method_each(lua_State *L)
     lua_settop(L, 1);
     lua_pushcclosure(L, next_message, 1);
     return 1;
+}
+
+int core_channel_of(lua_State *L)
+{
+    return lua_tocfunction(L, 1) == next_message && lua_getupvalue(L, 1, 1);
 }
 
 int channel_select(lua_State *L)

@@ -31,6 +31,18 @@ void raise_at_caller(lua_State *L, const char *format, ...)
     error_throw(L);
 }
 
+void raise_unsupported(lua_State *L, const char *what, const char *where, const char *reason,
+                       const char *instead)
+{
+    raise_at_caller(L, "%s cannot work %s: %s. Use %s instead", what, where, reason, instead);
+}
+
+bool is_callable(lua_State *L, int index)
+{
+    return lua_isfunction(L, index) ||
+           (luaL_getmetafield(L, index, "__call") != LUA_TNIL && (lua_pop(L, 1), true));
+}
+
 int64_t check_span(lua_State *L, int index, const char *what)
 {
     bool is_number = lua_type(L, index) == LUA_TNUMBER;
@@ -48,7 +60,7 @@ int64_t check_deadline(lua_State *L, int index)
 
 void check_task_function(lua_State *L, int index)
 {
-    if (!lua_isfunction(L, index)) {
+    if (!is_callable(L, index)) {
         raise_at_caller(L, "a task must be a function (got %s)", luaL_typename(L, index));
     }
 }
@@ -100,7 +112,7 @@ static int do_nothing(lua_State *L)
     return 0;
 }
 
-bool wait_goes_on(lua_State *L, enum wait_result result, struct message *owned)
+bool must_wait_again(lua_State *L, enum wait_result result, struct message *owned)
 {
     if (result == WAIT_DONE || result == WAIT_TIMED_OUT) {
         return false;

@@ -37,7 +37,7 @@ static struct job *check_future(lua_State *L)
 static bool await(lua_State *L, struct job *job)
 {
     int64_t deadline = check_deadline(L, 2);
-    while (wait_goes_on(L, task_wait(&job->task, deadline), NULL)) {
+    while (must_wait_again(L, task_wait(&job->task, deadline), NULL)) {
     }
     /* A task and its subtask are stopped together; the first must see its own stop. */
     const struct stop_token *stop = stop_current();
@@ -84,13 +84,15 @@ static bool is_remote(const struct job *job)
     return pool_config(job->task.pool)->is_remote;
 }
 
-/* Calls the function of that name in lua/redis/futures.lua, with the future and its input. */
-static int ask_queue(lua_State *L, const char *question)
+/* Calls the function of that name in the executor's module, with the future and its input. The
+ * module keeps a function in the registry, under its own name, that gives its parts. */
+static int ask_executor(lua_State *L, const char *question)
 {
     const struct job *job = check_future(L);
+    const char *module = backend_of(job->task.pool)->remote_module;
     lua_settop(L, 1);
-    paths_require(L, "tidepool.redis", NULL);
-    lua_getfield(L, LUA_REGISTRYINDEX, "tidepool.redis");
+    paths_require(L, module, NULL);
+    lua_getfield(L, LUA_REGISTRYINDEX, module);
     lua_pushliteral(L, "futures");
     lua_call(L, 1, 1);
     lua_getfield(L, -1, question);
@@ -115,7 +117,7 @@ static int method_id(lua_State *L)
 static int method_status(lua_State *L)
 {
     if (is_remote(check_future(L)) && !task_finished(&check_future(L)->task)) {
-        return ask_queue(L, "status");
+        return ask_executor(L, "status");
     }
     lua_pushstring(L, status_name(check_future(L)));
     return 1;
@@ -124,7 +126,7 @@ static int method_status(lua_State *L)
 static int method_cancel(lua_State *L)
 {
     if (is_remote(check_future(L)) && !task_finished(&check_future(L)->task)) {
-        return ask_queue(L, "cancel");
+        return ask_executor(L, "cancel");
     }
     lua_pushboolean(L, task_cancel(&check_future(L)->task));
     return 1;

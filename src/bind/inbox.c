@@ -48,7 +48,7 @@ static int method_take(lua_State *L)
     do { /* a signal's hook may close it between two waits */
         struct inbox *inbox = handle_check(L, 1, inbox_type.name);
         result = inbox_take(inbox, lua_tointeger(L, 2), 1, &task, &tag);
-    } while (wait_goes_on(L, result, NULL));
+    } while (must_wait_again(L, result, NULL));
     if (result != WAIT_DONE) {
         return 0;
     }

@@ -1,83 +1,268 @@
-/* What lua/tidepool/inline.lua needs to run a task in the caller's own state, and to give its
- * outcome to an ordinary future. */
+/* isolation = "none": the scheduler accepts, counts and ends a task as usual, but the submitter
+ * runs it, at once and in its own state. Functions are not copied, so that they may be spies. */
 #include "bind/bind.h"
 
 #include "backend/job_error.h"
+#include "base/external.h"
 #include "base/words.h"
 #include "value/code.h"
 #include "value/error.h"
+#include "value/format.h"
+#include "value/moved.h"
+#include "value/weak_table.h"
 
-/* (pool, request, function, futures) Returns a future. With `futures`, of which one has failed, it
- * has ended as that one did. */
-int core_open_job(lua_State *L)
+/* ---- The pool's own functions ---- */
+
+/* Pushes a table of each pool's options, by its number. The pool's handle keeps them alive. */
+static void push_options_by_pool(lua_State *L)
 {
-    struct pool *pool = check_pool(L, 1);
-    const struct task_request *given = to_request(L, 2);
-    struct task_request request = {.name = given ? given->name : NULL,
-                                   .has_no_runner = true,
-                                   .is_from_inside = backend_of(pool)->inline_depth > 0};
-    int futures = lua_isnoneornil(L, 4) ? 0 : 4;
-    lua_settop(L, 4);
-    struct handle *future = handle_new(L, &future_type);
-    struct job *job = handle_hold(L, future, job_create());
-    job->origin = lua_isfunction(L, 3) ? code_label_only(L, 3) : blob_create("callable", "", 0);
-    if (!job->origin) {
-        error_raise_memory(L);
+    static const char key;
+    if (lua_rawgetp(L, LUA_REGISTRYINDEX, &key) == LUA_TNIL) {
+        lua_pop(L, 1);
+        push_weak_table(L, "v", 0);
+        lua_pushvalue(L, -1);
+        lua_rawsetp(L, LUA_REGISTRYINDEX, &key);
     }
-    submit_future(L, pool, &request, futures);
-    return 1;
 }
 
+void inline_adopt(lua_State *L, int pool, int options)
+{
+    push_options_by_pool(L);
+    lua_pushvalue(L, options);
+    lua_rawseti(L, -2, (lua_Integer)pool_number(check_pool(L, pool)));
+    lua_pushvalue(L, options);
+    lua_setiuservalue(L, pool, 1);
+    lua_pop(L, 1);
+}
+
+static void push_options(lua_State *L, int pool)
+{
+    push_options_by_pool(L);
+    if (lua_rawgeti(L, -1, (lua_Integer)pool_number(check_pool(L, pool))) == LUA_TNIL) {
+        raise_unsupported(L, "submitting from another state", WITH_NO_ISOLATION,
+                          "such a pool works only in the state that made it", "a pool of threads");
+    }
+    lua_remove(L, -2);
+    lua_pushvalue(L, -1);
+    lua_setiuservalue(L, pool, 1);
+}
+
+/* Pops the callback, and gives its answer, or false if it raised. */
+static bool call_back(lua_State *L, struct job *job, enum callback_role role, enum outcome outcome)
+{
+    struct task *task = &job->task;
+    const struct task *source = task_finished(task) ? task_failure_source(task) : task;
+    job_push_error(L, task, outcome, job_failure(source, outcome));
+    lua_pushstring(L, task_name(task));
+    lua_setfield(L, -2, "name");
+    lua_pushvalue(L, -1);
+    lua_rotate(L, -3, 1);
+    bool has_answered = lua_pcall(L, 1, 1, 0) == LUA_OK;
+    bool answer = has_answered && lua_toboolean(L, -1);
+    if (!has_answered) {
+        error_pass_on_stop(L);
+        const char *own = error_push_text(L, -1);
+        const char *cause = error_push_text(L, -3);
+        pool_warn(task->pool,
+                  lua_pushfstring(L, "%s failed: %s\nit was called because task '%s' failed: %s",
+                                  callback_role_names[role], own, task_name(task), cause));
+        group_count_unread(pool_config(task->pool)->group);
+        lua_pop(L, 3);
+    }
+    lua_pop(L, 2);
+    return answer;
+}
+
+/* ---- One attempt ---- */
+
+struct inline_run {
+    struct job *job;
+    bool is_item;
+    bool is_interrupted;
+};
+
+/* (value, parcel) */
+static int pack_for_this_state(lua_State *L)
+{
+    struct parcel *parcel = lua_touserdata(L, 2);
+    lua_settop(L, 1);
+    parcel_pack(L, 1, &(struct sending){"argument", "sent to a task", .route = TO_ITSELF}, parcel);
+    return 0;
+}
+
+/* A moved file becomes a file again only by travelling, so a value that holds one is copied. */
+static void deliver_moved_files(lua_State *L, int index)
+{
+    struct parcel copy = {0};
+    int top = lua_gettop(L);
+    lua_pushcfunction(L, pack_for_this_state);
+    lua_pushvalue(L, index);
+    lua_pushlightuserdata(L, &copy);
+    bool has_moved = false;
+    lua_pcall(L, 2, 0, 0);
+    for (uint32_t i = 0; i < copy.attachments; i++) {
+        has_moved |= parcel_attachment(&copy, i).type == &moved_type;
+    }
+    int status = has_moved ? parcel_try_unpack(L, &copy, 0) : LUA_OK;
+    parcel_clear(&copy);
+    if (status != LUA_OK) {
+        lua_error(L);
+    }
+    if (has_moved) {
+        lua_replace(L, index);
+    }
+    lua_settop(L, top);
+}
+
+/* (run, the pool's options, function, ...) */
 static int call_and_keep_results(lua_State *L)
 {
-    struct job *job = lua_touserdata(L, 1);
-    lua_remove(L, 1);
-    lua_call(L, lua_gettop(L) - 1, LUA_MULTRET);
+    const struct inline_run *run = lua_touserdata(L, 1);
+    if (lua_getfield(L, 2, "init") != LUA_TNIL) {
+        lua_pushnil(L);
+        lua_setfield(L, 2, "init"); /* first, since init may submit tasks too */
+        lua_pushvalue(L, -1);
+        if (lua_pcall(L, 0, 0, 0) != LUA_OK) {
+            lua_insert(L, -2);
+            lua_setfield(L, 2, "init");
+            return lua_error(L);
+        }
+    }
+    lua_rotate(L, 1, -2);
+    lua_pop(L, 3);
+    for (int i = 1; i <= lua_gettop(L) && external_descriptors > 0; i++) {
+        deliver_moved_files(L, i);
+    }
+    lua_call(L, lua_gettop(L) - 1, run->is_item ? 2 : LUA_MULTRET);
+    if (run->is_item) {
+        keep_item_result(L);
+    }
     struct sending sending = {"result", "returned from a task", true, .route = TO_ITSELF};
-    parcel_pack(L, lua_gettop(L), &sending, &job->results);
+    parcel_pack(L, lua_gettop(L), &sending, &run->job->results);
     return 0;
 }
 
-/* What lua5.4 and the command raise for Ctrl-C is meant for the script. Only its text tells. */
-static bool is_interruption(lua_State *L)
+/* In a message handler. Ctrl-C is raised by a hook, and a script may use the same words. */
+static bool was_raised_by_script(lua_State *L)
 {
-    const char *text = lua_type(L, -1) == LUA_TSTRING ? lua_tostring(L, -1) : "";
-    const char *word = strstr(text, "interrupted");
-    return word &&
-           is_among(word, (const char *[]){"interrupted!", "interrupted by a signal", NULL});
+    lua_Debug frame;
+    return lua_getstack(L, 1, &frame) && lua_getinfo(L, "Sn", &frame) && *frame.what == 'C' &&
+           frame.name && is_among(frame.name, (const char *[]){"error", "assert", NULL});
 }
 
-/* (future, function, ...) Returns the error, if it fails. */
-int core_attempt(lua_State *L)
+static int note_error(lua_State *L)
 {
-    struct job *job = handle_check(L, 1, future_type_name);
+    ((struct inline_run *)lua_touserdata(L, lua_upvalueindex(1)))->is_interrupted =
+        error_is_interruption(L, 1) && !was_raised_by_script(L);
+    return failure_note_traceback(L);
+}
+
+/* The pool's options, the function and its arguments lie from `options` to the top. */
+static enum outcome attempt(lua_State *L, struct inline_run *run, int options)
+{
+    struct job *job = run->job;
+    int count = lua_gettop(L) - options + 1;
+    error_need_stack(L, count + 3);
     failure_release(job->failure);
     job->failure = NULL;
-    lua_pushcfunction(L, failure_note_traceback);
+    lua_pushlightuserdata(L, run);
+    lua_pushcclosure(L, note_error, 1);
     lua_pushcfunction(L, call_and_keep_results);
-    lua_pushlightuserdata(L, job);
-    lua_rotate(L, 2, 3);
+    lua_pushlightuserdata(L, run);
+    for (int i = 0; i < count; i++) {
+        lua_pushvalue(L, options + i);
+    }
     backend_of(job->task.pool)->inline_depth++;
-    int status = lua_pcall(L, lua_gettop(L) - 3, 0, 2);
+    int status = lua_pcall(L, count + 1, 0, options + count);
     backend_of(job->task.pool)->inline_depth--;
-    if (status == LUA_OK) {
-        return 0;
+    enum outcome outcome = OUTCOME_OK;
+    if (status != LUA_OK) {
+        error_pass_on_stop(L);
+        if (run->is_interrupted) { /* Ctrl-C is meant for the script */
+            task_cancel(&job->task);
+            lua_error(L);
+        }
+        outcome = failure_capture(L, status, TO_ITSELF, &job->failure);
     }
-    error_pass_on_stop(L);
-    if (is_interruption(L)) {
-        task_cancel(&job->task);
-        return lua_error(L);
-    }
-    enum outcome outcome = failure_capture(L, status, TO_ITSELF, &job->failure);
-    job_push_error(L, &job->task, outcome, job->failure);
-    return 1;
+    lua_settop(L, options + count - 1);
+    return outcome;
 }
 
-/* (future, whether its last attempt succeeded) */
-int core_complete(lua_State *L)
+static bool is_to_be_retried(lua_State *L, struct job *job, enum outcome outcome, int request,
+                             int options)
 {
-    struct job *job = handle_check(L, 1, future_type_name);
-    enum outcome failed = job->failure ? job->failure->kind : OUTCOME_MEMORY;
-    task_complete(&job->task, lua_toboolean(L, 2) ? OUTCOME_OK : failed);
-    return 0;
+    if (!task_may_retry(&job->task, outcome)) {
+        return false;
+    }
+    job->task.plan->retries_used++;
+    if (push_request_option(L, request, "retry_if") == LUA_TNIL) {
+        lua_pop(L, 1);
+        lua_getfield(L, options, "retry_if");
+    }
+    return lua_isnil(L, -1) ? (lua_pop(L, 1), true) : call_back(L, job, CALLBACK_RETRY_IF, outcome);
+}
+
+/* ---- A task ---- */
+
+BUILT_IN(combinators, first_results)
+
+/* True if all have succeeded. Their first results then go before the function's arguments. */
+static bool await_inputs(lua_State *L, int futures, int function)
+{
+    lua_pushcfunction(L, built_in_first_results);
+    lua_pushvalue(L, futures);
+    int top = lua_gettop(L) - 2;
+    lua_call(L, 1, LUA_MULTRET);
+    bool have_succeeded = lua_toboolean(L, top + 1);
+    lua_remove(L, top + 1);
+    lua_rotate(L, function + 1, lua_gettop(L) - top);
+    return have_succeeded;
+}
+
+struct job *inline_submit(lua_State *L, int pool_index, struct inline_task task)
+{
+    struct pool *pool = check_pool(L, pool_index);
+    const int request = pool_index + 1;
+    const int function = task.function ? task.function : request + 1;
+    push_options(L, pool_index);
+    bool may_run = true;
+    if (task.futures) {
+        lua_pop(L, 1);
+        may_run = await_inputs(L, task.futures, function);
+        push_options(L, pool_index);
+    }
+    struct task_request own = {.has_no_runner = true,
+                               .is_from_inside = backend_of(pool)->inline_depth > 0};
+    if (to_request(L, request)) {
+        own.name = to_request(L, request)->name;
+        own.settings = to_request(L, request)->settings;
+    }
+    /* Nothing could stop it, so it needs no timer. */
+    own.settings.timeout = FOREVER;
+    own.settings.retry_delay = 0;
+    own.settings.given |= 1U << OPTION_timeout | 1U << OPTION_retry_delay;
+    struct handle *future = handle_new(L, &future_type);
+    struct job *job = handle_hold(L, future, job_create());
+    if (!(job->origin = code_label_only(L, function))) {
+        error_raise_memory(L);
+    }
+    submit_future(L, pool, &own, may_run ? 0 : task.futures);
+    lua_insert(L, function);
+    const int options = function + 1;
+    lua_insert(L, options);
+    if (may_run) {
+        struct inline_run run = {job, task.is_item};
+        enum outcome outcome;
+        do {
+            outcome = attempt(L, &run, options);
+        } while (is_to_be_retried(L, job, outcome, request, options));
+        task_complete(&job->task, outcome);
+    }
+    if (task_status(&job->task) == TASK_FAILED &&
+        lua_getfield(L, options, "on_error") != LUA_TNIL) {
+        task_mark_read(&job->task);
+        call_back(L, job, CALLBACK_ON_ERROR, job->task.outcome);
+    }
+    lua_settop(L, function);
+    return job;
 }

@@ -1,8 +1,5 @@
-/* A batch: a map's window of items in flight, each a task with no future. lua/tidepool/map.lua
- * calls iterators and progress functions for it, since those may yield. */
-#include "bind/bind.h"
+#include "bind/map.h"
 
-#include "monitor/inbox.h"
 #include "value/error.h"
 #include "value/paths.h"
 
@@ -11,74 +8,65 @@
 
 enum { DEFAULT_WINDOW = 512 };
 
-/* The stack of each method starts with these. An iterator's items have nil for a list. */
-enum { BATCH = 1, REQUEST, LIST };
+static const struct handle_type map_type;
 
-struct batch {
-    struct inbox inbox;
-    struct pool *pool;
-    struct map_function *function;
-    struct job *held; /* between two calls that may raise */
-    size_t workers;
-    lua_Integer window;
-    lua_Integer length; /* LUA_MAXINTEGER until an iterator has ended */
-    lua_Integer pulled, finished;
-    int pulls_in_a_row;
-    bool was_cut_off; /* by the command's grace, in which items that are in flight still arrive */
-};
-
-static const struct handle_type batch_type;
-
-static void let_go(struct batch *batch)
+static void let_go(struct map *map)
 {
-    if (batch->held) {
-        task_release(&batch->held->task);
-        batch->held = NULL;
+    if (map->held) {
+        task_release(&map->held->task);
+        map->held = NULL;
     }
 }
 
 static void destroy(void *object)
 {
-    struct batch *batch = object;
-    inbox_destroy(&batch->inbox, true);
-    let_go(batch);
-    if (batch->function) {
-        batch->function->ticket->is_spent = true;
+    struct map *map = object;
+    inbox_destroy(&map->inbox, true);
+    let_go(map);
+    if (map->function) {
+        map->function->ticket->is_spent = true;
     }
-    map_function_release(batch->function);
-    pool_disown(batch->pool);
-    free(batch);
+    map_function_release(map->function);
+    pool_disown(map->pool);
+    free(map);
 }
 
 /* Never more than the pool can hold, so that a map does not overflow it by itself. */
-static lua_Integer default_window(const struct limits *limits)
+static size_t default_window(const struct limits *limits)
 {
     if (limits->max_workers > INT_MAX) {
         return DEFAULT_WINDOW;
     }
     size_t ample =
         2 * limits->max_workers > DEFAULT_WINDOW ? 2 * limits->max_workers : DEFAULT_WINDOW;
-    return (lua_Integer)(limits->queue_limit < ample - limits->max_workers
-                             ? limits->max_workers + limits->queue_limit
-                             : ample);
+    return limits->queue_limit < ample - limits->max_workers
+               ? limits->max_workers + limits->queue_limit
+               : ample;
 }
 
-/* (pool, function, length, window, whether the first failure decides it) */
-int core_batch(lua_State *L)
+static lua_Integer read_integer(lua_State *L, int table, const char *name, lua_Integer absent)
 {
-    struct pool *pool = check_pool(L, 1);
-    check_task_function(L, 2);
-    warn_of_left_behind(L, pool, true);
-    struct limits limits = pool_settings(pool).limits;
-    struct handle *handle = handle_new(L, &batch_type);
-    struct batch *batch = handle_hold(L, handle, calloc(1, sizeof *batch));
-    inbox_init(&batch->inbox, lua_toboolean(L, 5) ? DECIDED_BY_FAILURE : DECIDED_BY_NONE);
-    pool_own(pool);
-    batch->pool = pool;
-    batch->workers = limits.max_workers;
-    batch->length = luaL_optinteger(L, 3, LUA_MAXINTEGER);
-    batch->window = luaL_optinteger(L, 4, default_window(&limits));
-    struct map_function *function = batch->function = map_function_create();
+    lua_Integer value = lua_getfield(L, table, name) == LUA_TNIL ? absent : lua_tointeger(L, -1);
+    lua_pop(L, 1);
+    return value;
+}
+
+static void choose_window(struct map *map, lua_Integer asked)
+{
+    struct limits limits = pool_settings(map->pool).limits;
+    size_t window = default_window(&limits);
+    map->workers = limits.max_workers;
+    /* Inline, adding an item runs it, which must wait until its result is asked for. */
+    map->window = map->is_inline ? 1 : asked ? asked : (lua_Integer)window;
+    /* Only a queue that is long in any case may be topped up in steps. */
+    bool is_ample = !map->is_inline && !asked && window / 4 > map->workers;
+    map->grain = is_ample ? map->window / 16 : 1;
+}
+
+/* The map's handle is on top of the stack. */
+static void pack_function(lua_State *L, struct map *map, int index)
+{
+    struct map_function *function = map->function = map_function_create();
     if (!function) {
         error_raise_memory(L);
     }
@@ -89,179 +77,291 @@ int core_batch(lua_State *L)
         lua_rawseti(L, -2, i);
     }
     struct sending sending = {"argument", .route = AS_MAP_FUNCTION, .map_classes = lua_gettop(L)};
-    lua_pushvalue(L, 2);
-    pack_for_task(L, pool, 1, sending, &function->function, &function->origin);
-    lua_setiuservalue(L, -2, 1);
+    lua_pushvalue(L, index);
+    pack_for_task(L, map->pool, 1, sending, &function->function, &function->origin);
+    lua_setiuservalue(L, -2, MAP_CLASSES);
+}
+
+int core_open_map(lua_State *L)
+{
+    enum { POOL = 1, REQUEST, FUNCTION, SHAPE };
+    struct pool *pool = check_pool(L, POOL);
+    check_task_function(L, FUNCTION);
+    struct handle *handle = handle_new(L, &map_type);
+    struct map *map = handle_hold(L, handle, calloc(1, sizeof *map));
+    inbox_init(&map->inbox, DECIDED_BY_NONE);
+    pool_own(pool);
+    map->pool = pool;
+    map->inbox.decider = read_flag(L, SHAPE, "fails_fast") ? DECIDED_BY_FAILURE : DECIDED_BY_NONE;
+    map->inbox.always_helps = true;
+    map->request = to_request(L, REQUEST);
+    map->is_inline = is_inline(pool);
+    map->length = read_integer(L, SHAPE, "length", LUA_MAXINTEGER);
+    choose_window(map, read_integer(L, SHAPE, "window", 0));
+    static const int kept[][2] = {
+        {POOL, MAP_POOL}, {REQUEST, MAP_REQUEST}, {FUNCTION, MAP_FUNCTION}};
+    for (size_t i = 0; i < sizeof kept / sizeof *kept; i++) {
+        lua_pushvalue(L, kept[i][0]);
+        lua_setiuservalue(L, -2, kept[i][1]);
+    }
+    if (!map->is_inline) {
+        warn_of_left_behind(L, pool, true);
+        pack_function(L, map, FUNCTION);
+    }
     return 1;
 }
 
+/* ---- Adding ---- */
+
+/* (map, item, parcel) */
 static int pack_item(lua_State *L)
 {
-    const struct batch *batch = handle_check(L, BATCH, batch_type.name);
-    lua_getiuservalue(L, BATCH, 1);
+    const struct map *map = handle_object(handle_at(L, MAP));
+    struct parcel *parcel = lua_touserdata(L, 3);
+    lua_getiuservalue(L, MAP, MAP_CLASSES);
+    lua_replace(L, 3);
     lua_insert(L, 2);
     struct sending sending = {"item", .route = AS_MAP_ITEM, .map_classes = 2,
-                              .map_function = &batch->function->function};
-    pack_for_task(L, batch->pool, 1, sending, &batch->held->input, NULL);
+                              .map_function = &map->function->function};
+    pack_for_task(L, map->pool, 1, sending, parcel, NULL);
     return 0;
 }
 
-/* Pops the item. False, with an error pushed, if it alone was not accepted. */
-static bool try_submit(lua_State *L, struct batch *batch)
+/* Pops the item. False, with an error pushed, if it cannot travel. */
+static bool try_pack_item(lua_State *L, struct parcel *parcel)
 {
-    struct keyed_request keyed;
-    const struct task_request *request =
-        to_request(L, REQUEST) ? request_for_item(L, REQUEST, &keyed) : NULL;
-    let_go(batch);
-    struct job *job = batch->held = job_create();
+    if (parcel_pack_simple(L, 1, parcel, false)) {
+        return true;
+    }
+    lua_pushcfunction(L, pack_item);
+    lua_pushvalue(L, MAP);
+    lua_rotate(L, -3, -1);
+    lua_pushlightuserdata(L, parcel);
+    if (lua_pcall(L, 3, 0, 0) == LUA_OK) {
+        return true;
+    }
+    return error_kind(L, -1) == OUTCOME_TRANSFER ? false : lua_error(L);
+}
+
+static void watch(lua_State *L, struct map *map, struct job *job, lua_Integer index)
+{
+    if (!inbox_add(&map->inbox, map->pool, &job->task, index)) {
+        error_raise_memory(L);
+    }
+}
+
+static enum addition refuse(lua_State *L, const struct map *map, enum admission admission)
+{
+    push_refusal(L, map->pool, admission);
+    /* In the command's grace, the items that are in flight still arrive. */
+    if (admission == REFUSED_SHUT_DOWN && group_is_in_grace(pool_config(map->pool)->group)) {
+        return MAP_CUT_OFF;
+    }
+    return admission == REFUSED_FULL ? ITEM_REFUSED : (error_throw(L), ITEM_REFUSED);
+}
+
+static enum addition run_item_inline(lua_State *L, struct map *map, lua_Integer index)
+{
+    int pool = lua_gettop(L);
+    for (int value = MAP_POOL; value <= MAP_FUNCTION; value++) {
+        lua_getiuservalue(L, MAP, value);
+    }
+    lua_getiuservalue(L, MAP, MAP_REQUEST);
+    lua_insert(L, -2);
+    lua_rotate(L, pool, -1);
+    watch(L, map, inline_submit(L, pool, (struct inline_task){.is_item = true}), index);
+    lua_settop(L, pool - 1);
+    map->in_flight++;
+    return ITEM_ADDED;
+}
+
+/* Pops the item. */
+static enum addition add_item(lua_State *L, struct map *map, lua_Integer index,
+                              const struct task_request *request)
+{
+    if (map->is_inline) {
+        return run_item_inline(L, map, index);
+    }
+    if (index == map->length) {
+        map->function->ticket->is_spent = true;
+    }
+    let_go(map);
+    struct job *job = map->held = job_create();
     if (!job) {
         error_raise_memory(L);
     }
-    job_use_function(job, batch->function);
+    job_use_function(job, map->function);
     task_mark_read(&job->task); /* the map answers for its items */
-
-    if (!parcel_pack_simple(L, 1, &job->input, false)) {
-        lua_pushcfunction(L, pack_item);
-        lua_pushvalue(L, BATCH);
-        lua_rotate(L, -3, -1);
-        if (lua_pcall(L, 2, 0, 0) != LUA_OK) {
-            return error_kind(L, -1) == OUTCOME_TRANSFER ? false : lua_error(L);
-        }
+    if (!try_pack_item(L, &job->input)) {
+        return ITEM_REFUSED;
     }
-    if (!inbox_add(&batch->inbox, batch->pool, &job->task, batch->pulled + 1)) {
-        error_raise_memory(L);
+    watch(L, map, job, index);
+    enum admission admission = submit_job(L, map->pool, job, request);
+    if (admission != ADMITTED) {
+        inbox_retract(&map->inbox, &job->task);
+        parcel_recall(&job->input);
+        return refuse(L, map, admission);
     }
-    enum admission admission = submit_job(L, batch->pool, job, request);
-    if (admission == ADMITTED) {
-        lua_pop(L, request != NULL);
-        let_go(batch);
-        return true;
-    }
-    inbox_retract(&batch->inbox, &job->task);
-    parcel_recall(&job->input);
-    push_refusal(L, batch->pool, admission);
-    batch->was_cut_off =
-        admission == REFUSED_SHUT_DOWN && group_is_in_grace(pool_config(batch->pool)->group);
-    return admission == REFUSED_FULL || batch->was_cut_off ? false : lua_error(L);
+    let_go(map);
+    map->in_flight++;
+    return ITEM_ADDED;
 }
 
-/* Pops the next item. If it is not accepted, it has finished: pushes its index, false and its
- * error, and returns 3. */
-static int submit_item(lua_State *L, struct batch *batch)
+/* Above the error, if there is one. */
+static int push_addition(lua_State *L, enum addition addition)
 {
-    if (batch->pulled + 1 == batch->length) {
-        batch->function->ticket->is_spent = true;
-    }
-    bool accepted = try_submit(L, batch);
-    if (batch->was_cut_off) {
-        batch->length = batch->pulled;
-        return 0;
-    }
-    batch->pulled++;
-    if (accepted) {
-        return 0;
-    }
-    batch->finished++;
-    lua_pushinteger(L, batch->pulled);
-    lua_pushboolean(L, false);
-    lua_rotate(L, -3, -1);
-    return 3;
+    lua_pushboolean(L, addition == MAP_CUT_OFF);
+    lua_pop(L, addition == ITEM_ADDED);
+    return addition == ITEM_ADDED ? 0 : 2;
 }
 
-/* Pushes an item's index, whether it succeeded, and its result or error. */
-static int take_finished(lua_State *L, struct batch *batch, int64_t deadline, size_t wake_after)
+static int add(lua_State *L, struct map *map)
+{
+    enum { INDEX = 2, ITEM, KEY };
+    struct keyed_request keyed;
+    const struct task_request *request =
+        lua_isnoneornil(L, KEY) ? map->request : request_with_key(L, map->request, KEY, &keyed);
+    lua_pushvalue(L, ITEM);
+    return push_addition(L, add_item(L, map, lua_tointeger(L, INDEX), request));
+}
+
+static int add_list(lua_State *L, struct map *map)
+{
+    enum { LIST = 2, FIRST, LAST };
+    lua_Integer index = lua_tointeger(L, FIRST) - 1;
+    enum addition addition = ITEM_ADDED;
+    for (lua_Integer last = lua_tointeger(L, LAST); index < last && addition == ITEM_ADDED;) {
+        lua_geti(L, LIST, ++index);
+        addition = add_item(L, map, index, map->request);
+    }
+    int count = push_addition(L, addition);
+    lua_pushinteger(L, index);
+    lua_insert(L, -1 - count);
+    return 1 + count;
+}
+
+/* ---- Taking ---- */
+
+/* Pushes an item's index, whether it succeeded, and its result or error. False at the deadline. */
+static bool push_finished(lua_State *L, struct map *map, int64_t deadline, size_t wake_after)
 {
     struct task *task;
     int64_t index;
     enum wait_result result;
-    let_go(batch);
+    let_go(map);
     do {
-        result = inbox_take(&batch->inbox, deadline, wake_after, &task, &index);
-    } while (wait_goes_on(L, result, NULL));
+        result = inbox_take(&map->inbox, deadline, wake_after, &task, &index);
+    } while (must_wait_again(L, result, NULL) && !map->must_close);
     if (result != WAIT_DONE) {
-        return 0;
+        return false;
     }
-    batch->held = job_of(task);
-    batch->finished++;
-    batch->pulls_in_a_row = 0;
+    map->held = job_of(task);
+    map->in_flight--;
     lua_pushinteger(L, index);
-    push_outcome(L, batch->held);
-    let_go(batch);
-    return 3;
+    push_outcome(L, map->held);
+    let_go(map);
+    return true;
 }
 
-/* Fills the window, which begins after `delivered` items, and pushes the next item to finish. Or it
- * pushes false to ask for an iterator's next item, or nothing at the end. */
-static int advance(lua_State *L, struct batch *batch, lua_Integer delivered, bool is_watched)
+static int take(lua_State *L, struct map *map)
 {
-    while (batch->pulled < batch->length && batch->pulled - delivered < batch->window) {
-        if (lua_isnil(L, LIST)) {
-            /* An iterator may be slow, so what is ready does not wait for a full window. */
-            if (batch->pulls_in_a_row++ >= 2 && take_finished(L, batch, 0, 1)) {
-                return 3;
-            }
-            lua_pushboolean(L, false);
-            return 1;
-        }
-        lua_geti(L, LIST, batch->pulled + 1);
-        if (submit_item(L, batch)) {
-            return 3;
-        }
-    }
-    size_t in_flight = (size_t)(batch->pulled - batch->finished);
-    if (in_flight == 0 && batch->was_cut_off) {
-        push_refusal(L, batch->pool, REFUSED_SHUT_DOWN);
-        return lua_error(L);
-    }
+    bool only_looks = lua_isinteger(L, 2) && lua_tointeger(L, 2) == 0;
+    return push_finished(L, map, only_looks ? 0 : check_deadline(L, 2), 1) ? 3 : 0;
+}
+
+static int take_into(lua_State *L, struct map *map)
+{
+    enum { RESULTS = 2, INDEX, SUCCEEDED };
     /* Sleeping until the queue is half empty leaves the processors to the workers. */
-    size_t half_the_queue =
-        !is_watched && in_flight > batch->workers ? (in_flight - batch->workers) / 2 : 0;
-    return in_flight > 0 ? take_finished(L, batch, FOREVER, half_the_queue > 1 ? half_the_queue : 1)
-                         : 0;
-}
-
-/* (request, list, delivered) */
-static int method_advance(lua_State *L)
-{
-    return advance(L, handle_check(L, BATCH, batch_type.name), luaL_checkinteger(L, 4), true);
-}
-
-/* (request, item) An iterator's next item, or nil for its end. Returns as submit_item. */
-static int method_feed(lua_State *L)
-{
-    struct batch *batch = handle_check(L, BATCH, batch_type.name);
-    lua_settop(L, 3);
-    if (lua_isnil(L, 3)) {
-        batch->length = batch->pulled;
-        return 0;
-    }
-    return submit_item(L, batch);
-}
-
-/* (request, list) A whole map that nobody watches. Returns the results, or the index that failed,
- * false and its error. */
-static int method_collect(lua_State *L)
-{
-    enum { RESULTS = LIST + 1 };
-    struct batch *batch = handle_check(L, BATCH, batch_type.name);
-    lua_settop(L, LIST);
-    lua_createtable(L, batch->length < INT_MAX ? (int)batch->length : 0, 0);
-    for (; advance(L, batch, batch->finished, false); lua_settop(L, RESULTS)) {
-        if (!lua_toboolean(L, -2)) {
+    size_t half = map->in_flight > map->workers ? (map->in_flight - map->workers) / 2 : 0;
+    lua_Integer count = 0;
+    while (push_finished(L, map, count > 0 ? 0 : FOREVER, half > 1 ? half : 1)) {
+        if (!lua_toboolean(L, SUCCEEDED)) {
+            lua_remove(L, SUCCEEDED);
             return 3;
         }
-        lua_rawseti(L, RESULTS, lua_tointeger(L, -3));
+        lua_rawseti(L, RESULTS, lua_tointeger(L, INDEX));
+        lua_settop(L, RESULTS);
+        count++;
     }
+    lua_pushinteger(L, count);
     return 1;
 }
 
-static const struct handle_type batch_type = {
-    .name = "tidepool.batch",
-    .methods = (const luaL_Reg[]){{"advance", method_advance},
-                                  {"feed", method_feed},
-                                  {"collect", method_collect},
-                                  {"close", handle_close},
-                                  {NULL, NULL}},
-    .metamethods = (const luaL_Reg[]){{"__close", handle_close}, {NULL, NULL}},
-    .release = destroy,
-    .user_values = 1 /* the classes of its function */};
+/* ---- Methods ---- */
+
+struct map_call {
+    int (*method)(lua_State *L, struct map *map);
+    struct map *map;
+};
+
+static int call_method(lua_State *L)
+{
+    const struct map_call *call = lua_touserdata(L, -1);
+    lua_pop(L, 1);
+    return call->method(L, call->map);
+}
+
+/* Each method may run a script's code: a __transfer, a finalizer, a hook, or an inline task. That
+ * code may close the map or step it, so closing waits until the method is over. */
+static int call_exclusively(lua_State *L, int (*method)(lua_State *L, struct map *map))
+{
+    struct handle *handle = handle_at(L, MAP);
+    struct map_call call = {method, handle_test(L, MAP, map_type.name)};
+    if (!call.map || call.map->is_in_use) {
+        raise_at_caller(L, call.map ? "a map cannot be stepped from inside one of its own steps"
+                                    : "the map was closed during one of its own steps");
+    }
+    call.map->is_in_use = true;
+    lua_pushcfunction(L, call_method);
+    lua_insert(L, 1);
+    lua_pushvalue(L, 2); /* keeps the handle alive, whatever the method does with its stack */
+    lua_insert(L, 1);
+    lua_pushlightuserdata(L, &call);
+    int status = lua_pcall(L, lua_gettop(L) - 2, LUA_MULTRET, 0);
+    call.map->is_in_use = false;
+    if (call.map->must_close) {
+        handle_drop(handle);
+    }
+    return status == LUA_OK ? lua_gettop(L) - 1 : lua_error(L);
+}
+
+#define EXCLUSIVE(method)                                                                          \
+    static int method_##method(lua_State *L)                                                       \
+    {                                                                                              \
+        return call_exclusively(L, method);                                                        \
+    }
+EXCLUSIVE(add)
+EXCLUSIVE(add_list)
+EXCLUSIVE(take)
+EXCLUSIVE(take_into)
+
+static int method_shape(lua_State *L)
+{
+    const struct map *map = handle_check(L, MAP, map_type.name);
+    lua_pushinteger(L, map->window);
+    lua_pushinteger(L, map->grain);
+    return 2;
+}
+
+static int method_close(lua_State *L)
+{
+    struct map *map = handle_test(L, MAP, map_type.name);
+    if (map && map->is_in_use) {
+        map->must_close = true;
+        return 0;
+    }
+    return handle_close(L);
+}
+
+static const struct handle_type map_type = {.name = "tidepool.map",
+                                            .methods =
+                                                (const luaL_Reg[]){{"shape", method_shape},
+                                                                   {"add", method_add},
+                                                                   {"add_list", method_add_list},
+                                                                   {"take", method_take},
+                                                                   {"take_into", method_take_into},
+                                                                   {"close", method_close},
+                                                                   {NULL, NULL}},
+                                            .release = destroy,
+                                            .user_values = MAP_VALUES};

@@ -26,7 +26,7 @@ void (*module_write_metrics)(struct buffer *text);
 static int module_sleep(lua_State *L)
 {
     int64_t deadline = deadline_after(check_span(L, 1, "time to sleep"));
-    while (wait_goes_on(L, wait_until(deadline), NULL)) {
+    while (must_wait_again(L, wait_until(deadline), NULL)) {
     }
     return 0;
 }

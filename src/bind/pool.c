@@ -10,10 +10,6 @@ BUILT_IN(pools, configure)
 BUILT_IN(view, with)
 BUILT_IN(view, map)
 BUILT_IN(view, imap)
-BUILT_IN(view, submit)
-BUILT_IN(view, after)
-BUILT_IN(view, every)
-BUILT_IN(view, when)
 
 static void release_backend(void *backend)
 {
@@ -81,7 +77,8 @@ int core_create(lua_State *L)
     if (backend->isolation != ISOLATION_NONE) {
         pack_functions(L, backend);
     } else if (config->sandbox) {
-        raise_at_caller(L, "option 'sandbox' cannot work with isolation = \"none\"");
+        raise_unsupported(L, "option 'sandbox'", WITH_NO_ISOLATION,
+                          "tasks run in the script's own state", "threads or worker processes");
     }
     if (backend->isolation == ISOLATION_PROCESS) {
         start_processes(L, backend);
@@ -91,39 +88,33 @@ int core_create(lua_State *L)
     struct handle *handle = handle_new(L, &pool_type);
     handle_hold(L, handle, group_create_pool(group, made, &settings));
     unfinished->claim->object = NULL; /* it is the pool's now */
+    if (backend->isolation == ISOLATION_NONE) {
+        inline_adopt(L, lua_gettop(L), 1);
+    }
     return 1;
 }
 
-static int method_submit(lua_State *L)
+static int with_no_request(lua_State *L, lua_CFunction submit)
 {
-    struct pool *pool = check_pool(L, 1);
-    return backend_of(pool)->isolation == ISOLATION_NONE ? built_in_submit(L)
-                                                         : submit_plain(L, pool);
-}
-
-static int submit_later(lua_State *L, lua_CFunction how, lua_CFunction how_inline)
-{
-    if (backend_of(check_pool(L, 1))->isolation == ISOLATION_NONE) {
-        return how_inline(L);
-    }
+    check_pool(L, 1);
     lua_pushnil(L);
     lua_insert(L, 2);
-    return how(L);
+    return submit(L);
 }
 
 static int method_after(lua_State *L)
 {
-    return submit_later(L, core_after, built_in_after);
+    return with_no_request(L, core_after);
 }
 
 static int method_every(lua_State *L)
 {
-    return submit_later(L, core_every, built_in_every);
+    return with_no_request(L, core_every);
 }
 
 static int method_when(lua_State *L)
 {
-    return submit_later(L, core_when, built_in_when);
+    return with_no_request(L, core_when);
 }
 
 static void set_count(lua_State *L, const char *name, uint64_t count)
@@ -184,7 +175,7 @@ static int wait_for_pool(lua_State *L, enum wait_result (*wait)(struct pool *, i
     enum wait_result result;
     do {
         result = wait(pool, deadline);
-    } while (wait_goes_on(L, result, NULL));
+    } while (must_wait_again(L, result, NULL));
     lua_pushboolean(L, result == WAIT_DONE);
     return 1;
 }
@@ -218,7 +209,7 @@ static int method_close(lua_State *L)
     check_not_own_pool(L, pool, FOREVER);
     const struct host_context *context = host_context_get(L);
     uint64_t cut_short = pool_cut_short(pool);
-    while (wait_goes_on(L, pool_close(pool, context ? context->group : NULL, deadline), NULL)) {
+    while (must_wait_again(L, pool_close(pool, context ? context->group : NULL, deadline), NULL)) {
     }
     warn_of_left_behind(L, pool, false);
     lua_pushboolean(L, pool_cut_short(pool) == cut_short);
@@ -229,12 +220,16 @@ int core_remote_pool(lua_State *L)
 {
     check_not_sandboxed(L, "connecting to a queue");
     struct pool_config config = {luaL_checkstring(L, 1)};
+    const char *module = luaL_checkstring(L, 2);
     struct host_config host;
     struct pool_group *group = group_for_state(L, &host);
     struct handle *handle = handle_new(L, &pool_type);
     struct pool_settings settings = pool_default_settings();
     struct backend *backend = backend_create(&(struct host_config){host.open_tidepool});
-    config.hooks = backend ? &backend->hooks : NULL;
+    if (backend) {
+        config.hooks = &backend->hooks;
+        snprintf(backend->remote_module, sizeof backend->remote_module, "%s", module);
+    }
     struct pool *pool = backend ? group_create_remote_pool(group, config, &settings) : NULL;
     if (backend && !pool) {
         backend_destroy(backend);
@@ -276,7 +271,7 @@ static void disown(void *pool)
 
 const struct handle_type pool_type = {
     .name = pool_type_name,
-    .methods = (const luaL_Reg[]){{"submit", method_submit},
+    .methods = (const luaL_Reg[]){{"submit", pool_method_submit},
                                   {"with", built_in_with},
                                   {"map", built_in_map},
                                   {"imap", built_in_imap},
@@ -296,4 +291,5 @@ const struct handle_type pool_type = {
     .metamethods =
         (const luaL_Reg[]){{"__close", core_leave_scope}, {"__tostring", to_string}, {NULL, NULL}},
     .retain = own,
-    .release = disown};
+    .release = disown,
+    .user_values = 1 /* see inline_adopt */};

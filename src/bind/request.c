@@ -3,20 +3,22 @@
 
 enum { OPTIONS = 1, RETRY_IF }; /* its user values */
 
-const struct task_request *request_for_item(lua_State *L, int index, struct keyed_request *keyed)
+int core_check_key(lua_State *L)
 {
-    if (push_request_option(L, index, "key") != LUA_TFUNCTION) {
-        lua_insert(L, -2);
-        return to_request(L, index);
-    }
-    lua_pushvalue(L, -2);
-    lua_call(L, 1, 1);
-    if (lua_isboolean(L, -1) || !read_key(L, -1, &keyed->key_bytes, &keyed->key)) {
+    struct keyed_request unused;
+    lua_settop(L, 1);
+    if (lua_isboolean(L, 1) || !read_key(L, 1, &unused.key_bytes, &unused.key)) {
         raise_at_caller(L, "the function of option 'key' must return a string or a number (got %s)",
-                        lua_type(L, -1) == LUA_TNUMBER ? "NaN" : luaL_typename(L, -1));
+                        lua_type(L, 1) == LUA_TNUMBER ? "NaN" : luaL_typename(L, 1));
     }
-    lua_insert(L, -2);
-    keyed->request = *to_request(L, index);
+    return 1;
+}
+
+const struct task_request *request_with_key(lua_State *L, const struct task_request *request,
+                                            int key, struct keyed_request *keyed)
+{
+    read_key(L, key, &keyed->key_bytes, &keyed->key);
+    keyed->request = *request;
     keyed->request.key = &keyed->key;
     return &keyed->request;
 }
@@ -41,7 +43,7 @@ int core_request(lua_State *L)
     lua_getfield(L, 2, "key");
     request.key = read_key(L, -1, &kept->key_bytes, &kept->key) ? &kept->key : NULL;
     lua_pop(L, 2);
-    if (backend_of(pool)->isolation != ISOLATION_NONE) {
+    if (!is_inline(pool)) {
         lua_getfield(L, 2, "retry_if");
         request.retry_if = pack_callback(L, CALLBACK_RETRY_IF);
         lua_setiuservalue(L, -2, RETRY_IF);

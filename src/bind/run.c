@@ -109,7 +109,7 @@ static void check_may_go_on(lua_State *L, struct handle *handle, const struct ca
     if (output[0].failed || output[1].failed) {
         error_raise_memory(L);
     }
-    wait_goes_on(L, stop ? WAIT_DONE : WAIT_SIGNALLED, NULL);
+    must_wait_again(L, stop ? WAIT_DONE : WAIT_SIGNALLED, NULL);
 }
 
 static void push_result(lua_State *L, const struct capture *capture)

@@ -17,7 +17,7 @@ enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
         if (admission < ADMISSION_STOPPED) {
             return admission;
         }
-        wait_goes_on(L, admission == ADMISSION_STOPPED ? WAIT_STOPPED : WAIT_SIGNALLED, NULL);
+        must_wait_again(L, admission == ADMISSION_STOPPED ? WAIT_STOPPED : WAIT_SIGNALLED, NULL);
     }
 }
 
@@ -92,6 +92,10 @@ static int submit(lua_State *L, struct pool *pool, const struct task_request *re
                   int futures)
 {
     check_task_function(L, function);
+    if (is_inline(pool)) {
+        inline_submit(L, 1, (struct inline_task){function, futures});
+        return 1;
+    }
     int count = lua_gettop(L) - function + 1;
     warn_of_left_behind(L, pool, true);
     struct handle *future = handle_new(L, &future_type);
@@ -108,9 +112,15 @@ static int submit(lua_State *L, struct pool *pool, const struct task_request *re
     return 1;
 }
 
-int submit_plain(lua_State *L, struct pool *pool)
+int pool_method_submit(lua_State *L)
 {
-    return submit(L, pool, NULL, 2, 0);
+    struct pool *pool = check_pool(L, 1);
+    if (!is_inline(pool)) {
+        return submit(L, pool, NULL, 2, 0);
+    }
+    lua_pushnil(L);
+    lua_insert(L, 2);
+    return core_submit(L);
 }
 
 /* Each new worker runs init at once, as a task that no statistic counts. */
@@ -119,8 +129,7 @@ int pool_method_prestart(lua_State *L)
     struct pool *pool = check_pool(L, 1);
     lua_Integer started = 0;
     lua_settop(L, 1);
-    for (lua_newtable(L); backend_of(pool)->isolation != ISOLATION_NONE;
-         lua_rawseti(L, 2, ++started)) {
+    for (lua_newtable(L); !is_inline(pool); lua_rawseti(L, 2, ++started)) {
         struct handle *future = handle_new(L, &future_type);
         struct job *job = handle_hold(L, future, job_create());
         job->paths = blob_retain(paths_current(L));
@@ -137,7 +146,7 @@ int pool_method_prestart(lua_State *L)
         lua_rawgeti(L, 2, i);
         struct job *job = handle_check(L, -1, future_type_name);
         lua_pop(L, 1);
-        while (wait_goes_on(L, task_wait(&job->task, FOREVER), NULL)) {
+        while (must_wait_again(L, task_wait(&job->task, FOREVER), NULL)) {
         }
         if (task_status(&job->task) == TASK_FAILED && lua_gettop(L) < error) {
             push_outcome(L, job);
@@ -173,6 +182,10 @@ int core_when(lua_State *L)
 static int submit_delayed(lua_State *L, bool repeats)
 {
     struct task_request request = {.name = NULL};
+    if (repeats && is_inline(check_pool(L, 1))) {
+        raise_unsupported(L, "pool:every", WITH_NO_ISOLATION, "it would never return",
+                          "a loop that calls submit");
+    }
     if (to_request(L, 2)) {
         request = *to_request(L, 2);
     }

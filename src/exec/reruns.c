@@ -91,8 +91,7 @@ void scheduler_end_attempt(struct attempt *attempt)
         scheduler_finish(task, outcome, CAUSE_NONE);
         return;
     }
-    bool may_retry =
-        outcome_is_retried(outcome) && plan->retries_used < plan->request.settings.retries;
+    bool may_retry = task_may_retry(task, outcome);
     if (may_retry || plan->request.repeats) {
         atomic_store(&task->stop, OUTCOME_OK);
     }

@@ -200,6 +200,12 @@ static inline struct task_settings task_settings(const struct task *task)
     return task->plan ? task->plan->request.settings : PLAIN_SETTINGS;
 }
 
+static inline bool task_may_retry(const struct task *task, enum outcome outcome)
+{
+    return outcome_is_retried(outcome) &&
+           task->plan->retries_used < task->plan->request.settings.retries;
+}
+
 static inline enum outcome task_stop_reason(const struct task *task)
 {
     return atomic_load(&task->stop);

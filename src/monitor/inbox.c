@@ -121,7 +121,7 @@ static void help_a_candidate(struct inbox *inbox, struct helper *helper)
 static enum wait_result await_news(struct inbox *inbox, int64_t deadline, size_t batch)
 {
     enum wait_result result = WAIT_DONE;
-    bool helps = deadline == FOREVER && current_task();
+    bool helps = (deadline == FOREVER || inbox->always_helps) && current_task();
     struct helper helper = {0};
     deadline = deadline_if_external(deadline, inbox->has_foreign);
     lock_acquire(&inbox->lock);

@@ -12,6 +12,7 @@ struct inbox {
     unsigned generation;
     enum decider decider;
     bool has_foreign;
+    bool always_helps;      /* in a wait with a deadline too, which it may then overrun */
     struct list candidates; /* not known to have finished, and perhaps in a queue */
     struct list blocked;    /* during a wait: those that may be helped later */
     struct list pending;    /* the others not known to have finished */

@@ -20,6 +20,9 @@ static int write_piece(lua_State *L, const void *piece, size_t size, void *buffe
 static const char *describe(lua_State *L, int index, char label[LABEL_SIZE])
 {
     lua_Debug info;
+    if (!lua_isfunction(L, index)) {
+        return "callable";
+    }
     lua_pushvalue(L, index);
     lua_getinfo(L, ">S", &info);
     if (*info.what == 'C') {

@@ -1,8 +1,10 @@
 #include "value/error.h"
 
 #include "base/text.h"
+#include "base/words.h"
 #include "value/lua_versions.h"
 
+#include <ctype.h>
 #include <lauxlib.h>
 
 enum { MAX_FRAMES = 24, DEEP_STACK = 2000, SHOWN_FIELDS = 5, CONSIDERED_FIELDS = 100 };
@@ -299,4 +301,15 @@ void error_push_traceback(lua_State *L, int level)
             lua_concat(L, 2);
         }
     }
+}
+
+bool error_is_interruption(lua_State *L, int index)
+{
+    const char *text = lua_type(L, index) == LUA_TSTRING ? lua_tostring(L, index) : "";
+    const char *word = strstr(text, "interrupted");
+    /* Only a position, such as "job.lua:12: ", may come before it. */
+    bool is_first = word == text || (word && word - text > 3 && isdigit((unsigned char)word[-3]) &&
+                                     strncmp(word - 2, ": ", 2) == 0);
+    return is_first &&
+           is_among(word, (const char *[]){"interrupted!", "interrupted by a signal", NULL});
 }

@@ -36,6 +36,9 @@ bool error_try_call(lua_State *L, int arguments, int results);
 /* OUTCOME_OK if the value is not one of these errors. */
 enum outcome error_kind(lua_State *L, int index);
 
+/* Whether the value reads as what lua5.4 or the command raises for Ctrl-C. */
+bool error_is_interruption(lua_State *L, int index);
+
 /* Pushes the text of anything that may have been raised. May call __tostring. */
 const char *error_push_text(lua_State *L, int index);
 

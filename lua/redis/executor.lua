@@ -1,0 +1,99 @@
+-- A queue as an executor: see lua/tidepool/view.lua. Its target is a client.
+---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
+local core, native, import = ...
+local outcomes = import "outcomes"
+
+local A_DAY, LONGEST = 86400, 1e12 -- seconds
+
+---@param fn any
+---@return string
+local function name_of(fn)
+  if type(fn) == "string" and #fn <= 1024 and fn:find "^[^\0]+%.[^.\0]+$" then return fn end
+  if type(fn) ~= "function" then
+    core.raise_at_caller 'a job must be a module\'s function, or its name, such as "jobs.resize"'
+  end
+  local module, field = core.field_of(fn)
+  if not module or not field or field:find(".", 1, true) then
+    local message = "code never travels to a queue, and this function is in no module: "
+      .. "put it in a module that the workers have too"
+    error(core.make_error("transfer", message))
+  end
+  return module .. "." .. field
+end
+
+---@param seconds number
+---@return integer
+local function milliseconds(seconds) return math.ceil(math.min(seconds, LONGEST) * 1000) end
+
+---@param client tidepool.redis.Client
+---@param settings table
+---@param name string
+---@param delay number
+---@param is_item? true
+---@return fun(ids: string[], encoded: string[]): tidepool.Future[]
+local function submitter(client, settings, name, delay, is_item)
+  local stored = outcomes.stored_options(settings)
+  stored.is_item = is_item
+  local keep, encoded_options = settings.keep_results or A_DAY, native.encode(stored)
+  return function(ids, encoded)
+    local arguments = {
+      client.watch.client,
+      name,
+      encoded_options,
+      keep < LONGEST and milliseconds(keep) or "",
+      milliseconds(delay),
+    }
+    return client:follow(
+      "submit",
+      settings.name or name,
+      ids,
+      table.move(encoded, 1, #encoded, #arguments + 1, arguments),
+      settings.id == nil
+    )
+  end
+end
+
+local function after(client, settings, delay, fn, ...)
+  core.check_delay(delay)
+  local submit = submitter(client, settings, name_of(fn), delay)
+  local encoded = outcomes.check_encoded("argument", native.encode(...))
+  return submit({ tostring(settings.id or client:new_id()) }, { encoded })[1]
+end
+
+local function open_map(client, settings, fn, shape)
+  if settings.id then core.raise_at_caller "option 'id' is for one job, not for a map" end
+  return import "map_jobs"(client, submitter(client, settings, name_of(fn), 0, true), shape.window)
+end
+
+local FIRST_COME = "jobs start in the order in which they came"
+local NO_WORKERS = "its workers belong to other programs"
+local OUTLIVES = "its jobs outlive this script"
+local NO_REPEATS = { "a stored job runs once", "pool:every, with a task that submits the job" }
+
+---@type tidepool.Executor
+return {
+  noun = "queue",
+  prepare = function(_, settings) return settings end,
+  submit = function(client, settings, ...) return after(client, settings, 0, ...) end,
+  after = after,
+  open_map = open_map,
+  pool_of = function(client) return client.pool end,
+  lacks = {
+    every = NO_REPEATS,
+    when = { "a stored job cannot wait for others", "pool:when, which takes a queue's futures" },
+    configure = { NO_WORKERS, "the flags of `tidepool serve`" },
+    options = { NO_WORKERS, "the options of the pool that serves it" },
+    prestart = { NO_WORKERS, "prestart on the pool that serves it" },
+    wait_idle = { "other scripts may submit too", "tidepool.all on your own futures" },
+    shutdown = { OUTLIVES, "queue:close" },
+    shutdown_now = { OUTLIVES, "future:cancel, and then queue:close" },
+    join = { NO_WORKERS, "queue:close" },
+  },
+  lacks_options = {
+    priority = { FIRST_COME, "a second queue with workers of its own" },
+    key = { "jobs on different machines do not wait for each other", "a queue with one worker" },
+    retry_if = { "code never travels to a queue", "pcall in the job" },
+    keep_going = NO_REPEATS,
+    fixed_delay = NO_REPEATS,
+  },
+}

@@ -1,0 +1,124 @@
+-- A map's window: it pulls items from a source, and keeps a bounded number of them in flight on an
+-- executor. It is in Lua because an iterator or a progress function may yield.
+---@type tidepool.Core
+local core = ...
+
+---@class tidepool.MapShape
+---@field length? integer
+---@field window? integer
+---@field fails_fast boolean
+
+---An executor's side of a map. An item that is refused has finished, and `add` gives its error.
+---`is_cut_off` says that no later one would be accepted either.
+---@class tidepool.MapTasks
+---@field shape fun(self: tidepool.MapTasks): integer, integer the window, and the fewest items worth adding
+---@field add fun(self: tidepool.MapTasks, index: integer, item: any, key: any): (err: table?), (is_cut_off: boolean?)
+---@field add_list fun(self: tidepool.MapTasks, list: any, first: integer, last: integer): (last: integer), (err: table?), (is_cut_off: boolean?)
+---@field take fun(self: tidepool.MapTasks, timeout: number?): (index: integer?), (ok: boolean?), any
+---@field take_into? fun(self: tidepool.MapTasks, results: table): (count: integer), (failed: integer?), (err: table?)
+---@field close fun(self: tidepool.MapTasks)
+
+---@class tidepool.Window
+---@field next fun(delivered: integer): integer?, boolean?, any the next item to finish
+---@field collect fun(results: table): integer?, table? fills in all results, or gives the first failure
+
+-- Seconds between looks at a source that has nothing yet. A result ends the wait at once.
+local SHORTEST_LOOK, LONGEST_LOOK = 0.0002, 0.01
+
+---@param tasks tidepool.MapTasks
+---@param source tidepool.Source
+---@param key_of? function
+---@return tidepool.Window
+return function(tasks, source, key_of)
+  local add, add_list, take, list = tasks.add, tasks.add_list, tasks.take, source.list
+  local length, pulled, finished = source.length or math.maxinteger, 0, 0
+  local window, grain = tasks:shape()
+  local pulls_in_a_row, look = 0, SHORTEST_LOOK
+  ---Items in flight are still owed to the caller, so an error that ends the source waits its turn.
+  local last_error ---@type table?
+
+  ---@param item any
+  ---@return table? err, boolean? is_cut_off
+  local function add_next(item)
+    local key = key_of and core.check_key((key_of(item)))
+    pulled = pulled + 1
+    return add(tasks, pulled, item, key)
+  end
+
+  ---@return boolean has_nothing_yet, table? err, boolean? is_cut_off
+  local function pull_and_add()
+    local ok, item, reason =
+      pcall(finished < pulled and source.poll or source.pull --[[@as function]])
+    if ok and item ~= nil then return false, add_next(item) end
+    if ok and reason == "timeout" then return true end
+    length, last_error = pulled, not ok and { item } or nil
+    return false
+  end
+
+  ---Adds items while there is room. It gives an item's outcome, if one comes up meanwhile.
+  ---@param delivered integer
+  ---@return integer?, boolean?, any
+  local function fill(delivered)
+    while pulled < length do
+      local room, has_nothing_yet, err, is_cut_off = delivered + window - pulled, false, nil, nil
+      if room <= 0 or list and room < grain and room < length - pulled and finished < pulled then
+        return
+      elseif list and not key_of then
+        pulled, err, is_cut_off =
+          add_list(tasks, list, pulled + 1, pulled + math.min(room, length - pulled))
+      elseif list then
+        err, is_cut_off = add_next(list[pulled + 1])
+      else
+        -- An iterator may be slow, so what is ready does not wait for a full window.
+        pulls_in_a_row = pulls_in_a_row + 1
+        if pulls_in_a_row > 2 and finished < pulled then
+          local index, ok, value = take(tasks, 0)
+          if index then return index, ok, value end
+        end
+        has_nothing_yet, err, is_cut_off = pull_and_add()
+        look = has_nothing_yet and math.min(2 * look, LONGEST_LOOK) or SHORTEST_LOOK
+      end
+      if is_cut_off then
+        pulled, length, last_error = pulled - 1, pulled - 1, { err }
+      elseif err then
+        return pulled, false, err
+      elseif has_nothing_yet then
+        local index, ok, value = take(tasks, look)
+        if index then return index, ok, value end
+      end
+    end
+  end
+
+  local function next_finished(delivered)
+    local index, ok, value = fill(delivered)
+    if not index and finished < pulled then
+      index, ok, value = take(tasks)
+    end
+    if index then
+      finished, pulls_in_a_row = finished + 1, 0
+    elseif last_error then
+      error(last_error[1], 0)
+    end
+    return index, ok, value
+  end
+
+  local function collect(results)
+    local take_into = list and tasks.take_into
+    while true do
+      local index, ok, value = (take_into and fill or next_finished)(finished)
+      if not index and take_into and finished < pulled then
+        local count, failed, err = take_into(tasks, results)
+        if failed then return failed, err end
+        finished = finished + count
+      elseif not index then
+        return next_finished(finished) -- which has only a last error left to raise
+      elseif ok then
+        results[index] = value
+      else
+        return index, value
+      end
+    end
+  end
+
+  return { next = next_finished, collect = collect }
+end
