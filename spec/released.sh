@@ -16,9 +16,14 @@ ln -s "$checkout/src" "$checkout/lua" .
 ln -s "$checkout/build/bin" "$checkout/build/lib" "$checkout/build/lua" build
 
 compile() { $CC $FLAGS -Iold/src -Ispec "$@" $LIBS; }
-compile -fPIC -shared spec/fixtures/probe.c -o build/spec/probe.so
-for program in spec/c/functions spec/c/embedding examples/minimal examples/server; do
-  compile $program.c -Lbuild/lib -ltidepool -Wl,-rpath,"$checkout/build/lib" -o build/$program
+for module in spec/fixtures/*.c; do compile -fPIC -shared $module -o "build/spec/$(basename $module .c).so"; done
+for module in examples/modules/*.c; do
+  compile -fPIC -shared $module -o "build/examples/$(basename $module .c).so"
+done
+for source in spec/c/*.c examples/*.c; do
+  case $source in */faults.c | */schedules.c | */parts.c | */fuzz_*) continue ;; esac
+  case $source in examples/*) git -C "$checkout" cat-file -e "$commit:$source" 2>/dev/null || continue ;; esac
+  compile $source -Lbuild/lib -ltidepool -Wl,-rpath,"$checkout/build/lib" -o build/${source%.c}
 done
 # These three look inside the library, so only today's can be built.
 ln -s "$checkout/build/spec/c/faults" "$checkout/build/spec/c/schedules" \
@@ -32,4 +37,4 @@ while IFS= read -r line; do
     *) set -- "$@" "--filter-out=$(printf %s "$line" | sed 's/[^[:alnum:] ]/%&/g')\$" ;;
   esac
 done < "$checkout/spec/released/$commit.txt"
-exec $BUSTED "$@"
+exec build/bin/tidepool "$checkout/examples/parallel_busted.lua" --busted="$BUSTED" $BUSTED_FLAGS "$@"

@@ -48,16 +48,18 @@ specs: all $(TEST_MODULES:%=$(BUILD)/%) $(C_TESTS) $(C_EXAMPLES) $(if $(VARIANT)
 test: specs
 	[ -f "$(BUSTED)" ] || { echo 'busted is not installed: run `make deps test`' >&2; exit 1; }
 ifeq ($(VARIANT),)
-	TIDEPOOL_BUILD=$(BUILD) TIDEPOOL_LUA=$(LUA) TIDEPOOL_LUA_PC=$(LUA_PC) $(LUA) $(BUSTED) $(BUSTED_FLAGS)
+	TIDEPOOL_BUILD=$(BUILD) TIDEPOOL_LUA=$(LUA) TIDEPOOL_LUA_PC=$(LUA_PC) \
+	  $(HOST) examples/parallel_busted.lua --busted='$(LUA) $(BUSTED)' $(BUSTED_FLAGS)
 else
 	$(MAKE) VARIANT= BUILD=build all $(TEST_MODULES:%=build/%)
-	TSAN_OPTIONS=atexit_sleep_ms=0 TIDEPOOL_BUILD=$(BUILD) $(HOST) $(BUSTED) --exclude-tags=plain $(BUSTED_FLAGS)
+	TSAN_OPTIONS=atexit_sleep_ms=0 TIDEPOOL_BUILD=$(BUILD) \
+	  build/bin/tidepool examples/parallel_busted.lua --busted='$(HOST) $(BUSTED)' --exclude-tags=plain $(BUSTED_FLAGS)
 endif
 
 released: specs
 	for list in spec/released/*.txt; do \
 	  CC='$(CC)' FLAGS='-std=c11 -D_XOPEN_SOURCE=700 -pthread $(LUA_CFLAGS)' LIBS='$(TEST_LIBS)' \
-	  BUSTED='$(LUA) $(BUSTED) $(BUSTED_FLAGS)' sh spec/released.sh $$(basename $$list .txt) || exit; done
+	  BUSTED='$(LUA) $(BUSTED)' BUSTED_FLAGS='$(BUSTED_FLAGS)' sh spec/released.sh $$(basename $$list .txt) || exit; done
 
 PORTS ?= posix lua-5.4.6 lua-5.4.8 lua-5.5 glibc-2.28 musl aarch64 armv7
 

@@ -93,6 +93,7 @@ return {
     priority = { FIRST_COME, "a second queue with workers of its own" },
     key = { "jobs on different machines do not wait for each other", "a queue with one worker" },
     retry_if = { "code never travels to a queue", "pcall in the job" },
+    sandbox = { NO_WORKERS, "a sandboxed pool to serve it" },
     keep_going = NO_REPEATS,
     fixed_delay = NO_REPEATS,
   },

@@ -1,6 +1,6 @@
 -- tidepool.redis: a queue, with the calls of a pool.
 ---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
-local core, native, import = ...
+local core, _, import = ...
 local Client, executor, outcomes = import "client", import "executor", import "outcomes"
 local options = core.import "options"
 

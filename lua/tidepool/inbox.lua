@@ -58,7 +58,10 @@ end
 
 ---@param self tidepool.InboxFields
 ---@return integer
-function methods.pollfd(self) return lend_descriptor(self.collector, self.collector:descriptor()) end
+function methods.pollfd(self)
+  local collector = self.collector
+  return lend_descriptor(collector, collector:descriptor())
+end
 
 ---With `pollfd`, this is what cqueues.poll asks of an object.
 ---@return string

@@ -60,7 +60,8 @@ return function(tasks, source, key_of)
   ---@return integer?, boolean?, any
   local function fill(delivered)
     while pulled < length do
-      local room, has_nothing_yet, err, is_cut_off = delivered + window - pulled, false, nil, nil
+      local room = delivered + window - pulled
+      local has_nothing_yet, err, is_cut_off
       if room <= 0 or list and room < grain and room < length - pulled and finished < pulled then
         return
       elseif list and not key_of then

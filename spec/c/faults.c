@@ -142,7 +142,20 @@ static void call(lua_State *L, const char *name, int arguments)
     }
 }
 
-/* With spec/fixtures/scenarios.lua at index 1. */
+static char compiled[1 << 16];
+static size_t compiled_size;
+
+static int keep_compiled(lua_State *L, const void *piece, size_t size, void *unused)
+{
+    (void)L;
+    (void)unused;
+    CHECK(size <= sizeof compiled - compiled_size);
+    memcpy(compiled + compiled_size, size ? piece : "", size);
+    compiled_size += size;
+    return 0;
+}
+
+/* With spec/fixtures/scenarios.lua at index 1. It is compiled once, for its thousands of runs. */
 static lua_State *open_scenarios(void)
 {
     tidepool_options options = defaults();
@@ -152,7 +165,13 @@ static lua_State *open_scenarios(void)
     OK(tidepool_configure_state(L, &options));
     luaL_requiref(L, "tidepool", luaopen_tidepool, false);
     lua_settop(L, 0);
-    CHECK(luaL_dofile(L, "spec/fixtures/scenarios.lua") == LUA_OK);
+    if (compiled_size == 0) {
+        CHECK(luaL_loadfile(L, "spec/fixtures/scenarios.lua") == LUA_OK);
+        lua_dump(L, keep_compiled, NULL, false);
+        lua_pop(L, 1);
+    }
+    CHECK(luaL_loadbuffer(L, compiled, compiled_size, "") == LUA_OK &&
+          lua_pcall(L, 0, 1, 0) == LUA_OK);
     return L;
 }
 
@@ -161,6 +180,8 @@ static const char *scenario;
 static void run_scenario(long place, long failures)
 {
     lua_State *L = open_scenarios();
+    lua_pushstring(L, scenario);
+    call(L, "load_built_ins", 1);
     CHECK(lua_getfield(L, 1, scenario) == LUA_TFUNCTION);
     countdown = place;
     failures_left = failures;

@@ -56,6 +56,20 @@ static void check_invariants(const struct pool *pool)
     CHECK(pool->tasks.keys.count <= pool->tasks.unfinished + now->stuck);
     CHECK(!pool->rate.is_throttled || (limits->rate != HUGE_VAL && pool->timers.heap.count > 0));
 
+    /* A task on the submit stack wakes nobody, so only busy workers may find it open. */
+    struct list *newest = pool->submit_stack;
+    CHECK(pool->submit_stack_is_open == (newest != &submit_stack_closed));
+    bool strands_a_submit = pool->submit_stack_is_open &&
+                            (now->idle > 0 || now->workers == 0 || pool->phase != POOL_OPEN ||
+                             limits->queue_limit != UNLIMITED || limits->rate != HUGE_VAL);
+    CHECK(!strands_a_submit);
+    for (struct list *link = pool->submit_stack_is_open ? newest : NULL; link;
+         link = link->previous) {
+        const struct task *task = CONTAINER_OF(link, struct task, link);
+        CHECK(task->pool == pool && task_status(task) == TASK_QUEUED &&
+              task_settings(task).priority == 0);
+    }
+
     bool waits_needlessly =
         now->queued > 0 && !pool->rate.is_throttled &&
         now->workers - now->idle < limits->max_workers &&

@@ -6,8 +6,8 @@
 #include "backend/child.h"
 #include "bind/bind.h"
 #include "c/check.h"
-#include "value/format.h"
-#include "value/shared.h"
+#include "parcel/format.h"
+#include "shared/frozen.h"
 
 #include <lualib.h>
 #include <sys/socket.h>

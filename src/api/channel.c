@@ -1,7 +1,7 @@
 #include "api/api.h"
 #include "api/values.h"
 
-#include "value/message.h"
+#include "parcel/message.h"
 
 tidepool_status tidepool_channel_create(tidepool_channel **channel, size_t capacity)
 {

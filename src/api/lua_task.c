@@ -5,7 +5,7 @@
 
 #include "backend/job.h"
 #include "guard/guard.h"
-#include "value/module_index.h"
+#include "names/module_index.h"
 
 #include <stdlib.h>
 
@@ -48,7 +48,7 @@ tidepool_task *handle_of_job(struct job *job)
 
 struct job *job_of_handle(tidepool_task *task)
 {
-    return task_of(task)->kind->report == job_report ? job_of(task_of(task)) : NULL;
+    return task_of(task)->kind->runs_lua ? job_of(task_of(task)) : NULL;
 }
 
 /* NULL when out of memory. */

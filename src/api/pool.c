@@ -1,6 +1,6 @@
 #include "api/api.h"
 
-#include "backend/process.h"
+#include "backend/backend.h"
 #include "bind/wire_types.h"
 
 #include <stdlib.h>

@@ -1,9 +1,9 @@
-/* Two passes. The first follows value/format.h and builds every table, since a part of something
+/* Two passes. The first follows parcel/format.h and builds every table, since a part of something
  * that C cannot hold may be referred to later. The second turns that graph into trees. */
 #include "api/values.h"
 
 #include "bind/bind.h"
-#include "value/format.h"
+#include "parcel/cursor.h"
 
 #include <stdlib.h>
 
@@ -39,7 +39,7 @@ struct object {
 
 struct reader {
     const struct parcel *parcel;
-    const char *start, *next, *end;
+    struct cursor cursor;
     bool is_whole, is_out_of_memory;
     int skipping; /* depth inside what is not kept */
     struct chunk *kept, *scratch;
@@ -81,9 +81,6 @@ static void free_chunks(struct chunk *chunk)
     }
 }
 
-#define READ(reader, type)                                                                         \
-    (*(type *)memcpy(&(type){0}, ((reader)->next += sizeof(type)) - sizeof(type), sizeof(type)))
-
 static int compare_offsets(const void *offset, const void *object)
 {
     uint64_t wanted = *(const uint64_t *)offset;
@@ -100,21 +97,18 @@ static tidepool_value recall(const struct reader *reader, uint64_t offset)
     return object ? object->value : other;
 }
 
-static tidepool_value read_string(struct reader *reader, size_t length, bool is_shared)
+static tidepool_value new_string(struct reader *reader, const struct token *string)
 {
-    bool is_kept = reader->is_whole || is_shared || !reader->skipping;
-    char *copy = is_kept ? allocate(reader, &reader->kept, length + 1, 1) : NULL;
-    reader->next += length;
+    bool is_kept = reader->is_whole || string->flags & FLAG_SHARED || !reader->skipping;
+    char *copy = is_kept ? allocate(reader, &reader->kept, string->size + 1, 1) : NULL;
     return copy ? (tidepool_value){TIDEPOOL_STRING,
-                                   .string = memcpy(copy, reader->next - length, length),
-                                   .length = length}
+                                   .string = memcpy(copy, string->bytes, string->size),
+                                   .length = string->size}
                 : other;
 }
 
-static tidepool_value new_table(struct reader *reader)
+static tidepool_value new_table(struct reader *reader, size_t items, size_t pairs)
 {
-    size_t items = READ(reader, uint32_t);
-    size_t pairs = READ(reader, uint32_t);
     size_t count = pairs ? 2 * (items + pairs) : items;
     struct table *table =
         reader->is_whole ? allocate(reader, &reader->scratch, 1, sizeof *table) : NULL;
@@ -128,13 +122,12 @@ static tidepool_value new_table(struct reader *reader)
 
 static tidepool_value read_value(struct reader *reader);
 
-static void read_table_body(struct reader *reader, const char *tag, const struct table *table)
+static void read_table_body(struct reader *reader, const struct token *token,
+                            const struct table *table)
 {
-    uint32_t counts[2];
-    memcpy(counts, tag + 1, sizeof counts);
-    for (size_t i = 0, place = 0; i < counts[0] + 2 * (size_t)counts[1]; i++) {
+    for (size_t i = 0, place = 0; i < token->items + 2 * (size_t)token->pairs; i++) {
         tidepool_value value = read_value(reader);
-        if (table && table->has_keys && i < counts[0]) {
+        if (table && table->has_keys && i < token->items) {
             table->values[place++] = (tidepool_value){TIDEPOOL_INTEGER, .integer = (int64_t)i + 1};
         }
         if (table) {
@@ -144,69 +137,48 @@ static void read_table_body(struct reader *reader, const char *tag, const struct
     read_value(reader); /* its metatable */
 }
 
-static void read_body(struct reader *reader, const char *tag, tidepool_value value)
+static void read_body(struct reader *reader, const struct token *token, tidepool_value value)
 {
     reader->skipping++;
-    if ((*tag & TAG_MASK) != TAG_FUNCTION) {
-        read_table_body(reader, tag, value.type == TIDEPOOL_TABLE ? value.pointer : NULL);
-    } else {
-        for (int upvalues = (uint8_t)tag[1 + sizeof(uint32_t)]; upvalues > 0; upvalues--) {
-            reader->next += *reader->next == TAG_JOIN ? 2 : 0;
-            read_value(reader);
-        }
+    if (token->tag != TAG_FUNCTION) {
+        read_table_body(reader, token, value.type == TIDEPOOL_TABLE ? value.pointer : NULL);
+    }
+    for (int i = 0; token->tag == TAG_FUNCTION && i < token->upvalues; i++) {
+        read_value(reader);
     }
     reader->skipping--;
 }
 
 static void read_fills(struct reader *reader)
 {
-    while (reader->next < reader->end && *reader->next == TAG_FILL) {
-        reader->next++;
-        uint64_t offset = READ(reader, uint64_t);
-        read_body(reader, reader->start + offset, recall(reader, offset));
+    while (cursor_peek(&reader->cursor) == TAG_FILL) {
+        struct token filled = cursor_reread(&reader->cursor, cursor_read(&reader->cursor).target);
+        read_body(reader, &filled, recall(reader, filled.offset));
     }
 }
 
-/* Reads what follows an object's tag, up to its body. */
-static tidepool_value read_head(struct reader *reader, const char *tag)
+static tidepool_value read_object(struct reader *reader, const struct token *token)
 {
-    static const uint8_t sizes[TAG_END] = {
-        [TAG_ENVIRONMENT] = 8, [TAG_ORIGINAL] = 8, [TAG_FUNCTION] = 5, [TAG_NAME] = 4};
-    enum tag kind = *tag & TAG_MASK;
-    reader->next += sizes[kind];
-    if (kind == TAG_STRING) {
-        return read_string(reader, (size_t)READ(reader, uint64_t), *tag & FLAG_SHARED);
-    }
-    if (kind == TAG_TABLE) {
-        return new_table(reader);
-    }
-    if (kind == TAG_NAME) {
-        uint32_t size = READ(reader, uint32_t);
-        reader->next += size;
-    } else if (kind == TAG_HANDLE) {
-        struct attachment handle = parcel_attachment(reader->parcel, READ(reader, uint32_t));
-        if (reader->is_whole && handle.type == &channel_type) {
-            return (tidepool_value){TIDEPOOL_CHANNEL, .channel = handle.object};
+    struct object object = {token->offset, other};
+    if (token->tag == TAG_STRING) {
+        object.value = new_string(reader, token);
+    } else if (token->tag == TAG_TABLE) {
+        object.value = new_table(reader, token->items, token->pairs);
+    } else if (token->tag == TAG_HANDLE && reader->is_whole) {
+        struct attachment handle = parcel_attachment(reader->parcel, token->attachment);
+        if (handle.type == &channel_type) {
+            object.value = (tidepool_value){TIDEPOOL_CHANNEL, .channel = handle.object};
         }
     }
-    return other;
-}
-
-static tidepool_value read_object(struct reader *reader, const char *tag)
-{
-    struct object object = {(uint64_t)(tag - reader->start), read_head(reader, tag)};
-    if (*tag & FLAG_SHARED) {
+    if (token->flags & FLAG_SHARED) {
         buffer_append(&reader->objects, &object, sizeof object);
     }
-    enum tag kind = *tag & TAG_MASK;
-    if (kind == TAG_REBUILD) {
-        for (uint32_t count = READ(reader, uint32_t); count > 0; count--) {
+    if (token->tag == TAG_REBUILD) {
+        for (uint32_t i = 0; i <= token->items; i++) { /* and TAG_END */
             read_value(reader);
         }
-        read_fills(reader);
-        reader->next++;
-    } else if (tag_has_body(kind) && !(*tag & FLAG_DEFERRED)) {
-        read_body(reader, tag, object.value);
+    } else if (tag_has_body(token->tag) && !(token->flags & FLAG_DEFERRED)) {
+        read_body(reader, token, object.value);
     }
     return object.value;
 }
@@ -214,36 +186,33 @@ static tidepool_value read_object(struct reader *reader, const char *tag)
 static tidepool_value read_value(struct reader *reader)
 {
     read_fills(reader);
-    const char *tag = reader->next++;
-    switch (*tag) {
+    struct token token = cursor_read(&reader->cursor);
+    switch (token.tag) {
     case TAG_NIL:
         return (tidepool_value){.type = TIDEPOOL_NIL};
     case TAG_FALSE:
     case TAG_TRUE:
-        return (tidepool_value){TIDEPOOL_BOOLEAN, .boolean = *tag == TAG_TRUE};
+        return (tidepool_value){TIDEPOOL_BOOLEAN, .boolean = token.tag == TAG_TRUE};
     case TAG_INT32:
-        return (tidepool_value){TIDEPOOL_INTEGER, .integer = READ(reader, int32_t)};
     case TAG_INT64:
-        return (tidepool_value){TIDEPOOL_INTEGER, .integer = READ(reader, int64_t)};
+        return (tidepool_value){TIDEPOOL_INTEGER, .integer = token.integer};
     case TAG_FLOAT:
-        return (tidepool_value){TIDEPOOL_NUMBER, .number = READ(reader, double)};
+        return (tidepool_value){TIDEPOOL_NUMBER, .number = token.real};
     case TAG_POINTER:
-        return (tidepool_value){TIDEPOOL_POINTER, .pointer = READ(reader, void *)};
+        return (tidepool_value){TIDEPOOL_POINTER, .pointer = token.pointer};
     case TAG_SHORT_STRING:
-        return read_string(reader, READ(reader, uint8_t), false);
-    case TAG_NEW_KEY: {
-        uint8_t slot = READ(reader, uint8_t);
-        return reader->keys[slot] = read_value(reader);
-    }
+        return new_string(reader, &token);
+    case TAG_NEW_KEY:
+        return reader->keys[token.slot] = read_value(reader);
     case TAG_OLD_KEY:
-        return reader->keys[READ(reader, uint8_t)];
+        return reader->keys[token.slot];
     case TAG_RETURNED:
-        reader->next += sizeof(uint64_t);
+    case TAG_JOIN:
         return read_value(reader);
     case TAG_REFERENCE:
-        return recall(reader, READ(reader, uint64_t));
+        return recall(reader, token.target);
     default:
-        return read_object(reader, tag);
+        return read_object(reader, &token);
     }
 }
 
@@ -314,8 +283,7 @@ struct values *values_read(const struct parcel *parcel, bool is_whole)
     struct reader reader;
     memset(&reader, 0, offsetof(struct reader, keys));
     reader.parcel = parcel;
-    reader.start = reader.next = parcel_bytes(parcel);
-    reader.end = parcel_modules(parcel).names;
+    reader.cursor = cursor_open(parcel);
     reader.is_whole = is_whole;
     reader.repeats_left = MOST_REPEATED_VALUES;
     for (; values->count < parcel->count; values->count++) {

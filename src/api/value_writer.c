@@ -2,7 +2,7 @@
 #include "api/values.h"
 
 #include "bind/bind.h"
-#include "value/format.h"
+#include "parcel/format.h"
 
 #include <limits.h>
 #include <math.h>

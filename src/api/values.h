@@ -1,9 +1,9 @@
 /* Between tidepool_value and parcels, with no Lua state. */
 #pragma once
 
+#include "parcel/parcel.h"
 #include "sync/channel.h"
 #include "tidepool.h"
-#include "value/parcel.h"
 
 enum { DEEPEST_TABLE = 200 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/launch.h"
+#include "base/buffer.h"
 #include "monitor/group.h"
 #include "vm/state_config.h"
 
@@ -46,3 +47,11 @@ static inline struct state_config *state_config_of(const struct pool *pool)
 {
     return &backend_of(pool)->config;
 }
+
+/* process.c: pools whose tasks run in worker processes. Each of the pool's threads owns one
+ * process, so the policy, retries, timers and statistics are as with threads, and no lock is shared
+ * with something that may die. */
+/* For a backend whose config is filled in. It tries the worker program once. False, with the reason
+ * in `problem`, if that cannot work. `program` may be NULL. */
+bool process_backend_start(struct backend *backend, const struct wire_types *types,
+                           const char *program, struct buffer *problem);

@@ -3,7 +3,7 @@
 
 #include "guard/guard.h"
 #include "monitor/dependencies.h"
-#include "value/classes.h"
+#include "names/classes.h"
 #include "value/paths.h"
 
 /* Packs the whole stack. */

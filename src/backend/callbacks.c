@@ -1,7 +1,7 @@
 #include "backend/callbacks.h"
 
 #include "backend/backend.h"
-#include "backend/job_error.h"
+#include "backend/job.h"
 #include "guard/guard.h"
 
 #include <stdio.h>

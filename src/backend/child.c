@@ -1,8 +1,7 @@
 #include "backend/child.h"
 
-#include "base/signal_names.h"
+#include "base/text.h"
 #include "guard/commands.h"
-#include "guard/descriptors.h"
 
 #include <errno.h>
 #include <signal.h>

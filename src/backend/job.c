@@ -55,17 +55,16 @@ static struct image_key needs_of(const struct job *job)
 
 enum outcome job_run_here(struct job *job, void **local, lua_CFunction body)
 {
-    struct run_request request = {
-        .config = state_config_of(job->task.pool),
-        .stop = stop_current(),
-        .memory_limit = task_settings(&job->task).memory_limit,
-        /* It must see what the task before it with its key has done. */
-        .submitted_at = task_has_key(&job->task) ? clock_now() : job->task.waiting_since,
-        .needs = needs_of(job),
-        .map_function = job->map_function ? &job->map_function->function : NULL,
-        .body = body,
-        .argument = &job->task,
-        .only_prepares = job->task.is_warm_up};
+    struct run_request request = {.config = state_config_of(job->task.pool),
+                                  .stop = stop_current(),
+                                  .memory_limit = task_settings(&job->task).memory_limit,
+                                  .submitted_at = job_submitted_at(job),
+                                  .needs = needs_of(job),
+                                  .map_function =
+                                      job->map_function ? &job->map_function->function : NULL,
+                                  .body = body,
+                                  .argument = &job->task,
+                                  .only_prepares = job->task.is_warm_up};
     return state_run(&request, local, &job->failure);
 }
 
@@ -108,7 +107,7 @@ const char *job_label(const struct task *task)
 
 struct failure *job_failure(const struct task *task, enum outcome outcome)
 {
-    if (task->kind->report != job_report || (task_finished(task) && task->cause != CAUSE_NONE)) {
+    if (!task->kind->runs_lua || (task_finished(task) && task->cause != CAUSE_NONE)) {
         return NULL;
     }
     struct failure *failure = job_in(task)->failure;

@@ -48,6 +48,13 @@ static inline struct job *job_of(struct task *task)
     return CONTAINER_OF(task, struct job, task);
 }
 
+/* Files as they were at this time or later will do for the job. One with a key must also see what
+ * the task before it has done. */
+static inline int64_t job_submitted_at(const struct job *job)
+{
+    return task_has_key(&job->task) ? clock_now() : job->task.waiting_since;
+}
+
 /* For any task that has finished, or is paused, with `outcome`. NULL if it recorded nothing. */
 struct failure *job_failure(const struct task *task, enum outcome outcome);
 
@@ -66,3 +73,8 @@ void job_settled(struct task *task);
 const char *job_label(const struct task *task);
 void job_report(const struct task *task, enum outcome outcome, struct buffer *text);
 void job_clear(struct job *job);
+
+/* job_error.c: a task's failure as the error table that scripts see. */
+/* `failure` is what job_failure gave for the failure's source, and may be NULL. */
+void job_push_error(lua_State *L, struct task *task, enum outcome outcome,
+                    const struct failure *failure);

@@ -1,4 +1,4 @@
-#include "backend/job_error.h"
+#include "backend/job.h"
 
 #include "guard/guard.h"
 #include "value/error.h"
@@ -30,7 +30,7 @@ static void push_explanation(lua_State *L, const struct task *task, enum outcome
     char storage[EXPLANATION_SIZE];
     struct buffer text = BUFFER_OVER(storage);
     task_explain(task, outcome, &text);
-    if (task->kind->report != job_report) {
+    if (!task->kind->runs_lua) {
         task->kind->report(task, outcome, &text);
     }
     lua_pushlstring(L, text.data, text.size);
@@ -39,6 +39,7 @@ static void push_explanation(lua_State *L, const struct task *task, enum outcome
 void job_push_error(lua_State *L, struct task *task, enum outcome outcome,
                     const struct failure *failure)
 {
+    NOTE_STACK(L);
     const struct task *source = task_finished(task) ? task_failure_source(task) : task;
     if (failure) {
         lua_pushlstring(L, failure->message, failure->message_size);
@@ -71,4 +72,5 @@ void job_push_error(lua_State *L, struct task *task, enum outcome outcome,
         }
     }
     lua_settop(L, error);
+    ASSERT_STACK(L, 1);
 }

@@ -1,4 +1,4 @@
-#include "backend/process.h"
+#include "backend/backend.h"
 
 #include "backend/child.h"
 #include "monitor/dependencies.h"
@@ -138,24 +138,26 @@ static enum link_status send_task(struct child *child, const struct job *job, en
     struct task_settings settings = task_settings(task);
     struct frame frame;
     open_order(child, &frame, ORDER_TASK);
-    frame_put(&frame, child->attempts % ATTEMPT_NUMBERS);
-    /* A worker process that spins takes a core, beside the one for its thread here. */
-    frame_put(&frame, has_cores_for(2 * busy_workers));
-    frame_put(&frame, body);
+    struct task_order order = {
+        .attempt = child->attempts % ATTEMPT_NUMBERS,
+        .body = body,
+        .memory_limit = settings.memory_limit,
+        .timeout = settings.timeout,
+        .submitted_at = job_submitted_at(job),
+        .inputs = inputs ? inputs->count : 0,
+        /* A worker process that spins takes a core, beside the one for its thread here. */
+        .may_spin = has_cores_for(2 * busy_workers),
+        .repeats = task_repeats(task),
+        .is_warm_up = task->is_warm_up,
+        .is_item = job->map_function != NULL};
+    frame_put_bytes(&frame, &order, sizeof order);
     frame_put_text(&frame, task_name(task));
-    frame_put(&frame, (uint64_t)settings.timeout);
-    frame_put(&frame, settings.memory_limit);
-    frame_put(&frame, (uint64_t)(task_has_key(task) ? clock_now() : task->waiting_since));
-    frame_put(&frame, task_repeats(task));
-    frame_put(&frame, task->is_warm_up);
-    frame_put(&frame, job->map_function != NULL);
     if (job->map_function) {
         put_map_function(child, &frame, job->map_function);
     } else {
         codec_put_blob(&frame, job->paths);
     }
     codec_put_parcel(&child->codec, &frame, &job->input);
-    frame_put(&frame, inputs ? inputs->count : 0);
     for (size_t i = 0; inputs && i < inputs->count; i++) {
         codec_put_parcel(&child->codec, &frame, &job_of(inputs->inputs[i].input)->results);
     }

@@ -4,6 +4,7 @@
  * next. */
 #pragma once
 
+#include "base/clock.h"
 #include "tidepool.h"
 
 #include <lua.h>
@@ -28,6 +29,17 @@ enum { EXIT_NO_MEMORY = 121 };
 enum { ATTEMPT_NUMBERS = 1 << 22 };
 
 enum order { ORDER_SETUP, ORDER_PROBE, ORDER_TASK, ORDER_REST, ORDER_QUIT };
+
+/* How ORDER_TASK begins. Its name, its map's function or its paths, its input and the results of
+ * its inputs follow. Every field is as wide as the others, so that no padding crosses. */
+struct task_order {
+    uint64_t attempt;
+    uint64_t body; /* an enum job_body */
+    uint64_t memory_limit;
+    int64_t timeout, submitted_at;
+    uint64_t inputs; /* of `when` */
+    uint64_t may_spin, repeats, is_warm_up, is_item;
+};
 
 enum request {
     REQUEST_DONE,  /* not answered */

@@ -1,9 +1,9 @@
 /* Does for a worker process what its task asks of a channel or a store. */
 #include "backend/child.h"
 
-#include "monitor/metrics.h"
-#include "stdlib/output.h"
-#include "value/message.h"
+#include "monitor/reports.h"
+#include "parcel/message.h"
+#include "stdlib/replace.h"
 
 #include <errno.h>
 #include <poll.h>

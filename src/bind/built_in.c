@@ -4,10 +4,10 @@
 
 #include "base/console.h"
 #include "guard/guard.h"
+#include "shared/frozen.h"
 #include "stdlib/module_search.h"
-#include "stdlib/output.h"
+#include "stdlib/replace.h"
 #include "value/error.h"
-#include "value/shared.h"
 
 #include <limits.h>
 #include <unistd.h>

@@ -3,8 +3,8 @@
 #include "bind/bind.h"
 
 #include "guard/guard.h"
+#include "parcel/message.h"
 #include "value/error.h"
-#include "value/message.h"
 
 #include <errno.h>
 #include <math.h>

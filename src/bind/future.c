@@ -1,7 +1,7 @@
 /* A future's methods, and a finished job's outcome as Lua values. */
 #include "bind/bind.h"
 
-#include "backend/job_error.h"
+#include "backend/job.h"
 #include "guard/guard.h"
 #include "value/error.h"
 #include "value/paths.h"

@@ -4,12 +4,11 @@
 #include "guard/commands.h"
 #include "guard/subscriptions.h"
 #include "monitor/drain.h"
-#include "monitor/unread.h"
-#include "stdlib/shell.h"
-#include "stdlib/thread_safety.h"
+#include "monitor/reports.h"
+#include "names/module_index.h"
+#include "stdlib/replace.h"
 #include "sync/channel.h"
 #include "value/error.h"
-#include "value/module_index.h"
 #include "value/transfer_cache.h"
 
 static const char context_key;
@@ -33,6 +32,7 @@ static bool is_time_to_look_again(struct backend *backend)
 
 void warn_of_left_behind(lua_State *L, struct pool *pool, bool is_submit)
 {
+    NOTE_STACK(L);
     const struct state_config *config = state_config_of(pool);
     if (stop_current()) {
         return;
@@ -42,6 +42,7 @@ void warn_of_left_behind(lua_State *L, struct pool *pool, bool is_submit)
         left_behind_compare(config->host.left_behind, L, looks_again ? config->serial : 0);
         warn_of_each(L, &pool_config(pool)->environment);
     }
+    ASSERT_STACK(L, 0);
 }
 
 static int warn_at_the_end(lua_State *L)

@@ -2,13 +2,13 @@
  * runs it, at once and in its own state. Functions are not copied, so that they may be spies. */
 #include "bind/bind.h"
 
-#include "backend/job_error.h"
+#include "backend/job.h"
 #include "base/external.h"
-#include "base/words.h"
+#include "base/text.h"
+#include "parcel/format.h"
+#include "shared/moved.h"
 #include "value/code.h"
 #include "value/error.h"
-#include "value/format.h"
-#include "value/moved.h"
 #include "value/weak_table.h"
 
 /* ---- The pool's own functions ---- */
@@ -50,6 +50,7 @@ static void push_options(lua_State *L, int pool)
 /* Pops the callback, and gives its answer, or false if it raised. */
 static bool call_back(lua_State *L, struct job *job, enum callback_role role, enum outcome outcome)
 {
+    NOTE_STACK(L);
     struct task *task = &job->task;
     const struct task *source = task_finished(task) ? task_failure_source(task) : task;
     job_push_error(L, task, outcome, job_failure(source, outcome));
@@ -70,6 +71,7 @@ static bool call_back(lua_State *L, struct job *job, enum callback_role role, en
         lua_pop(L, 3);
     }
     lua_pop(L, 2);
+    ASSERT_STACK(L, -1);
     return answer;
 }
 
@@ -160,6 +162,7 @@ static int note_error(lua_State *L)
 /* The pool's options, the function and its arguments lie from `options` to the top. */
 static enum outcome attempt(lua_State *L, struct inline_run *run, int options)
 {
+    NOTE_STACK(L);
     struct job *job = run->job;
     int count = lua_gettop(L) - options + 1;
     error_need_stack(L, count + 3);
@@ -185,6 +188,7 @@ static enum outcome attempt(lua_State *L, struct inline_run *run, int options)
         outcome = failure_capture(L, status, TO_ITSELF, &job->failure);
     }
     lua_settop(L, options + count - 1);
+    ASSERT_STACK(L, 0);
     return outcome;
 }
 

@@ -66,6 +66,7 @@ static void choose_window(struct map *map, lua_Integer asked)
 /* The map's handle is on top of the stack. */
 static void pack_function(lua_State *L, struct map *map, int index)
 {
+    NOTE_STACK(L);
     struct map_function *function = map->function = map_function_create();
     if (!function) {
         error_raise_memory(L);
@@ -80,6 +81,7 @@ static void pack_function(lua_State *L, struct map *map, int index)
     lua_pushvalue(L, index);
     pack_for_task(L, map->pool, 1, sending, &function->function, &function->origin);
     lua_setiuservalue(L, -2, MAP_CLASSES);
+    ASSERT_STACK(L, 0);
 }
 
 int core_open_map(lua_State *L)

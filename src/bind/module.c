@@ -3,12 +3,11 @@
 
 #include "base/process.h"
 #include "guard/guard.h"
-#include "monitor/metrics.h"
-#include "monitor/trace.h"
+#include "monitor/reports.h"
+#include "shared/frozen.h"
+#include "shared/moved.h"
 #include "tidepool.h"
 #include "value/error.h"
-#include "value/moved.h"
-#include "value/shared.h"
 
 BUILT_IN(pools, new)
 BUILT_IN(pools, single)

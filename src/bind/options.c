@@ -2,7 +2,7 @@
  */
 #include "bind/bind.h"
 
-#include "base/words.h"
+#include "base/text.h"
 
 #include <math.h>
 
@@ -137,6 +137,7 @@ bool read_flag(lua_State *L, int index, const char *name)
 
 void read_settings(lua_State *L, int index, struct pool_settings *settings, bool is_new)
 {
+    NOTE_STACK(L);
     for (const struct option *option = options; option->name; option++, lua_pop(L, 1)) {
         if (lua_getfield(L, index, option->name) != LUA_TNIL) {
             read_value(L, option->rule, (char *)settings + option->offset);
@@ -153,6 +154,7 @@ void read_settings(lua_State *L, int index, struct pool_settings *settings, bool
         raise_at_caller(L, "option 'min_workers' (%I) must not be above 'max_workers' (%I)",
                         (lua_Integer)limits->min_workers, (lua_Integer)limits->max_workers);
     }
+    ASSERT_STACK(L, 0);
 }
 
 int core_configure(lua_State *L)

@@ -2,13 +2,13 @@
 #include "bind/bind.h"
 
 #include "value/code.h"
-#include "value/code_cache.h"
 #include "value/error.h"
 #include "value/paths.h"
 
 void pack_for_task(lua_State *L, struct pool *pool, int count, struct sending sending,
                    struct parcel *parcel, struct blob **origin)
 {
+    NOTE_STACK(L);
     int first = lua_gettop(L) - count + 1;
     sending.destination = "sent to a task";
     sending.numbered = sending.leads_with_function = origin != NULL;
@@ -27,6 +27,7 @@ void pack_for_task(lua_State *L, struct pool *pool, int count, struct sending se
         }
         lua_pop(L, 1);
     }
+    ASSERT_STACK(L, -count);
 }
 
 static void release_callback(void *callback)

@@ -1,7 +1,7 @@
 /* Making a pool, and its methods. */
 #include "bind/bind.h"
 
-#include "backend/process.h"
+#include "backend/backend.h"
 #include "monitor/drain.h"
 #include "sync/interrupt.h"
 #include "value/error.h"

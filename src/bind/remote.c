@@ -2,8 +2,8 @@
  * given by name. lua/types/core.lua describes each function. */
 #include "bind/bind.h"
 
+#include "names/names.h"
 #include "value/error.h"
-#include "value/names.h"
 #include "value/paths.h"
 
 static struct job *check_job(lua_State *L)

@@ -2,10 +2,10 @@
 #include "bind/bind.h"
 
 #include "guard/subscriptions.h"
+#include "parcel/format.h"
+#include "parcel/message.h"
 #include "sync/channel.h"
 #include "value/error.h"
-#include "value/format.h"
-#include "value/message.h"
 
 #include <signal.h>
 #include <stdlib.h>

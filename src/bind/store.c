@@ -1,5 +1,5 @@
 /* tidepool.store. */
-#include "value/store.h"
+#include "shared/store.h"
 #include "bind/bind.h"
 
 #include "base/process.h"

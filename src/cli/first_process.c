@@ -1,4 +1,4 @@
-#include "cli/first_process.h"
+#include "cli/command.h"
 
 #include <signal.h>
 #include <stdbool.h>

@@ -1,9 +1,8 @@
-#include "cli/signals.h"
+#include "cli/command.h"
 
 #include "guard/commands.h"
 #include "monitor/drain.h"
-#include "monitor/trace.h"
-#include "monitor/unread.h"
+#include "monitor/reports.h"
 #include "sync/spawn.h"
 
 #include <errno.h>

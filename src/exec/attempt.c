@@ -1,7 +1,7 @@
 #include "base/console.h"
 #include "base/process.h"
 #include "exec/locking.h"
-#include "exec/subtasks.h"
+#include "exec/scheduler.h"
 #include "sync/interrupt.h"
 
 #include <signal.h>
@@ -58,6 +58,7 @@ enum outcome attempt_run_unscheduled(struct task *task, void **local, bool *had_
 
 void attempt_run(struct attempt *attempt, void **local)
 {
+    ASSERT_NO_LOCK();
     static const struct stop_source source = {request_stop, explain_stop};
     struct task *task = attempt->task;
     struct pool *pool = task->pool;
@@ -69,7 +70,7 @@ void attempt_run(struct attempt *attempt, void **local)
     attempt->lacks_worker = false;
     atomic_init(&attempt->returned, false);
     atomic_init(&attempt->clock_started,
-                has_timeout && task->kind->starts_own_clock ? FOREVER : attempt->began);
+                has_timeout && task->kind->runs_lua ? FOREVER : attempt->began);
     atomic_store_explicit(&self->stop, &attempt->stop, memory_order_release);
     self->depth++;
     /* Either we see the stop, or whoever stops it sees the attempt, and signals. */
@@ -130,6 +131,7 @@ static void return_from_abandoned(struct task *task)
 
 void attempt_conclude(struct attempt *attempt)
 {
+    ASSERT_HELD(&attempt->task->pool->lock);
     struct task *task = attempt->task;
     if (!task->is_warm_up && !attempt->lacks_worker) {
         counters_add_attempt(&task->pool->counters, attempt->waited,

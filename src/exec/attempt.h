@@ -33,7 +33,7 @@ static inline struct task *current_task(void)
     return attempt ? attempt->task : NULL;
 }
 
-/* For a kind that `starts_own_clock`: the timeout counts from now. */
+/* For a kind that `runs_lua`: the timeout counts from now. */
 static inline void attempt_start_clock(void)
 {
     struct attempt *attempt = current_attempt();

@@ -1,6 +1,6 @@
 /* What the holder of a task can do with it. */
 #include "exec/locking.h"
-#include "exec/subtasks.h"
+#include "exec/scheduler.h"
 #include "sync/spin.h"
 
 bool task_cancel(struct task *task)
@@ -87,6 +87,7 @@ static enum wait_result help_or_sleep(struct task *task, struct helper *helper, 
 
 enum wait_result task_wait(struct task *task, int64_t deadline)
 {
+    ASSERT_NO_LOCK();
     if (task_finished(task)) {
         return WAIT_DONE;
     }

@@ -1,3 +1,8 @@
+/* A task that waits for a queued task of its own pool would hold a worker that the other may need,
+ * so it runs that task in place. If the awaited task is not yet queued, it is held back by its key
+ * or its inputs, and the waiter runs those, and whatever holds them back in turn. It never runs
+ * anything else: an unrelated task might wait for the waiter, which lies beneath it on the stack.
+ */
 #include "exec/locking.h"
 
 #include <stdio.h>
@@ -69,6 +74,7 @@ static bool is_queued_here(const struct task *task)
     return task_status(task) == TASK_QUEUED && pool_is_current(task->pool);
 }
 
+/* The first look takes no lock, so it is repeated under one. */
 static bool run_if_free(struct task *task)
 {
     if (!is_queued_here(task)) {
@@ -161,6 +167,7 @@ static bool search(struct helper *helper, struct task *awaited)
             at = at->waiting;
             continue;
         }
+        /* Cursor 1 is a key's line, which must be followed to its head before any of it is free. */
         has_run |= at->cursor > 1 && run_if_free(next);
         struct blocker *added = add_blocker(helper, next, at);
         ask_again_if_gone(added ? NULL : at, next);
@@ -171,6 +178,7 @@ static bool search(struct helper *helper, struct task *awaited)
     return has_run;
 }
 
+/* Those that entered the queue after the search had passed them. */
 static bool run_queued_blockers(struct helper *helper, const struct task *awaited)
 {
     struct pool *pool = helper->pool;
@@ -213,6 +221,7 @@ static void warn_if_behind_its_waiter(struct task *task)
 
 enum help task_help(struct task *task, struct helper *helper)
 {
+    ASSERT_NO_LOCK();
     if (!may_help(task)) {
         return HELP_NOT_NEEDED;
     }
@@ -233,5 +242,6 @@ enum help task_help(struct task *task, struct helper *helper)
     }
     bool has_run = search(helper, task);
     has_run |= run_queued_blockers(helper, task);
+    /* After an incomplete search, the caller must ask again: nothing would wake it. */
     return has_run || helper->has_missed_some ? HELP_GIVEN : HELP_LATER;
 }

@@ -46,8 +46,7 @@ struct pool *pool_create(const struct pool_config *config, const struct pool_set
     *pool = (struct pool){.config = *config,
                           .number = number,
                           .generation = process_generation(),
-                          .worker_main = worker_main,
-                          .timer_main = timer_main,
+
                           .label = label_of(name),
                           .references = 1,
                           .owners = 1,

@@ -1,6 +1,6 @@
 #include "exec/locking.h"
 
-#include "exec/subtasks.h"
+#include "exec/scheduler.h"
 #include "sync/spawn.h"
 
 #include <stdio.h>
@@ -47,6 +47,7 @@ static bool wake_if_satisfied(struct pool *pool, struct list *link)
  * when the pool has just ended. */
 static bool pool_update(struct pool *pool)
 {
+    ASSERT_HELD(&pool->lock);
     bool ended = false;
     while (pool->effects.dispatches > 0) {
         size_t count = pool->effects.dispatches;
@@ -135,6 +136,8 @@ void pool_end_callback(struct pool *pool)
 
 static void settle(struct task *task)
 {
+    ASSERT_NO_LOCK();
+    ASSERT(task_finished(task));
     const struct pool_config *config = &task->pool->config;
     const struct task_request *request = task->plan ? &task->plan->request : NULL;
     if (task_status(task) == TASK_FAILED) {
@@ -165,6 +168,7 @@ void task_resume(struct task *task, bool retries)
 
 static void follow_up_failed_run(struct task_plan *plan)
 {
+    ASSERT_NO_LOCK();
     struct task *task = plan->task;
     const struct pool_config *config = &task->pool->config;
     if (plan->asks_to_retry) {

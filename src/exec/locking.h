@@ -5,6 +5,7 @@
 
 static inline void pool_lock(struct pool *pool)
 {
+    ASSERT(locks_held <= 1); /* at most a group's */
     lock_acquire(&pool->lock);
     if (pool->submit_stack_is_open) {
         submit_stack_absorb(pool, true);

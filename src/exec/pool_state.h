@@ -6,6 +6,8 @@
  *     attempt, help, future, submit, worker_thread, timer_thread    those who lock and call them
  *     snapshot, lifecycle
  *
+ * The one circle is that starting a thread names its main function, which is of a later file.
+ *
  * Lock order: a group, then a pool, then an inbox, then a process lock. A channel's lock is taken
  * with no other. Two pools are never locked together. */
 #pragma once
@@ -14,7 +16,6 @@
 #include "exec/pool.h"
 #include "exec/rate.h"
 #include "exec/scheduler.h"
-#include "exec/submit_stack.h"
 #include "exec/workers.h"
 #include "sync/lock.h"
 
@@ -41,8 +42,6 @@ struct pool {
     struct pool_config config;
     uint64_t number;
     unsigned generation;
-    void *(*worker_main)(void *worker);
-    void *(*timer_main)(void *pool);
     atomic_bool has_defaults; /* tells a submitter, before it locks, that a plan is needed */
     struct label label;
 

@@ -61,6 +61,8 @@ static void end_run(struct task *task, enum outcome outcome, int64_t now)
 
 void scheduler_resume(struct task *task, bool retries)
 {
+    ASSERT_HELD(&task->pool->lock);
+    ASSERT(task_status(task) == TASK_SCHEDULED);
     int64_t now = clock_now();
     scheduler_detach(task);
     if (!task->plan->asks_to_retry) {
@@ -74,6 +76,7 @@ void scheduler_resume(struct task *task, bool retries)
 
 void scheduler_end_attempt(struct attempt *attempt)
 {
+    ASSERT(task_status(attempt->task) == TASK_RUNNING);
     struct task *task = attempt->task;
     const struct task_plan *plan = task->plan;
     enum outcome stop = task_stop_reason(task);

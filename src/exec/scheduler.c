@@ -1,11 +1,33 @@
+#include "exec/scheduler.h"
 #include "exec/pool_state.h"
-#include "exec/subtasks.h"
 #include "sync/spin.h"
 
 enum { STREAM = 8 }; /* submits between two idle spells of a worker that show a busy submitter */
 
+#ifdef TIDEPOOL_ASSERTIONS
+/* The diagram in task.h. A new task counts as scheduled, and a running one may be put back. */
+static bool may_become(enum task_status from, enum task_status to)
+{
+    switch (to) {
+    case TASK_SCHEDULED:
+    case TASK_HELD:
+        return from == TASK_SCHEDULED || from == TASK_RUNNING;
+    case TASK_RUNNING:
+        return from == TASK_SCHEDULED || from == TASK_QUEUED;
+    case TASK_DONE:
+        return from == TASK_SCHEDULED || from == TASK_RUNNING; /* the first, if it has no runner */
+    case TASK_QUEUED:
+        return from != TASK_QUEUED && from < TASK_DONE;
+    default:
+        return from < TASK_DONE;
+    }
+}
+#endif
+
 static void set_status(struct task *task, enum task_status status)
 {
+    ASSERT_HELD(&task->pool->lock);
+    ASSERT(may_become(task_status(task), status));
     atomic_store_explicit(&task->status, status, memory_order_release);
 }
 
@@ -26,6 +48,7 @@ void scheduler_release_timer(struct pool *pool, struct task *task)
 
 void scheduler_accept(struct task *task)
 {
+    ASSERT_HELD(&task->pool->lock);
     struct pool *pool = task->pool;
     pool->counters.submitted += !task->is_warm_up;
     pool->tasks.unfinished++;
@@ -99,6 +122,7 @@ static struct worker *find_worker(struct pool *pool, const struct pool_counts *n
 
 void scheduler_dispatch_queue(struct pool *pool, size_t most_new_workers)
 {
+    ASSERT_HELD(&pool->lock);
     size_t workers_before = pool->counts.workers;
     while (pool->counts.queued > 0 && !pool->rate.is_throttled) {
         struct pool_counts without_next = pool->counts;
@@ -154,6 +178,7 @@ static struct task *task_of_turn(struct turn *turn)
 
 void scheduler_pass_key(struct task *task)
 {
+    ASSERT_HELD(&task->pool->lock);
     if (task->plan->turn.place == TURN_NONE) {
         return;
     }
@@ -166,6 +191,7 @@ void scheduler_pass_key(struct task *task)
 
 struct task *scheduler_blocker(struct task *task, size_t *cursor)
 {
+    ASSERT_HELD(&task->pool->lock);
     struct task_plan *plan = task->plan;
     if (*cursor == 0 && ++*cursor && plan->turn.place == TURN_WAITING) {
         return task_of_turn(CONTAINER_OF(plan->turn.line.previous, struct turn, line));
@@ -176,6 +202,7 @@ struct task *scheduler_blocker(struct task *task, size_t *cursor)
 
 struct task *scheduler_next(struct worker *worker, int64_t now)
 {
+    ASSERT_HELD(&worker->pool->lock);
     struct pool *pool = worker->pool;
     bool may_go_on = policy_may_go_on(&pool->counts, &pool->settings.limits);
     if (pool->submit_stack_is_open && pool->counts.queued == 0) {
@@ -272,6 +299,8 @@ void gate_decide(struct task_gate *gate, const struct task *finished)
 
 void scheduler_detach(struct task *task)
 {
+    ASSERT_HELD(&task->pool->lock);
+    ASSERT(!task_finished(task));
     struct pool *pool = task->pool;
     enum task_status status = task_status(task);
     if (status == TASK_QUEUED) {
@@ -320,6 +349,8 @@ static void retire_plan(struct pool *pool, struct task_plan *plan)
 
 void scheduler_finish(struct task *task, enum outcome outcome, enum cause cause)
 {
+    ASSERT(list_empty(&task->link) && task->pool->tasks.unfinished > 0);
+    ASSERT(outcome != OUTCOME_PENDING && outcome < OUTCOME_COUNT);
     struct pool *pool = task->pool;
     task->outcome = (uint8_t)outcome;
     task->cause = (uint8_t)cause;

@@ -4,6 +4,7 @@
 
 #include "exec/attempt.h"
 #include "exec/queue.h"
+#include "exec/task.h"
 
 struct worker;
 
@@ -91,3 +92,39 @@ void scheduler_end_attempt(struct attempt *attempt);
 
 /* For an unfinished task that was paused. */
 void scheduler_resume(struct task *task, bool retries);
+
+/* submit_stack.c: a way into the queue without the lock, open only while the decision is foregone.
+ *
+ * When every worker is busy, the pool is at its cap and the queue has no limit, a task that needs
+ * no timer and has no priority can only be queued. Such tasks are pushed on a lock-free stack,
+ * which counts as the queue's tail. Whoever locks the pool closes it and absorbs them first, so no
+ * decision or snapshot can tell the difference. The exception is a worker that goes straight on to
+ * its next task, which changes none of the conditions. */
+/* Without the lock. False if it is closed. */
+bool submit_stack_push(struct pool *pool, struct task *task);
+
+/* With the lock. The first moves its tasks to the queue; it must be open. */
+void submit_stack_absorb(struct pool *pool, bool then_close);
+void submit_stack_reopen(struct pool *pool);
+
+/* What a closed stack points to. */
+extern struct list submit_stack_closed;
+
+/* subtasks.c: the tree of unfinished tasks and their subtasks, which may span pools.
+ *
+ * No task points to its parent. One that finishes puts its subtasks in its own place among its
+ * siblings, so that a cancel from above still reaches them. Subtasks of a stopped task move to one
+ * list, from which they are cancelled one by one with no lock held: no recursion, and never two
+ * pools locked. */
+/* False if the parent has been stopped, and the subtask must share its fate. */
+bool subtasks_add(struct task *parent, struct task *subtask);
+
+/* For a task that finishes. True if it was about to be cancelled. */
+bool subtasks_leave(struct task *task);
+
+/* These put a task's subtasks, or a subtask itself, on the list. */
+void subtasks_cancel_all_later(struct task *parent);
+void subtasks_cancel_later(struct task *subtask);
+
+/* The next on the list, with a reference, or NULL. */
+struct task *subtasks_take_pending_cancel(void);

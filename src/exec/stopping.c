@@ -1,6 +1,6 @@
 /* Cancels and timeouts, and giving up on a task that does not stop. */
 #include "exec/pool_state.h"
-#include "exec/subtasks.h"
+#include "exec/scheduler.h"
 #include "sync/interrupt.h"
 
 #define GRACE_STEP (STOP_GRACE / 5)
@@ -80,6 +80,7 @@ static void interrupt_running(struct task *task)
 
 bool scheduler_stop(struct task *task, enum outcome outcome)
 {
+    ASSERT_HELD(&task->pool->lock);
     enum outcome earlier = task_stop_reason(task);
     if (task_finished(task) || earlier == OUTCOME_CANCELLED ||
         (earlier != OUTCOME_OK && outcome != OUTCOME_CANCELLED)) {

@@ -1,6 +1,6 @@
 /* Admission. Hand-off, spawn, enqueue and refusal are one decision under the pool's lock. */
 #include "exec/locking.h"
-#include "exec/subtasks.h"
+#include "exec/scheduler.h"
 
 #include <stdlib.h>
 

@@ -4,6 +4,7 @@ struct list submit_stack_closed;
 
 void submit_stack_reopen(struct pool *pool)
 {
+    ASSERT_HELD(&pool->lock);
     const struct limits *limits = &pool->settings.limits;
     if (!pool->submit_stack_is_open && pool->counts.idle == 0 && pool->phase == POOL_OPEN &&
         limits->queue_limit == UNLIMITED && policy_place(&pool->counts, limits) == PLACE_IN_QUEUE &&
@@ -52,6 +53,8 @@ static size_t hold_back(struct pool *pool, struct list *arrivals)
 
 void submit_stack_absorb(struct pool *pool, bool then_close)
 {
+    ASSERT_HELD(&pool->lock);
+    ASSERT(pool->submit_stack_is_open);
     struct list *link = atomic_exchange_explicit(
         &pool->submit_stack, then_close ? &submit_stack_closed : NULL, memory_order_acquire);
     struct list arrivals;

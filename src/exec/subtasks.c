@@ -1,4 +1,4 @@
-#include "exec/subtasks.h"
+#include "exec/scheduler.h"
 
 #include "base/process.h"
 

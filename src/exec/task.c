@@ -1,5 +1,5 @@
 /* A task's memory, and its description. */
-#include "base/signal_names.h"
+#include "base/text.h"
 #include "exec/pool.h"
 
 #include <stdlib.h>

@@ -55,7 +55,7 @@ struct task_kind {
     /* Adds what the kind knows of a failure to its report. */
     void (*report)(const struct task *task, enum outcome outcome, struct buffer *text);
     void (*destroy)(struct task *task);
-    bool starts_own_clock; /* see attempt_start_clock */
+    bool runs_lua; /* it is a `struct job`, and calls attempt_start_clock */
 };
 
 /* An `on_error` or a `retry_if`. It is called with no lock held, and must not block. In its own

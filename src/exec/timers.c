@@ -8,8 +8,8 @@
 static bool ensure_thread(struct pool *pool)
 {
     const struct pool_environment *environment = &pool->config.environment;
-    if (!pool->timers.running && thread_start(pool->timer_main, pool, environment->stack_size,
-                                              environment->interrupt_signal)) {
+    if (!pool->timers.running &&
+        thread_start(timer_main, pool, environment->stack_size, environment->interrupt_signal)) {
         pool->timers.running = true;
         pool->timers.wakes_at = 0;
         pool->workers.threads++;

@@ -2,8 +2,21 @@
 #pragma once
 
 #include "base/heap.h"
-#include "exec/admission.h"
 #include "sync/thread.h"
+
+/* What a pool answers to a submit. */
+enum admission {
+    ADMITTED,
+    REFUSED_SHUT_DOWN,
+    REFUSED_FULL,
+    REFUSED_NO_THREAD,
+    REFUSED_NO_MEMORY,
+    REFUSED_INHERITED,
+    ADMISSION_STOPPED,  /* as WAIT_STOPPED */
+    ADMISSION_SIGNALLED /* as WAIT_SIGNALLED */
+};
+
+const char *admission_reason(enum admission admission);
 
 struct pool;
 

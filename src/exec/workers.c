@@ -22,7 +22,7 @@ struct worker *workers_reserve(struct pool *pool)
 bool worker_start(struct worker *worker)
 {
     const struct pool_environment *environment = &worker->pool->config.environment;
-    return thread_start(worker->pool->worker_main, worker, environment->stack_size,
+    return thread_start(worker_main, worker, environment->stack_size,
                         environment->interrupt_signal);
 }
 

@@ -2,7 +2,6 @@
 
 #include "base/platform.h"
 #include "base/process.h"
-#include "guard/descriptors.h"
 
 #include <errno.h>
 #include <poll.h>

@@ -5,6 +5,7 @@
  * signal that ends the host has to be passed on to it. */
 #pragma once
 
+#include <spawn.h>
 #include <stdbool.h>
 #include <sys/types.h>
 
@@ -58,3 +59,13 @@ void commands_spare_signal(int signal_number, bool spares);
 
 /* The host's own handler for this signal sees to the commands. */
 void commands_leave_signal(int signal_number);
+
+/* descriptors.c: the descriptors that the process was started with, which are all that a command
+ * inherits. Lua and most modules open theirs without close-on-exec, and a command would hold those
+ * of other tasks. */
+/* The number after the highest of them. */
+int descriptors_first_free(void);
+
+/* Has a child close all others below `end`, and all from `close_from`. Returns 0 or an errno value.
+ */
+int descriptors_keep_only_original(posix_spawn_file_actions_t *actions, int end, int close_from);

@@ -1,4 +1,4 @@
-#include "guard/descriptors.h"
+#include "guard/commands.h"
 
 #include "base/platform.h"
 

@@ -3,7 +3,7 @@
  * which no counter moved show that there was an instant at which it was true of all. */
 #include "monitor/drain.h"
 
-#include "monitor/trace.h"
+#include "monitor/reports.h"
 #include "sync/spawn.h"
 
 #define LOOK_EVERY (10 * MILLISECOND)

@@ -1,8 +1,7 @@
 #include "monitor/group.h"
 
 #include "base/process.h"
-#include "monitor/trace.h"
-#include "monitor/unread.h"
+#include "monitor/reports.h"
 #include "sync/lock.h"
 
 #include <stdio.h>
@@ -183,6 +182,7 @@ static void on_pool_freed(struct pool *pool)
 static void add_member(struct pool_group *group, struct group_member *member, struct pool *pool,
                        bool guest)
 {
+    ASSERT_HELD(&group->lock);
     *member = (struct group_member){.pool = pool_retain(pool), .guest = guest};
     list_append(&group->members, &member->link);
 }
@@ -267,6 +267,7 @@ void group_take_remote_pools(struct pool_group *opener, struct buffer *pools)
 
 static struct group_member *find_member(struct pool_group *group, const struct pool *pool)
 {
+    ASSERT_HELD(&group->lock);
     if (is_own(group, pool)) {
         return pool_config(pool)->member;
     }

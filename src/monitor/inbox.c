@@ -34,6 +34,7 @@ static bool decides(const struct inbox *inbox, const struct task *task)
 
 static void set_flag(struct inbox *inbox, bool raised)
 {
+    ASSERT_HELD(&inbox->lock);
     if (inbox->flag.readable >= 0 && inbox->raised != raised) {
         inbox->raised = raised;
         (raised ? platform_flag_raise : platform_flag_lower)(inbox->flag);
@@ -87,6 +88,7 @@ bool inbox_add(struct inbox *inbox, struct pool *pool, struct task *task, int64_
 /* With the lock. The flag stays up while there is anything to take. */
 static void read_news(struct inbox *inbox)
 {
+    ASSERT_HELD(&inbox->lock);
     for (struct list *link; (link = list_pop(&inbox->news));) {
         struct inbox_entry *entry = CONTAINER_OF(link, struct inbox_entry, news);
         list_remove(&entry->link);

@@ -1,4 +1,4 @@
-#include "monitor/metrics.h"
+#include "monitor/reports.h"
 
 #include "monitor/group.h"
 

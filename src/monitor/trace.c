@@ -1,5 +1,5 @@
 /* The trace's events. A pool is shown as a process, and a worker as a thread of it. */
-#include "monitor/trace.h"
+#include "monitor/reports.h"
 
 #include <inttypes.h>
 

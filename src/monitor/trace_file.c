@@ -3,7 +3,7 @@
  * would flush it a second time. */
 #include "base/console.h"
 #include "base/process.h"
-#include "monitor/trace.h"
+#include "monitor/reports.h"
 
 #include <errno.h>
 #include <fcntl.h>

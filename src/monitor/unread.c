@@ -1,4 +1,4 @@
-#include "monitor/unread.h"
+#include "monitor/reports.h"
 
 #include "base/process.h"
 #include "monitor/group.h"

@@ -1,6 +1,5 @@
-#include "stdlib/inspect.h"
+#include "stdlib/modules.h"
 
-#include "stdlib/known_modules.h"
 #include "stdlib/library.h"
 #include "value/error.h"
 #include "value/handle.h"

@@ -2,10 +2,9 @@
  *   and frees. An image is saved without the buffer, and each task gets its own.
  * - lpeg compiles a pattern at its first match, into memory from the state's allocator.
  * - The others leave only functions. LuaSocket also ignores SIGPIPE, which once is enough for. */
-#include "stdlib/known_modules.h"
+#include "stdlib/modules.h"
 
-#include "base/words.h"
-#include "stdlib/pure_functions.h"
+#include "base/text.h"
 
 #include <lauxlib.h>
 #include <stdatomic.h>

@@ -1,8 +1,7 @@
-#include "stdlib/late_files.h"
+#include "stdlib/replace.h"
 
 #include "guard/guard.h"
 #include "stdlib/library.h"
-#include "stdlib/output.h"
 
 #include <lualib.h>
 #include <string.h>

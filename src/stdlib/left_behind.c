@@ -4,9 +4,8 @@
 #include "base/hash.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "names/module_index.h"
 #include "stdlib/globals.h"
-#include "stdlib/module_fields.h"
-#include "value/module_index.h"
 #include "value/weak_table.h"
 #include "wire/frame.h"
 

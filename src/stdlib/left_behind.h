@@ -5,6 +5,8 @@
  * whenever it next uses tidepool. */
 #pragma once
 
+#include "base/buffer.h"
+
 #include <lua.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -38,3 +40,11 @@ bool left_behind_has_news(const struct left_behind *notes);
 /* Pushes a list of the warnings that this state has not had yet. It compares the new notes, and
  * again those of `pool` unless that is 0. */
 void left_behind_compare(struct left_behind *notes, lua_State *L, uint64_t pool);
+
+/* module_fields.c: a module's settings as text, so that two states can compare them: for each
+ * field, and for each field of a small table in it, a key and a value, both ended by a NUL. */
+/* Of the table on top of the stack. Never raises. False if it has too many fields to compare. */
+bool module_fields_describe(lua_State *L, struct buffer *fields);
+
+/* The value of `key`, or "nil". */
+const char *module_fields_find(const char *fields, size_t size, const char *key);

@@ -3,16 +3,12 @@
 #include "base/hash.h"
 #include "base/process.h"
 #include "guard/guard.h"
-#include "stdlib/late_files.h"
+#include "names/module_index.h"
 #include "stdlib/load_inputs.h"
 #include "stdlib/load_report.h"
 #include "stdlib/module_search.h"
 #include "stdlib/modules.h"
-#include "stdlib/output.h"
-#include "stdlib/pure_functions.h"
-#include "stdlib/shell.h"
-#include "stdlib/thread_safety.h"
-#include "value/module_index.h"
+#include "stdlib/replace.h"
 #include "value/paths.h"
 
 #include <locale.h>

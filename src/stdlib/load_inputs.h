@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "value/code_cache.h"
+#include "value/code.h"
 
 #include <sys/stat.h>
 

@@ -1,10 +1,8 @@
 #include "stdlib/load_watch.h"
 
-#include "stdlib/known_modules.h"
 #include "stdlib/library.h"
 #include "stdlib/module_search.h"
 #include "stdlib/modules.h"
-#include "stdlib/pure_functions.h"
 
 #include <unistd.h>
 

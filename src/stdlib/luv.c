@@ -1,4 +1,4 @@
-#include "stdlib/luv.h"
+#include "stdlib/replace.h"
 
 #include "guard/commands.h"
 #include "stdlib/library.h"

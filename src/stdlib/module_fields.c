@@ -1,4 +1,4 @@
-#include "stdlib/module_fields.h"
+#include "stdlib/left_behind.h"
 
 #include "base/hash.h"
 #include "base/text.h"

@@ -1,14 +1,13 @@
 #include "stdlib/modules.h"
 
 #include "base/hash.h"
-#include "stdlib/known_modules.h"
+#include "names/module_index.h"
 #include "stdlib/left_behind.h"
 #include "stdlib/library.h"
 #include "stdlib/load_watch.h"
-#include "stdlib/luv.h"
 #include "stdlib/module_search.h"
+#include "stdlib/replace.h"
 #include "value/lua_versions.h"
-#include "value/module_index.h"
 
 #include <dlfcn.h>
 #include <lualib.h>

@@ -1,4 +1,4 @@
-#include "stdlib/output.h"
+#include "stdlib/replace.h"
 
 #include "base/console.h"
 #include "stdlib/library.h"

@@ -1,4 +1,4 @@
-#include "stdlib/pure_functions.h"
+#include "stdlib/modules.h"
 
 #include "base/hash.h"
 

@@ -1,9 +1,9 @@
 /* Takes from a prepared state whatever reaches outside it. Libraries are emptied in place, so that
  * a module which kept one in a local loses it too. */
-#include "base/words.h"
+#include "base/text.h"
 #include "guard/guard.h"
 #include "stdlib/library.h"
-#include "stdlib/pure_functions.h"
+#include "stdlib/modules.h"
 #include "value/paths.h"
 
 #include <lualib.h>

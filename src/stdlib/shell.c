@@ -1,4 +1,4 @@
-#include "stdlib/shell.h"
+#include "stdlib/replace.h"
 
 #include "guard/commands.h"
 #include "guard/guard.h"

@@ -1,9 +1,7 @@
-#include "stdlib/thread_safety.h"
+#include "stdlib/replace.h"
 
 #include "guard/guard.h"
-#include "stdlib/luv.h"
-#include "stdlib/replace.h"
-#include "value/names.h"
+#include "names/names.h"
 
 #include <pthread.h>
 #include <string.h>

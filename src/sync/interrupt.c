@@ -1,7 +1,7 @@
 #include "sync/interrupt.h"
 
 #include "base/process.h"
-#include "base/signal_names.h"
+#include "base/text.h"
 #include "sync/stop.h"
 
 #include <errno.h>

@@ -6,6 +6,8 @@
 enum { LOCK_ROUNDS = 5, FIRST_BACKOFF = 24 };
 enum { LOCK_FREE, LOCK_HELD, LOCK_CONTENDED };
 
+FOR_ASSERTIONS(_Thread_local int locks_held;)
+
 static bool try_lock(struct lock *lock)
 {
     unsigned expected = LOCK_FREE;
@@ -33,13 +35,17 @@ static void contend(struct lock *lock)
 
 void lock_acquire(struct lock *lock)
 {
+    ASSERT(lock->holder != &locks_held);
     if (!try_lock(lock)) {
         contend(lock);
     }
+    FOR_ASSERTIONS(lock->holder = &locks_held; locks_held++);
 }
 
 void lock_release_inner(struct lock *lock)
 {
+    ASSERT_HELD(lock);
+    FOR_ASSERTIONS(lock->holder = NULL; locks_held--);
     if (atomic_exchange_explicit(&lock->word, LOCK_FREE, memory_order_release) == LOCK_CONTENDED) {
         platform_wake(&lock->word);
     }

@@ -1,11 +1,20 @@
 /* A mutex in one word, which shares a cache line with what it guards. Zeroed, it is free. */
 #pragma once
 
+#include "base/assertions.h"
+
 #include <stdatomic.h>
 
 struct lock {
     atomic_uint word;
+    FOR_ASSERTIONS(const void *_Atomic holder;)
 };
+
+#ifdef TIDEPOOL_ASSERTIONS
+extern _Thread_local int locks_held;
+#endif
+#define ASSERT_HELD(lock) ASSERT((lock)->holder == &locks_held)
+#define ASSERT_NO_LOCK() ASSERT(locks_held == 0)
 
 void lock_acquire(struct lock *lock);
 

@@ -2,7 +2,6 @@
 
 #include "base/buffer.h"
 #include "base/hash.h"
-#include "value/code_cache.h"
 #include "value/error.h"
 #include "value/transfer_cache.h"
 
@@ -79,6 +78,7 @@ struct blob *code_recall(lua_State *L, int index)
 
 struct blob *code_of(lua_State *L, int index)
 {
+    NOTE_STACK(L);
     struct blob *code = code_recall(L, index);
     if (code) {
         return code;
@@ -101,5 +101,6 @@ struct blob *code_of(lua_State *L, int index)
     }
     lua_pop(L, 2);
     blob_release(cache->code_by_closure[slot]);
+    ASSERT_STACK(L, 0);
     return cache->code_by_closure[slot] = code;
 }

@@ -1,4 +1,4 @@
-#include "value/code_cache.h"
+#include "value/code.h"
 
 #include "base/hash.h"
 #include "base/process.h"

@@ -1,7 +1,6 @@
 #include "value/error.h"
 
 #include "base/text.h"
-#include "base/words.h"
 #include "value/lua_versions.h"
 
 #include <ctype.h>

@@ -1,6 +1,7 @@
 /* The error tables that scripts see: kind, message, traceback and value. */
 #pragma once
 
+#include "base/assertions.h"
 #include "base/buffer.h"
 #include "base/outcome.h"
 

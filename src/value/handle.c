@@ -136,6 +136,7 @@ static void collect_if_outgrown(lua_State *L, struct transfer_cache *cache)
 
 struct handle *handle_new(lua_State *L, const struct handle_type *type)
 {
+    NOTE_STACK(L);
     struct transfer_cache *cache = transfer_cache_get(L);
     collect_if_outgrown(L, cache);
     struct handle *handle = lua_newuserdatauv(L, sizeof *handle, type->user_values);
@@ -148,6 +149,7 @@ struct handle *handle_new(lua_State *L, const struct handle_type *type)
     }
     *handle->claim = (struct claim){.type = type};
     list_append(&cache->claims, &handle->claim->link);
+    ASSERT_STACK(L, 1);
     return handle;
 }
 
@@ -161,6 +163,7 @@ void *handle_hold(lua_State *L, struct handle *handle, void *object)
 
 void handle_push(lua_State *L, const struct handle_type *type, void *object, bool borrows)
 {
+    NOTE_STACK(L);
     if (type->push_proxy) {
         type->push_proxy(L, object, borrows);
     } else if (borrows) {
@@ -172,4 +175,5 @@ void handle_push(lua_State *L, const struct handle_type *type, void *object, boo
     } else {
         type->retain(handle_hold(L, handle_new(L, type), object));
     }
+    ASSERT_STACK(L, 1);
 }

@@ -37,6 +37,7 @@ static bool are_unchanged(lua_State *L, const struct transfer_cache *cache)
 
 struct blob *paths_current(lua_State *L)
 {
+    NOTE_STACK(L);
     struct transfer_cache *cache = transfer_cache_push(L);
     if (cache->paths && are_unchanged(L, cache)) {
         lua_pop(L, 1);
@@ -66,6 +67,7 @@ struct blob *paths_current(lua_State *L)
     lua_setiuservalue(L, -4, CACHE_PATH);
     lua_setiuservalue(L, -3, CACHE_PACKAGE);
     lua_pop(L, 2);
+    ASSERT_STACK(L, 0);
     return paths;
 }
 
@@ -88,12 +90,14 @@ static void apply(lua_State *L, int package, const char *field, const char *want
 
 void paths_apply(lua_State *L, const struct blob *paths, const struct blob *previous)
 {
+    NOTE_STACK(L);
     if (push_paths(L)) {
         int package = lua_absindex(L, -3);
         apply(L, package, "path", paths->label, previous ? previous->label : NULL);
         apply(L, package, "cpath", paths->bytes, previous ? previous->bytes : NULL);
     }
     lua_pop(L, 4);
+    ASSERT_STACK(L, 0);
 }
 
 void paths_set_require(lua_State *L)
@@ -124,6 +128,7 @@ static bool push_failure(lua_State *L, const char *module)
 
 void paths_require(lua_State *L, const char *module, const struct blob *paths)
 {
+    NOTE_STACK(L);
     if (push_failure(L, module)) {
         lua_pushnil(L);
         lua_setfield(L, -3, module);
@@ -153,6 +158,7 @@ void paths_require(lua_State *L, const char *module, const struct blob *paths)
     }
     lua_replace(L, base + 1);
     lua_settop(L, base + 1);
+    ASSERT_STACK(L, 1);
 }
 
 static int require_protected(lua_State *L)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/outcome.h"
-#include "value/parcel.h"
+#include "parcel/parcel.h"
 
 #include <stdatomic.h>
 

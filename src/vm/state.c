@@ -4,13 +4,11 @@
 #include "vm/state.h"
 
 #include "guard/commands.h"
-#include "stdlib/inspect.h"
-#include "stdlib/known_modules.h"
-#include "stdlib/late_files.h"
+#include "names/module_index.h"
 #include "stdlib/load_watch.h"
 #include "stdlib/modules.h"
+#include "stdlib/replace.h"
 #include "value/lua_versions.h"
-#include "value/module_index.h"
 #include "value/paths.h"
 #include "value/transfer_cache.h"
 

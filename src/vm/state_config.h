@@ -1,9 +1,9 @@
 /* How a pool prepares the state that its Lua tasks start from. Fixed once the pool exists. */
 #pragma once
 
+#include "parcel/parcel.h"
 #include "stdlib/left_behind.h"
 #include "stdlib/load_report.h"
-#include "value/parcel.h"
 
 /* An application's own preparation, run before init. */
 struct setup {

@@ -1,7 +1,8 @@
-/* Checks bytes from another process against value/format.h, so that unpack.c need check nothing. */
+/* Checks bytes from another process against parcel/format.h, so that unpack.c need check nothing.
+ */
 #pragma once
 
-#include "value/parcel.h"
+#include "parcel/parcel.h"
 
 enum trust {
     TRUST_PLAIN_DATA, /* tables, scalars, errors and handles */

@@ -6,7 +6,10 @@
 #pragma once
 
 #include "base/blob.h"
-#include "value/store.h"
+#include "parcel/format.h"
+#include "parcel/parcel.h"
+#include "shared/frozen.h"
+#include "shared/store.h"
 #include "wire/check.h"
 #include "wire/frame.h"
 #include "wire/objects.h"
@@ -57,3 +60,29 @@ struct blob *codec_take_blob(struct codec *codec, struct frame *frame);
 struct key codec_take_key(struct frame *frame);
 struct number codec_take_number(struct frame *frame);
 struct store_item *codec_take_item(struct codec *codec, struct frame *frame);
+
+/* refusal.c: what arrives in place of something that could not cross to another process. */
+enum refusal {
+    REFUSED_NOTHING,
+    REFUSED_HANDLE,
+    REFUSED_POINTER,
+    REFUSED_GONE,
+    REFUSED_MANY_FILES,
+    REFUSED_IN_SANDBOX,
+    REFUSALS
+};
+
+/* Unpacking it raises `transfer`. It needs no releasing. */
+struct attachment refusal_attachment(enum refusal refusal);
+
+/* REFUSED_NOTHING for any other attachment. */
+enum refusal refusal_of(struct attachment attachment);
+
+/* shared_copy.c: a whole frozen graph as a parcel of plain tables, and back. Each table keeps its
+ * number. */
+/* False when out of memory. */
+bool shared_to_parcel(const struct frozen *frozen, struct parcel *empty);
+
+/* Gives the root, for a checked parcel of one value. NULL if that is not plain data, or when out of
+ * memory. */
+const struct frozen_table *shared_from_parcel(const struct parcel *parcel);

@@ -1,6 +1,6 @@
 #include "wire/objects.h"
 
-#include "value/frozen.h"
+#include "shared/frozen.h"
 
 #include <stdlib.h>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/hash_table.h"
-#include "value/format.h"
+#include "parcel/format.h"
 
 struct known_object {
     struct hash_node by_number, by_address;

@@ -1,8 +1,6 @@
 /* The writing half of codec.h. */
-#include "value/moved.h"
+#include "shared/moved.h"
 #include "wire/codec.h"
-#include "wire/refusal.h"
-#include "wire/shared_copy.h"
 
 void codec_init(struct codec *codec, const struct wire_types *types, enum trust trust)
 {

@@ -1,4 +1,4 @@
-#include "wire/refusal.h"
+#include "wire/codec.h"
 
 #include "value/error.h"
 

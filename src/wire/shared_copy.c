@@ -1,7 +1,7 @@
 /* Both ways go through a Lua state of their own, so that there is one builder of frozen tables. */
-#include "wire/shared_copy.h"
+#include "wire/codec.h"
 
-#include "value/shared.h"
+#include "shared/frozen.h"
 
 static int pack_table(lua_State *L)
 {

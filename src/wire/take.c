@@ -1,12 +1,10 @@
 /* The reading half of codec.h. Nothing that it reads is believed. */
-#include "value/code_cache.h"
+#include "shared/frozen.h"
+#include "shared/moved.h"
+#include "value/code.h"
 #include "value/key.h"
 #include "value/lua_versions.h"
-#include "value/moved.h"
-#include "value/shared.h"
 #include "wire/codec.h"
-#include "wire/refusal.h"
-#include "wire/shared_copy.h"
 
 #include <math.h>
 #include <unistd.h>

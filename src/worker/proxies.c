@@ -4,8 +4,8 @@
 #include "worker/worker.h"
 
 #include "bind/bind.h"
-#include "stdlib/output.h"
-#include "value/message.h"
+#include "parcel/message.h"
+#include "stdlib/replace.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -6,10 +6,10 @@
 #include "guard/guard.h"
 #include "monitor/dependencies.h"
 #include "monitor/drain.h"
-#include "monitor/unread.h"
+#include "monitor/reports.h"
+#include "names/classes.h"
 #include "sync/interrupt.h"
-#include "value/classes.h"
-#include "value/code_cache.h"
+#include "value/code.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -146,9 +146,8 @@ static struct map_function *take_map_function(struct frame *order)
 }
 
 /* Each input is a job with nothing but its results. */
-static struct dependencies *take_inputs(struct frame *order)
+static struct dependencies *take_inputs(struct frame *order, size_t count)
 {
-    size_t count = (size_t)frame_take(order);
     struct dependencies *all = count > 0 ? or_exit(dependencies_create(count)) : NULL;
     for (size_t i = 0; i < count; i++) {
         struct job *input = or_exit(job_create());
@@ -171,27 +170,31 @@ static enum outcome run(struct task *task, void **local)
 static void take_task(struct frame *order, struct job *job, struct task_plan *plan)
 {
     static const struct task_kind kind = {run, guard_interrupt, .default_name = job_label,
-                                          .report = job_report};
+                                          .report = job_report, .runs_lua = true};
     struct task_request *request = &plan->request;
     task_init(&job->task, &kind);
     job->task.pool = pool;
     job->task.plan = plan;
-    attempt_number = (int)frame_take(order);
-    parent_spin_in_waits(frame_take(order));
-    body = (enum job_body)frame_take(order);
-    request->name = frame_take_text(order);
-    request->settings.timeout = (int64_t)frame_take(order);
-    request->settings.memory_limit = (size_t)frame_take(order);
-    job->task.waiting_since = (int64_t)frame_take(order);
-    request->repeats = frame_take(order);
-    job->task.is_warm_up = frame_take(order);
-    if (frame_take(order)) {
+    struct task_order fields = {0};
+    size_t size;
+    const char *bytes = frame_take_bytes(order, &size);
+    memcpy(&fields, bytes, size == sizeof fields ? size : 0);
+    attempt_number = (int)fields.attempt;
+    parent_spin_in_waits(fields.may_spin);
+    body = (enum job_body)fields.body;
+    *request = (struct task_request){
+        {.timeout = fields.timeout, .memory_limit = (size_t)fields.memory_limit},
+        .name = frame_take_text(order),
+        .repeats = fields.repeats};
+    job->task.waiting_since = fields.submitted_at;
+    job->task.is_warm_up = fields.is_warm_up;
+    if (fields.is_item) {
         job_use_function(job, take_map_function(order));
     } else {
         job->paths = codec_take_blob(&parent_codec, order);
     }
     codec_take_parcel(&parent_codec, order, &job->input);
-    struct dependencies *inputs = take_inputs(order);
+    struct dependencies *inputs = take_inputs(order, (size_t)fields.inputs);
     request->gate = inputs ? &inputs->gate : NULL;
     announces_begin = frame_take(order);
     parent_check(order);

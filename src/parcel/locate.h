@@ -1,0 +1,18 @@
+/* Words the error for a value that cannot travel. Its path is worked out only now, by a second
+ * walk over what the first had entered. */
+#pragma once
+
+#include "parcel/parcel.h"
+#include "parcel/seen.h"
+
+struct walk {
+    const struct sending *sending;
+    const struct seen *seen;
+    int first, count; /* the values handed over, on the stack */
+    int rebuilt;      /* a table from object to its __transfer's results, or 0 */
+};
+
+/* Raises "path: what cannot be <destination><hint>" of the value at the absolute `index`. A NULL
+ * `what` stands for the value's type. */
+_Noreturn void refuse_value(lua_State *L, const struct walk *walk, int index, const char *what,
+                            const char *hint);

@@ -1,0 +1,96 @@
+#include "base/blob.h"
+#include "base/external.h"
+#include "parcel/format.h"
+#include "value/code.h"
+
+#include <stdlib.h>
+
+void attachment_release(struct attachment attachment, bool was_sent)
+{
+    if (!attachment.type) {
+        blob_release(attachment.object);
+    } else if (attachment.type->unload) {
+        attachment.type->unload(attachment.object, was_sent);
+    } else {
+        attachment.type->release(attachment.object);
+    }
+}
+
+void parcel_recall(struct parcel *parcel)
+{
+    for (uint32_t i = 0; i < parcel->attachments; i++) {
+        attachment_release(parcel_attachment(parcel, i), false);
+    }
+    parcel->attachments = 0;
+}
+
+struct module_list parcel_modules(const struct parcel *parcel)
+{
+    const char *end = parcel_bytes(parcel) + parcel_size(parcel) -
+                      parcel->attachments * sizeof(struct attachment);
+    uint32_t size = 0;
+    if (parcel->has_modules) {
+        end -= sizeof size;
+        memcpy(&size, end, sizeof size);
+    }
+    return (struct module_list){end - size, size};
+}
+
+void parcel_clear(struct parcel *parcel)
+{
+    for (uint32_t i = 0; i < parcel->attachments; i++) {
+        attachment_release(parcel_attachment(parcel, i), true);
+    }
+    if (parcel->inline_size == PARCEL_ON_HEAP) {
+        external_add(-(ptrdiff_t)parcel->heap.size);
+        free(parcel->heap.bytes);
+    }
+    *parcel = (struct parcel){0};
+}
+
+struct blob *parcel_leading_code(const struct parcel *parcel)
+{
+    bool is_code = parcel->count > 0 && (*parcel_bytes(parcel) & TAG_MASK) == TAG_FUNCTION;
+    return is_code ? parcel_attachment(parcel, 0).object : NULL;
+}
+
+bool parcel_is_costly(const struct parcel *parcel)
+{
+    if (parcel->inline_size == PARCEL_ON_HEAP || parcel->attachments == 0) {
+        return parcel->inline_size == PARCEL_ON_HEAP;
+    }
+    struct attachment only = parcel_attachment(parcel, 0);
+    return only.type || code_is_large(only.object);
+}
+
+/* A large block is not trimmed by a little. The sliver would soon hold something small and lasting,
+ * and leave a hole that is just too short for the next parcel of this size. */
+static char *take_bytes(struct buffer *bytes)
+{
+    bool fits = bytes->on_heap && bytes->capacity - bytes->size < bytes->size / 8;
+    char *kept = fits ? bytes->data : realloc(bytes->on_heap ? bytes->data : NULL, bytes->size);
+    if (kept && !bytes->on_heap) {
+        memcpy(kept, bytes->data, bytes->size);
+    }
+    bytes->on_heap = bytes->on_heap && !kept;
+    return kept;
+}
+
+bool parcel_seal(struct parcel *parcel, struct buffer *bytes, int count, size_t attachments)
+{
+    bool sealed = !bytes->failed;
+    if (sealed && bytes->size <= PARCEL_INLINE) {
+        parcel->inline_size = bytes->size & 0xFF;
+        memcpy(parcel->inline_bytes, bytes->data, bytes->size);
+    } else if (sealed && (sealed = (parcel->heap.bytes = take_bytes(bytes)) != NULL)) {
+        parcel->inline_size = PARCEL_ON_HEAP;
+        parcel->heap.size = bytes->size;
+        external_add((ptrdiff_t)bytes->size);
+    }
+    if (sealed) {
+        parcel->count = (unsigned)count & 0x1FFFFF;
+        parcel->attachments = (uint32_t)attachments & INT32_MAX;
+    }
+    buffer_free(bytes);
+    return sealed;
+}
