@@ -29,11 +29,14 @@ local function milliseconds(seconds) return math.ceil(math.min(seconds, LONGEST)
 ---@param settings table
 ---@param name string
 ---@param delay number
----@param is_item? true
+---@param kind? "item"|"run"|"batch"
 ---@return fun(ids: string[], encoded: string[]): tidepool.Future[]
-local function submitter(client, settings, name, delay, is_item)
+local function submitter(client, settings, name, delay, kind)
   local stored = outcomes.stored_options(settings)
-  stored.is_item = is_item
+  -- Released workers must leave alone what they would take for a plain call.
+  local version = (kind == "run" or kind == "batch") and 2 or 1
+  stored.is_item, stored.kind = kind == "item" or nil, version > 1 and kind or nil
+  if kind == "batch" then stored.retries = nil end -- each item has its own
   local keep, encoded_options = settings.keep_results or A_DAY, native.encode(stored)
   return function(ids, encoded)
     local arguments = {
@@ -42,6 +45,7 @@ local function submitter(client, settings, name, delay, is_item)
       encoded_options,
       keep < LONGEST and milliseconds(keep) or "",
       milliseconds(delay),
+      version,
     }
     return client:follow(
       "submit",
@@ -62,7 +66,19 @@ end
 
 local function open_map(client, settings, fn, shape)
   if settings.id then core.raise_at_caller "option 'id' is for one job, not for a map" end
-  return import "map_jobs"(client, submitter(client, settings, name_of(fn), 0, true), shape.window)
+  local name = name_of(fn)
+  local function open_jobs(kind, window)
+    return import "map_jobs"(client, submitter(client, settings, name, 0, kind), window)
+  end
+  if not shape.batch then return open_jobs(shape.is_reduce and "run" or "item", shape.window) end
+  -- An item that has failed in its batch has used one attempt.
+  local later = setmetatable({
+    retries = math.max((settings.retries or 0) - 1, 0),
+    retry_delay = settings.retry_delay and 2 * settings.retry_delay,
+  }, { __index = settings })
+  local delay = math.min(settings.retry_delay or 0, settings.max_retry_delay or math.huge)
+  local retry = (settings.retries or 0) > 0 and submitter(client, later, name, delay, "item")
+  return import "map_batches"(open_jobs "batch", retry or nil, shape)
 end
 
 local FIRST_COME = "jobs start in the order in which they came"
@@ -77,6 +93,9 @@ return {
   submit = function(client, settings, ...) return after(client, settings, 0, ...) end,
   after = after,
   open_map = open_map,
+  reach = function()
+    return { workers = 16, window = 64, shares_lists = false, reads_files = false }
+  end,
   pool_of = function(client) return client.pool end,
   lacks = {
     every = NO_REPEATS,

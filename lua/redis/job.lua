@@ -8,6 +8,7 @@ local options, outcomes = core.import "options", import "outcomes"
 ---@field entry string
 ---@field future? tidepool.Future
 ---@field settings table
+---@field size? integer of a batch
 ---@field retries_used integer
 ---@field started_at number
 ---@field name string of its function
@@ -25,7 +26,8 @@ local function refuse(kind, message, ...) error(core.make_error(kind, message:fo
 ---@param self tidepool.redis.Job
 ---@param err { kind: string, message: string }
 local function fail(self, err)
-  self.action, self.detail, self.failure = "failed", outcomes.encode_failure(err), err
+  local index = self.settings and self.settings.kind == "run" and rawget(err, "index") or nil
+  self.action, self.detail, self.failure = "failed", outcomes.encode_failure(err, index), err
 end
 
 ---Ctrl-C is meant for the worker, and not for the job at hand.
@@ -49,7 +51,7 @@ local function options_reader(pool)
       ---@cast stored table
       local known = outcomes.stored_options(stored)
       settings = options.check("queue:with", known, nil, import "executor")
-      settings.is_item = stored.is_item
+      settings.is_item, settings.kind = stored.is_item, stored.kind
       -- The queue does the retries, so that they outlive this worker.
       local own = {
         name = known.name,
@@ -87,8 +89,10 @@ function job.starter(pool, allow)
     ---@cast values table
     local request
     self.settings, request = read_options(stored_options)
+    local kind = self.settings.kind
+    self.size = kind == "batch" and #values[2] or nil
     self.future =
-      core.submit_by_name(pool, request, module, field, table.unpack(values, 1, values.n))
+      core.submit_by_name(pool, request, kind, module, field, table.unpack(values, 1, values.n))
   end
 
   return function(self, ...)
@@ -140,13 +144,46 @@ local function encode_results(self, ok, ...)
     not bytes and select(2, pcall(outcomes.check_encoded, "result", nil, place, problem)) or nil
 end
 
-local RETRIED = { error = true, timeout = true, crashed = true }
+---A batch's outcome is the seconds that it took, and a list. That has each item's result in a list of
+---its own, or its stored error, and stops at the first item that is to be submitted again.
+---@param self tidepool.redis.Job
+---@param future tidepool.Future
+---@return string? bytes
+---@return table? err
+local function encode_batch(self, future)
+  local count, seconds = core.finished_items(future)
+  local has_ended, batch_error = future:result()
+  if count == 0 or future:status() == "cancelled" then return nil, batch_error end
+  local list = {}
+  for place = 1, count do
+    local ok, value = core.item_result(future, place)
+    list[place] = ok and { value } or outcomes.encode_failure(value)
+  end
+  for place = count + 1, has_ended and 0 or self.size do
+    list[place] = place == count + 1 and outcomes.encode_failure(batch_error) or list[place - 1]
+  end
+  local bytes = native.encode(seconds, list)
+  if bytes then return bytes end
+  -- Something cannot be stored, so each result is tried by itself, with its share of the room.
+  for place, result in ipairs(list) do
+    local alone, _, problem = native.encode(nil, { result })
+    if type(result) == "table" and (not alone or #alone > native.most_bytes // #list - 256) then
+      problem = problem or "past its share of a batch's 16 MiB: use a smaller batch"
+      local err = select(2, pcall(outcomes.check_encoded, "result", nil, 1, problem))
+      list[place] = outcomes.encode_failure { kind = "transfer", message = tostring(err) }
+    end
+  end
+  return outcomes.check_encoded("result", native.encode(seconds, list))
+end
 
 ---For a job whose task has ended. One that was cancelled here is handed back.
 ---@param self tidepool.redis.Job
 function job.conclude(self)
   local future = self.future --[[@as tidepool.Future]]
-  local ok, bytes, err = pcall(function() return encode_results(self, future:result()) end)
+  local ok, bytes, err = pcall(function()
+    if self.settings.kind == "batch" then return encode_batch(self, future) end
+    return encode_results(self, future:result())
+  end)
   if not ok then
     raise_if_interrupt(bytes)
     local reason = type(bytes) == "table" and rawget(bytes, "message") or bytes
@@ -157,7 +194,7 @@ function job.conclude(self)
     self.action, self.detail = "done", bytes
   elseif future:status() == "cancelled" then
     self.action, self.detail = "release", 0
-  elseif RETRIED[err.kind] and self.retries_used < (self.settings.retries or 0) then
+  elseif outcomes.RETRIED[err.kind] and self.retries_used < (self.settings.retries or 0) then
     self.action, self.detail = "retry", retry_delay(self)
   else
     fail(self, err)

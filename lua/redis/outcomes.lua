@@ -16,13 +16,18 @@ function outcomes.decode(bytes)
 end
 
 ---@param bytes string|false
----@return string kind, string message, string? traceback, any value
+---@return string kind, string message, string? traceback, any value, integer? index
 local function decode_failure(bytes)
   local fields, problem = outcomes.decode(bytes)
   if not fields or type(fields[1]) ~= "string" or type(fields[2]) ~= "string" then
     return "transfer", "the job's stored error cannot be read: " .. (problem or "it has no kind")
   end
-  return fields[1], fields[2], type(fields[3]) == "string" and fields[3] or nil, fields[4]
+  local traceback = type(fields[3]) == "string" and fields[3] or nil
+  return fields[1],
+    fields[2],
+    traceback,
+    fields[4],
+    math.type(fields[5]) == "integer" and fields[5] or nil
 end
 
 ---@param bytes string|false
@@ -57,9 +62,14 @@ function outcomes.resolve(future, state, bytes)
 end
 
 ---@param err { kind: string, message: string, traceback: string?, value: any }
+---@param index? integer for a run of a reduce
 ---@return string
-function outcomes.encode_failure(err)
+function outcomes.encode_failure(err, index)
   local message, traceback = err.message:sub(1, 1 << 20), err.traceback
+  if index then
+    return native.encode(err.kind, message, traceback, err.value, index)
+      or native.encode(err.kind, message, traceback, nil, index) --[[@as string]]
+  end
   return native.encode(err.kind, message, traceback, err.value)
     or native.encode(err.kind, message, traceback) --[[@as string]]
 end
@@ -76,6 +86,8 @@ function outcomes.check_encoded(what, bytes, place, problem)
   if (problem or ""):find "^[pt]" then message = "%s %d cannot be stored: it is %s" end
   error(core.make_error("transfer", message:format(what, place, problem)))
 end
+
+outcomes.RETRIED = { error = true, timeout = true, crashed = true }
 
 local STORED = "name timeout memory_limit retries retry_delay max_retry_delay retry_jitter"
 

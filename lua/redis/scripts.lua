@@ -5,7 +5,7 @@
 
 local COMMON = [=[
 local READY, DELAYED, FAILED, COUNTS, WORKERS, FIRST_JOB = KEYS[1], KEYS[2], KEYS[3], KEYS[4], KEYS[5], 6
-local PREFIX, GROUP, LARGEST_NOTICE = READY:sub(1, -6), 'workers', 8192
+local PREFIX, GROUP, LARGEST_NOTICE, VERSION = READY:sub(1, -6), 'workers', 8192, 2
 local call, time, tallies, notices, acknowledged = redis.call, nil, {}, {}, {}
 
 local function now()
@@ -88,7 +88,7 @@ end
 
 local scripts = {}
 
--- (client, function, options, keep, delay, arguments...) Gives, for each job, what `watch` does if it
+-- (client, function, options, keep, delay, version, arguments...) Gives, for each job, what `watch` does if it
 -- was there already.
 scripts.submit = [=[
 local client, milliseconds, found = ARGV[1], tonumber(ARGV[5]), {}
@@ -97,8 +97,8 @@ for place = FIRST_JOB, #KEYS do
   found[#found + 1] = call('EXISTS', key) == 1 and watch(key, client)
   if not found[#found] then
     if milliseconds > 0 then delay(key, milliseconds) else entry = call('XADD', READY, '*', 'job', id_of(key)) end
-    call('HSET', key, 'version', 1, 'state', milliseconds > 0 and 'scheduled' or 'queued', 'entry', entry,
-      'function', ARGV[2], 'arguments', ARGV[place], 'options', ARGV[3], 'keep', ARGV[4], 'clients', client)
+    call('HSET', key, 'version', ARGV[6], 'state', milliseconds > 0 and 'scheduled' or 'queued', 'entry', entry,
+      'function', ARGV[2], 'arguments', ARGV[place + 1], 'options', ARGV[3], 'keep', ARGV[4], 'clients', client)
   end
 end
 return finish(found)
@@ -164,12 +164,12 @@ for place = FIRST_JOB, #KEYS do
   local version, state, current, owner, name, arguments, options, used =
     read(key, 'version', 'state', 'entry', 'worker', 'function', 'arguments', 'options', 'retries_used')
   local is_current = not current or current == entry
-  if counter(version) > 1 then
+  if counter(version) > VERSION then
     call('ZADD', DELAYED, whole(now() + 5000), id_of(key))
     answer = counter(version)
   elseif is_over(state) or not is_current then
     answer = false
-  elseif version ~= '1' or not name or not (state == 'queued' or state == 'running') then
+  elseif (version ~= '1' and version ~= '2') or not name or not (state == 'queued' or state == 'running') then
     if call('TYPE', key).ok == 'hash' then fail(key, 'transfer', 'the job lacks a valid version, state or function') end
   elseif #name + #(arguments or '') + #(options or '') > ARGV[2] + 4096 then
     fail(key, 'transfer', 'the job is past the limit of 16 MiB')
@@ -250,7 +250,7 @@ for place = FIRST_JOB, #KEYS do
   if due and tonumber(due) <= now() then
     call('ZREM', DELAYED, id_of(key))
     local version, state, entry = read(key, 'version', 'state', 'entry')
-    if counter(version) > 1 then
+    if counter(version) > VERSION then
       local added = call('XADD', READY, '*', 'job', id_of(key))
       if entry then call('HSET', key, 'entry', added) end
     elseif state == 'scheduled' then
@@ -274,7 +274,7 @@ for at = 3, #ARGV do
     local version, state, current, losses
     if key then version, state, current, losses = read(key, 'version', 'state', 'entry', 'losses') end
     losses = counter(losses) + (state == 'running' and not is_leaving and 1 or 0)
-    if counter(version) > 1 then
+    if counter(version) > VERSION then
       call('ZADD', DELAYED, whole(now()), id_of(key))
     elseif state and not is_over(state) and (not current or current == entry) then
       call('HSET', key, 'losses', losses)

@@ -5,6 +5,7 @@ local core = ...
 ---@class tidepool.Source
 ---@field list? any
 ---@field length? integer
+---@field lines? tidepool.LinesDescription if it is what tidepool.lines gave
 ---@field pull? fun(): any the next item, or nil at the end
 ---@field poll? fun(): any, string? the same without waiting: nil and "timeout" if there is none yet
 
@@ -78,6 +79,14 @@ end
 return function(view, items, state, control)
   if items == ipairs_step then
     core.raise_at_caller "pass the list itself: ipairs would give its indices"
+  end
+  local lines = core.describe_lines(items)
+  if lines then
+    return { lines = lines, pull = items, poll = function() return core.poll_lines(items) end }
+  end
+  if getmetatable(items) == "tidepool.range" or core.is_array(items) then
+    check_extra(view, state)
+    return { list = items, length = #items }
   end
   if core.is_callable(items) then return from_iterator(items, state, control) end
   if type(items) ~= "table" and not core.is_shared(items) then

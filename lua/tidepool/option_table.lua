@@ -90,6 +90,10 @@ local RULES = {
     function(value) return is_text(value) or is_number(value) or is_function(value) end,
     "a string or a number, or for a map a function",
   },
+  BATCH = {
+    function(value) return is_flag(value) or is_whole(value) and value >= 1 end,
+    "a number of items, 1 or more, or true",
+  },
   PROGRESS = {
     function(value) return is_flag(value) or is_function(value) end,
     "true, false or a function",
@@ -124,11 +128,13 @@ declare("key", "KEY", WITH)
 declare("keep_going", "FLAG", WITH)
 declare("ordered", "FLAG", WITH .. ON_A_QUEUE)
 declare("window", "POSITIVE_COUNT", WITH .. ON_A_QUEUE)
+declare("batch", "BATCH", WITH .. ON_A_QUEUE)
 declare("progress", "PROGRESS", WITH .. ON_A_QUEUE)
 declare("fixed_delay", "FLAG", WITH)
 declare("input", "TEXT", "tidepool.run ")
 declare("cwd", "NAME", "tidepool.run ")
 declare("env", "TABLE", "tidepool.run ")
+declare("skip", "COUNT", "tidepool.lines ")
 declare("keep_results", "POSITIVE_SPAN", "connect ")
 declare("id", "ID", "queue:with ")
 declare("allow", "MODULES", "queue:serve ")

@@ -13,6 +13,7 @@ local core = ...
 ---@field every? function
 ---@field when? function
 ---@field open_map fun(target: any, request: any, fn: any, map: tidepool.MapShape): tidepool.MapTasks
+---@field reach fun(target: any): tidepool.Reach
 ---@field pool_of fun(target: any): tidepool.Pool whose warnings are the target's
 ---@field lacks? table<string, string[]> for a call: why it cannot work, and what to use instead
 ---@field lacks_options? table<string, string[]> the same for options
@@ -39,6 +40,17 @@ local POOL = {
   when = core.when,
   open_map = core.open_map,
   pool_of = function(pool) return pool end,
+  reach = function(pool)
+    local options = pool:options()
+    local workers = math.min(options.max_workers, 256)
+    local window = math.min(2 * workers + 2, options.max_workers + options.queue_limit)
+    return {
+      workers = workers,
+      window = window,
+      shares_lists = true,
+      reads_files = not options.sandbox,
+    }
+  end,
 }
 
 ---@param object any
@@ -85,6 +97,9 @@ local function class_for(executor, type_name)
   local metatable = { __index = methods, __name = type_name, __metatable = type_name }
 
   local function new(target, settings)
+    if settings.batch and settings.key ~= nil then
+      core.raise_at_caller "options 'batch' and 'key' cannot go together: a batch is one task"
+    end
     local object = setmetatable({}, metatable)
     views[object] = {
       executor = executor,
@@ -110,6 +125,10 @@ local function class_for(executor, type_name)
     methods[name] = function(object, ...)
       return core.import("map")[name](view_of(object, executor), ...)
     end
+  end
+
+  function methods.reduce(object, ...)
+    return core.import("reduce").reduce(view_of(object, executor), ...)
   end
 
   for name, lack in pairs(executor.lacks or {}) do

@@ -7,11 +7,13 @@ local core = ...
 ---@field length? integer
 ---@field window? integer
 ---@field fails_fast boolean
+---@field batch? integer|boolean
+---@field is_reduce? boolean the function is a step, and each item a tidepool.Part
 
 ---An executor's side of a map. An item that is refused has finished, and `add` gives its error.
 ---`is_cut_off` says that no later one would be accepted either.
 ---@class tidepool.MapTasks
----@field shape fun(self: tidepool.MapTasks): integer, integer the window, and the fewest items worth adding
+---@field shape fun(self: tidepool.MapTasks): integer, integer, boolean? the window, the fewest items worth adding, and whether they change
 ---@field add fun(self: tidepool.MapTasks, index: integer, item: any, key: any): (err: table?), (is_cut_off: boolean?)
 ---@field add_list fun(self: tidepool.MapTasks, list: any, first: integer, last: integer): (last: integer), (err: table?), (is_cut_off: boolean?)
 ---@field take fun(self: tidepool.MapTasks, timeout: number?): (index: integer?), (ok: boolean?), any
@@ -32,7 +34,7 @@ local SHORTEST_LOOK, LONGEST_LOOK = 0.0002, 0.01
 return function(tasks, source, key_of)
   local add, add_list, take, list = tasks.add, tasks.add_list, tasks.take, source.list
   local length, pulled, finished = source.length or math.maxinteger, 0, 0
-  local window, grain = tasks:shape()
+  local window, grain, shape_changes = tasks:shape()
   local pulls_in_a_row, look = 0, SHORTEST_LOOK
   ---Items in flight are still owed to the caller, so an error that ends the source waits its turn.
   local last_error ---@type table?
@@ -60,6 +62,9 @@ return function(tasks, source, key_of)
   ---@return integer?, boolean?, any
   local function fill(delivered)
     while pulled < length do
+      if shape_changes then
+        window, grain = tasks:shape()
+      end
       local room = delivered + window - pulled
       local has_nothing_yet, err, is_cut_off
       if room <= 0 or list and room < grain and room < length - pulled and finished < pulled then

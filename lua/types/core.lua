@@ -7,6 +7,13 @@
 ---@field descriptor fun(self: tidepool.Collector): integer
 ---@field close fun(self: tidepool.Collector)
 
+---@class tidepool.LinesDescription
+---@field name string
+---@field lines_before integer
+---@field file? userdata if it is a regular one
+---@field first integer the offsets between which its unread lines begin
+---@field last integer
+
 ---@class tidepool.Core
 ---@field import fun(module: string): any
 ---@field raise_at_caller fun(message: string) raises at the script's line
@@ -39,6 +46,14 @@
 ---@field leave_scope fun(pool: tidepool.Pool, err: any)
 ---@field run fun(words: string[], input: string?, cwd: string?, env: table?): tidepool.RunResult
 ---@field check_delay fun(delay: any)
+---@field is_array fun(value: any): boolean
+---@field copy fun(value: any): any as if it had travelled
+---@field wrap_error fun(value: any): tidepool.Error as if a task had raised it
+---@field note_position fun(position: integer) for the inline run of a reduce
+---@field open_lines fun(file: any, skip: integer): userdata
+---@field poll_lines fun(lines: userdata): string?, "timeout"?
+---@field describe_lines fun(value: any): tidepool.LinesDescription?
+---@field lines_of_part fun(file: userdata, name: string, first: integer, last: integer, is_first: boolean): function
 ---@field mark_read fun(future: tidepool.Future)
 ---@field inbox fun(decider: "success"|"failure"|nil): tidepool.Collector
 ---@field open_map fun(pool: tidepool.Pool, request: userdata?, fn: any, map: tidepool.MapShape): tidepool.MapTasks
@@ -47,10 +62,12 @@
 ---@field remote_pool fun(name: string, module: string): tidepool.Pool one that no script's end waits for
 ---@field remote_future fun(pool: tidepool.Pool, name: string, id: string, ...): tidepool.Future
 ---@field succeed fun(future: tidepool.Future, ...)
----@field fail fun(future: tidepool.Future, kind: string, message: string, traceback: string?, value: any)
+---@field fail fun(future: tidepool.Future, kind: string, message: string, traceback: string?, value: any, index: integer?)
 ---@field abandon fun(future: tidepool.Future) ends it as cancelled, here alone
 ---@field make_error fun(kind: string, message: string): tidepool.Error
----@field submit_by_name fun(pool: tidepool.Pool, request: userdata?, module: string, name: string, ...): tidepool.Future
+---@field submit_by_name fun(pool: tidepool.Pool, request: userdata?, kind: "run"|"batch"|nil, module: string, name: string, ...): tidepool.Future
+---@field finished_items fun(batch: tidepool.Future): integer, number how many, and in how many seconds
+---@field item_result fun(batch: tidepool.Future, place: integer): boolean, any
 ---@field submit_apart fun(pool: tidepool.Pool, fn: function, ...): tidepool.Future not as a subtask
 ---@field field_of fun(fn: function): string?, string? its module, and its name there
 ---@field is_open fun(pool: tidepool.Pool): boolean

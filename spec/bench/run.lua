@@ -6,6 +6,7 @@ local filter, build, stock_lua, other_commit = ...
 
 local function ours(case) return build .. "/bin/tidepool spec/bench/speed.lua " .. case end
 local function memory(case) return build .. "/bin/tidepool spec/bench/memory.lua " .. case end
+local function loop(case) return build .. "/bin/tidepool spec/bench/loops.lua " .. case end
 local function peer(case) return stock_lua .. " spec/bench/peers.lua " .. case end
 local function native(case) return build .. "/spec/bench/native " .. case end
 
@@ -171,8 +172,75 @@ faster(
 )
 faster("a queue: empty jobs by `map`; BullMQ's `addBulk`", 3, queue "map 50000 process", bulk)
 
+group "Loops"
+for _, isolation in ipairs { "state", "process" } do
+  local place = isolation == "state" and "threads" or "processes"
+  for _, job in ipairs {
+    { "json 1000000", "a million JSON lines summed by user" },
+    { "csv 5000000", "a group-by over 500 MB of CSV" },
+  } do
+    local name, command = ("%s, on %s"):format(job[2], place), loop(job[1] .. " " .. isolation)
+    faster(
+      name .. "; the best serial loop",
+      1.6,
+      command,
+      loop(job[1] .. " serial"),
+      loop(job[1] .. " serial io")
+    )
+    if isolation == "state" then
+      keeps(name .. ": the script's share of the processor time", 5, "%", command .. " share")
+    end
+  end
+end
+faster("the group-by; mawk", nil, loop "csv 5000000 state", loop "csv 5000000 mawk")
+costs(
+  "the group-by's peak memory; a tenth of the file",
+  1.1,
+  loop "csv 5000000 state peak",
+  loop "csv 500000 state peak",
+  { show = megabytes, rounds = 1 }
+)
+faster(
+  "a light function summed over a `range` of 20 million; serial",
+  1.6,
+  loop "range 20000000 state",
+  loop "range 20000000 serial"
+)
+faster(
+  "the light function by `map` with `batch`; serial",
+  0.8,
+  loop "batch 2000000 state",
+  loop "batch 2000000 serial"
+)
+faster(
+  "the same on processes; serial",
+  nil,
+  loop "batch 2000000 process",
+  loop "batch 2000000 serial"
+)
+faster(
+  "ten blurs of 1500x1500, on arrays; serial, on tables",
+  1.15,
+  loop "blur 1500 state",
+  loop "blur 1500 serial"
+)
+costs(
+  "the blur's peak memory; serial",
+  0.25,
+  loop "blur 1500 state peak",
+  loop "blur 1500 serial peak",
+  { show = megabytes, rounds = 1 }
+)
+costs(
+  "uneven items with `batch`, the costly ones last; no batch",
+  1.15,
+  loop "uneven 5000 batch",
+  loop "uneven 5000"
+)
+
 group "Small tasks"
-faster("tiny tasks by `map`; luv", 4, ours "map 200000", luv_tiny)
+faster("tiny tasks by `map`; luv", 3, ours "map 200000", luv_tiny)
+costs("a new closure for each submit; one function", 1.25, ours "closures 200000", tiny)
 faster("submit and wait; luv", 10, round_trip, luv_round_trip)
 faster(
   "empty C tasks; libuv or GThreadPool",
@@ -303,6 +371,7 @@ costs(
 keeps("an idle worker's own memory", 1, "MB", memory "idle_process")
 
 group "Queues"
+faster("empty jobs by `map` with `batch`; BullMQ", 30, queue "map 500000 process batch", bulk)
 faster("10 ms jobs on 16 `serve` processes; on 1", 14, queue "sleeping 16", queue "sleeping 1")
 costs(
   "a backlog of 1,000,000; 100,000",

@@ -35,6 +35,20 @@ function cases.tiny(count, workers, reuse)
   return timed(count, submit_all, pool, count, increment)
 end
 
+function cases.closures(count)
+  local pool = tidepool.new { max_workers = 2 }
+  return timed(count, function()
+    local futures, sum = {}, 0
+    for i = 1, count do
+      futures[i] = pool:submit(function() return i + 1 end)
+    end
+    for i = 1, count do
+      sum = sum + futures[i]:get()
+    end
+    assert(sum == count * (count + 3) // 2)
+  end)
+end
+
 function cases.map(count)
   local pool, items = tidepool.new { max_workers = 2 }, {}
   for i = 1, count do

@@ -30,7 +30,7 @@ local STARTERS = {
   inline = pools_with "none",
   queue = function()
     local site = require "spec.queues.site"()
-    site:serve "--workers 2"
+    site:serve "--max-workers 2"
     return function(options) return site:connect(options) end, site
   end,
 }

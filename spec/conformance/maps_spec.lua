@@ -78,7 +78,7 @@ executors.describe("a map", function(it)
       step, _, _, closer = pool:with(case[1]):imap(jobs.echo, case[2])
       local ok, err = pcall(step)
       assert(ok or err:find "closed during one of its own steps", err)
-      assert.is_nil(step())
+      assert.is_nil(step() and step()) -- an inline item is not packed, so that map is still open
     end
   end, { needs = "`key`" })
 end)

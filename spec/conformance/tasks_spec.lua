@@ -71,7 +71,7 @@ executors.describe("a task", function(it)
     end
     pool:submit(jobs.copy_out, channel, store, file_with "one", { file_with "two" }):get()
     assert.same({ "one", "two" }, { channel:receive(0), store:get "text" })
-  end, { needs = "channels, stores and moved files in a task" })
+  end, { needs = "channels, stores, arrays and moved files in a task" })
 
   it(
     "submits subtasks to its own pool",

@@ -9,9 +9,10 @@
 enum isolation { ISOLATION_STATE, ISOLATION_PROCESS, ISOLATION_NONE };
 
 /* What a job's input starts with. */
-enum job_body { BODY_FUNCTION, BODY_SOURCE, BODY_MODULE_AND_NAME };
+enum job_body { BODY_FUNCTION, BODY_SOURCE, BODY_MODULE_AND_NAME, BODY_STEP_BY_NAME };
 
 struct job;
+struct batch_slot;
 
 struct backend {
     struct worker_hooks hooks;
@@ -24,6 +25,7 @@ struct backend {
 
     /* Inside a worker process. */
     void (*before_call)(void); /* of the task's own function */
+    void (*after_item)(struct batch_slot *slot);
 
     char remote_module[32]; /* for a pool whose tasks stand for jobs elsewhere */
 

@@ -1,10 +1,22 @@
 /* What a job does in its Lua state. */
-#include "backend/job.h"
+#include "backend/batch.h"
 
 #include "guard/guard.h"
 #include "monitor/dependencies.h"
 #include "names/classes.h"
+#include "shared/line_reader.h"
+#include "stdlib/module_search.h"
 #include "value/paths.h"
+
+struct sending job_sending_results(const struct job *job)
+{
+    return (struct sending){"result",
+                            "returned from a task",
+                            true,
+                            .from_sandbox = in_sandbox(),
+                            .to_process = backend_of(job->task.pool)->before_call != NULL,
+                            .route = job->map_function ? AS_MAP_RESULT : TO_ANYONE};
+}
 
 /* Packs the whole stack. */
 static int keep_results(lua_State *L, struct job *job)
@@ -16,24 +28,29 @@ static int keep_results(lua_State *L, struct job *job)
     if (guard_is_stopping(guard_current)) {
         return 0;
     }
-    struct sending sending = {"result",
-                              "returned from a task",
-                              true,
-                              .from_sandbox = in_sandbox(),
-                              .to_process = backend_of(job->task.pool)->before_call != NULL,
-                              .route = job->map_function ? AS_MAP_RESULT : TO_ANYONE};
+    struct sending sending = job_sending_results(job);
     parcel_pack(L, lua_gettop(L), &sending, &job->results);
     return 0;
 }
 
-void job_call(lua_State *L, const struct job *job, int arguments, int results)
+void job_begin_call(const struct job *job)
 {
     const struct backend *backend = backend_of(job->task.pool);
     if (backend->before_call) {
         backend->before_call();
     }
     attempt_start_clock();
+}
+
+void job_call(lua_State *L, const struct job *job, int arguments, int results)
+{
+    struct state_config *config = state_config_of(job->task.pool);
+    job_begin_call(job);
+    int64_t began = config->host.measures ? clock_now() : 0;
     lua_call(L, arguments, results);
+    if (began) {
+        config->loads.own_time += clock_now() - began;
+    }
 }
 
 size_t most_arguments_of(lua_State *L, int function)
@@ -82,6 +99,27 @@ void keep_item_result(lua_State *L)
     lua_pop(L, 1);
 }
 
+static int note_position(lua_State *L)
+{
+    ((struct job *)lua_touserdata(L, lua_upvalueindex(1)))->position = lua_tointeger(L, 1);
+    return 0;
+}
+
+/* The step and the part are the whole stack. */
+static int run_part(lua_State *L, struct job *job)
+{
+    search_load_built_in(L, "run_part");
+    lua_createtable(L, 0, 1);
+    lua_pushcfunction(L, lines_of_part);
+    lua_setfield(L, -2, "lines_of_part");
+    lua_call(L, 1, 1);
+    lua_insert(L, 1);
+    lua_pushlightuserdata(L, job);
+    lua_pushcclosure(L, note_position, 1);
+    job_call(L, job, 3, 1);
+    return keep_results(L, job);
+}
+
 static int call_map_function(lua_State *L)
 {
     struct job *job = job_of(lua_touserdata(L, 1));
@@ -90,7 +128,14 @@ static int call_map_function(lua_State *L)
         classes_forget_map(L);
         parcel_unpack(L, &job->map_function->function, in_sandbox());
     }
-    job_call(L, job, parcel_unpack(L, &job->input, in_sandbox()), 2);
+    if (job->batch) {
+        return batch_run(L, job);
+    }
+    parcel_unpack(L, &job->input, in_sandbox());
+    if (job->map_function->is_step) {
+        return run_part(L, job);
+    }
+    job_call(L, job, 1, 2);
     keep_item_result(L);
     return keep_results(L, job);
 }
@@ -121,15 +166,18 @@ static void find_function(lua_State *L)
     lua_remove(L, 1);
 }
 
-static int call_by_text(lua_State *L, bool is_source)
+static int call_by_text(lua_State *L, enum job_body body)
 {
     struct job *job = job_of(lua_touserdata(L, 1));
     lua_settop(L, 0);
     parcel_unpack(L, &job->input, in_sandbox());
-    if (is_source) {
+    if (body == BODY_SOURCE) {
         compile_source(L, label_of(task_name(&job->task)).text);
     } else {
         find_function(L);
+    }
+    if (job->batch || body == BODY_STEP_BY_NAME) {
+        return job->batch ? batch_run(L, job) : run_part(L, job);
     }
     job_call(L, job, lua_gettop(L) - 1, LUA_MULTRET);
     return keep_results(L, job);
@@ -137,16 +185,22 @@ static int call_by_text(lua_State *L, bool is_source)
 
 static int call_source(lua_State *L)
 {
-    return call_by_text(L, true);
+    return call_by_text(L, BODY_SOURCE);
 }
 
 static int call_by_name(lua_State *L)
 {
-    return call_by_text(L, false);
+    return call_by_text(L, BODY_MODULE_AND_NAME);
+}
+
+static int call_step_by_name(lua_State *L)
+{
+    return call_by_text(L, BODY_STEP_BY_NAME);
 }
 
 lua_CFunction job_body_of(const struct job *job, enum job_body body)
 {
-    static const lua_CFunction bodies[] = {call_function, call_source, call_by_name};
+    static const lua_CFunction bodies[] = {call_function, call_source, call_by_name,
+                                           call_step_by_name};
     return job->map_function ? call_map_function : bodies[body];
 }

@@ -35,6 +35,7 @@ int child_end(struct child *child, struct child *_Atomic *running)
     int status = command_reap(child->command);
     link_close(&child->link);
     codec_free(&child->codec);
+    region_release(child->journal);
     for (int slot = 0; slot < MAP_SLOTS; slot++) {
         map_ticket_release(child->maps[slot]);
     }
@@ -99,6 +100,7 @@ static enum link_status send_setup(struct child *child)
         frame_put(&frame, config->reuse_state);
         frame_put(&frame, config->discards_on_error);
         frame_put(&frame, config->host.shows_warnings);
+        frame_put(&frame, config->host.measures);
         codec_put_parcel(&child->codec, &frame, &config->init);
         int folder = child->backend->launch->folder;
         frame_put(&frame, folder >= 0);

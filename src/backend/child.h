@@ -18,6 +18,7 @@ struct child {
     struct link link;
     struct codec codec;
     struct map_ticket *maps[MAP_SLOTS]; /* references */
+    struct region *journal;             /* from its first batch on; see batch.h */
     unsigned attempts;
     bool has_rested;
     bool is_spent; /* it must not get another task */
@@ -54,5 +55,6 @@ enum request request_open(struct child *child, struct frame *request);
 /* For one about a channel, a store or the metrics. */
 enum link_status request_serve(struct child *child, enum request kind, struct frame *request);
 
-/* report.c: reads REQUEST_DONE into the job. */
+/* report.c: these read REQUEST_DONE and REQUEST_ITEM into the job. */
 enum outcome report_take(struct child *child, struct frame *report, struct job *job);
+void report_take_item(struct child *child, struct frame *report, struct job *job);

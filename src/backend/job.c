@@ -1,6 +1,7 @@
 #include "backend/job.h"
 
 #include "backend/backend.h"
+#include "backend/batch.h"
 #include "base/external.h"
 #include "guard/guard.h"
 
@@ -48,9 +49,10 @@ void job_use_function(struct job *job, struct map_function *function)
 static struct image_key needs_of(const struct job *job)
 {
     const struct map_function *map = job->map_function;
-    return (struct image_key){
-        parcel_modules(map && !job->input.has_modules ? &map->function : &job->input), job->paths,
-        true, !map && job->origin->size ? job->origin : NULL, map ? map->ticket : NULL};
+    const struct parcel *input = job->batch && map ? &job->batch->slots[0].value : &job->input;
+    return (struct image_key){parcel_modules(map && !input->has_modules ? &map->function : input),
+                              job->paths, true, !map && job->origin->size ? job->origin : NULL,
+                              map ? map->ticket : NULL};
 }
 
 enum outcome job_run_here(struct job *job, void **local, lua_CFunction body)
@@ -65,12 +67,34 @@ enum outcome job_run_here(struct job *job, void **local, lua_CFunction body)
                                   .body = body,
                                   .argument = &job->task,
                                   .only_prepares = job->task.is_warm_up};
-    return state_run(&request, local, &job->failure);
+    if (!job->batch) {
+        return state_run(&request, local, &job->failure);
+    }
+    /* The first item's result takes its place, while the state still needs the list. */
+    struct buffer names = {0};
+    buffer_append(&names, request.needs.modules.names, request.needs.modules.size);
+    request.needs.modules.names = names.data ? names.data : "";
+    job->batch->began = clock_now();
+    enum outcome outcome =
+        names.failed ? OUTCOME_MEMORY : state_run(&request, local, &job->failure);
+    buffer_free(&names);
+    return outcome;
+}
+
+static void note_size(const struct job *job)
+{
+    struct load_report *report = &state_config_of(job->task.pool)->loads;
+    const struct map_function *map = job->map_function;
+    report->copied_bytes += (int64_t)(map ? parcel_size(&map->function) : parcel_size(&job->input));
+    report->single_items += map && !map->is_step && !job->batch;
 }
 
 enum outcome job_run(struct job *job, void **local, enum job_body body)
 {
     const struct backend *backend = backend_of(job->task.pool);
+    if (backend->config.host.measures) {
+        note_size(job);
+    }
     if (job->task.plan || job->failure) { /* there may have been an attempt before */
         parcel_clear(&job->results);
         failure_release(job->failure);
@@ -82,12 +106,7 @@ enum outcome job_run(struct job *job, void **local, enum job_body body)
 
 static enum outcome run(struct task *task, void **local)
 {
-    return job_run(job_of(task), local, BODY_FUNCTION);
-}
-
-static enum outcome run_by_name(struct task *task, void **local)
-{
-    return job_run(job_of(task), local, BODY_MODULE_AND_NAME);
+    return job_run(job_of(task), local, job_of(task)->body);
 }
 
 /* A small input waits for the job's own end, which usually comes on the submitter's thread. */
@@ -141,6 +160,7 @@ void job_clear(struct job *job)
     }
     parcel_clear(&job->input);
     parcel_clear(&job->results);
+    batch_free(job->batch);
     failure_release(job->failure);
     struct job_handle *handle = atomic_load_explicit(&job->handle, memory_order_relaxed);
     if (handle) {
@@ -183,17 +203,6 @@ struct job *job_create(void)
     if (job) {
         memset(&job->map_function, 0, sizeof *job - offsetof(struct job, map_function));
         task_init(&job->task, &kind);
-    }
-    return job;
-}
-
-struct job *job_create_by_name(void)
-{
-    static const struct task_kind kind = {run_by_name, guard_interrupt, settled, job_label,
-                                          job_report,  destroy,         true};
-    struct job *job = job_create();
-    if (job) {
-        job->task.kind = &kind;
     }
     return job;
 }

@@ -13,6 +13,7 @@ struct map_function {
     struct parcel function;
     struct blob *origin, *paths;
     struct map_ticket *ticket;
+    bool is_step; /* of a reduce: each item is a part to run it over */
 };
 
 /* What the C API keeps with a job, for as long as the job lasts. */
@@ -27,6 +28,9 @@ struct job {
     struct blob *origin; /* its code, or no bytes; labelled with its file:line */
     struct blob *paths;  /* the submitter's; may be NULL */
     struct parcel input;
+    struct batch *batch; /* if set, it has the items and their results */
+    uint8_t body;        /* an enum job_body */
+    int64_t position; /* of a batch's first item in its map, or of a reduce's failure in its part */
 
     /* Written by the runner; see job_failure. */
     struct parcel results;
@@ -37,7 +41,6 @@ struct job {
 
 /* NULL when out of memory. Fill in `input`, the function and its arguments, before submitting. */
 struct job *job_create(void);
-struct job *job_create_by_name(void); /* its input starts with a module's name and a function's */
 
 struct map_function *map_function_create(void); /* likewise */
 void map_function_release(struct map_function *map_function);
@@ -62,8 +65,9 @@ struct failure *job_failure(const struct task *task, enum outcome outcome);
 size_t most_arguments_of(lua_State *L, int function); /* SIZE_MAX if it takes any number */
 void keep_item_result(lua_State *L); /* of the top two values; raises for `nil, reason` */
 lua_CFunction job_body_of(const struct job *job, enum job_body body);
-void job_call(lua_State *L, const struct job *job, int arguments,
-              int results); /* the timeout counts from here */
+struct sending job_sending_results(const struct job *job);
+void job_begin_call(const struct job *job); /* the timeout counts from here */
+void job_call(lua_State *L, const struct job *job, int arguments, int results);
 
 /* The parts of a job's kind, for other kinds. */
 enum outcome job_run(struct job *job, void **local,

@@ -128,6 +128,22 @@ static void put_map_function(struct child *child, struct frame *frame,
         codec_put_parcel(&child->codec, frame, &map->function);
         codec_put_blob(frame, map->paths);
         frame_put_text(frame, map->origin->label);
+        frame_put(frame, map->is_step);
+    }
+}
+
+/* Without one, each result takes a request. */
+static void put_journal_if_new(struct child *child, struct frame *frame)
+{
+    bool has_room = frame->descriptors.size < MOST_DESCRIPTORS * sizeof(int);
+    struct region *journal =
+        child->journal || !has_room ? NULL : region_create(REGION_U8, sizeof(struct journal));
+    bool can_cross = journal && journal->descriptor >= 0;
+    frame_put(frame, can_cross);
+    if (can_cross) {
+        codec_put_region(frame, child->journal = journal);
+    } else {
+        region_release(journal);
     }
 }
 
@@ -149,7 +165,8 @@ static enum link_status send_task(struct child *child, const struct job *job, en
         .may_spin = has_cores_for(2 * busy_workers),
         .repeats = task_repeats(task),
         .is_warm_up = task->is_warm_up,
-        .is_item = job->map_function != NULL};
+        .is_item = job->map_function != NULL,
+        .batch = job->batch ? job->batch->terms : (struct batch_terms){0}};
     frame_put_bytes(&frame, &order, sizeof order);
     frame_put_text(&frame, task_name(task));
     if (job->map_function) {
@@ -158,6 +175,10 @@ static enum link_status send_task(struct child *child, const struct job *job, en
         codec_put_blob(&frame, job->paths);
     }
     codec_put_parcel(&child->codec, &frame, &job->input);
+    if (job->batch) {
+        put_journal_if_new(child, &frame);
+        batch_put_items(&child->codec, &frame, job->batch);
+    }
     for (size_t i = 0; inputs && i < inputs->count; i++) {
         codec_put_parcel(&child->codec, &frame, &job_of(inputs->inputs[i].input)->results);
     }
@@ -193,6 +214,11 @@ static struct conversation converse(struct child *child, struct job *job, enum l
             talk.outcome = report_take(child, &request, job);
         } else if (kind == REQUEST_BEGIN && job && !child->link.may_wait) {
             talk.status = begin(child, task_settings(&job->task).memory_limit);
+        } else if (kind == REQUEST_ITEM && job && job->batch) {
+            struct frame answer;
+            report_take_item(child, &request, job);
+            frame_init(&answer);
+            talk.status = child_send(child, &answer);
         } else if (kind != REQUESTS) {
             talk.status = request_serve(child, kind, &request);
         }
@@ -263,6 +289,20 @@ static bool back_off(const struct launch *launch)
            wait_until(deadline_after(time_min(pause, LONGEST_BACKOFF))) == WAIT_DONE;
 }
 
+/* What a batch has finished is read only once the worker can add no more. */
+static int end_and_keep_results(struct child *child, struct job *job)
+{
+    struct region *journal = child->journal;
+    bool is_sandboxed = child->backend->config.sandbox;
+    child->journal = NULL;
+    int status = child_end(child, &running);
+    if (journal && job->batch) {
+        journal_drain((struct journal *)journal->bytes, job->batch, is_sandboxed);
+    }
+    region_release(journal);
+    return status;
+}
+
 /* A task that no worker has read is given to the next. */
 static enum outcome run_in_child(struct job *job, struct child **child, enum job_body body)
 {
@@ -300,7 +340,7 @@ static enum outcome run_in_child(struct job *job, struct child **child, enum job
             buffer_free(&problem);
             return talk.outcome;
         }
-        int status = child_end(*child, &running);
+        int status = end_and_keep_results(*child, job);
         *child = NULL;
         if (talk.has_begun || talk.status != LINK_UNREAD) {
             buffer_free(&problem);

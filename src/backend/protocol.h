@@ -4,7 +4,7 @@
  * next. */
 #pragma once
 
-#include "base/clock.h"
+#include "backend/batch.h"
 #include "tidepool.h"
 
 #include <lua.h>
@@ -39,12 +39,14 @@ struct task_order {
     int64_t timeout, submitted_at;
     uint64_t inputs; /* of `when` */
     uint64_t may_spin, repeats, is_warm_up, is_item;
+    struct batch_terms batch; /* its items follow the input, if it has any */
 };
 
 enum request {
     REQUEST_DONE,  /* not answered */
     REQUEST_BEGIN, /* the task's function is about to be called; answered only under a memory limit
                     */
+    REQUEST_ITEM,  /* the outcome of a batch's item, after those in the journal */
     REQUEST_NEW_CHANNEL,
     REQUEST_SEND,
     REQUEST_RECEIVE,
@@ -55,8 +57,6 @@ enum request {
     REQUEST_NEW_STORE,
     REQUEST_GET,
     REQUEST_SET,
-    REQUEST_REMOVE,
-    REQUEST_CLAIM,
     REQUEST_ADD,
     REQUEST_SNAPSHOT,
     REQUEST_SIZE,

@@ -172,19 +172,18 @@ static void serve_channel(struct exchange *exchange, enum request kind, struct c
     }
 }
 
-static void serve_put(struct exchange *exchange, struct store *store, bool claims)
+static void serve_set(struct exchange *exchange, struct store *store)
 {
-    struct store_item *item = codec_take_item(exchange->codec, exchange->request);
-    if (!item) {
+    uint64_t version = frame_take(exchange->request);
+    bool has_item = frame_take_below(exchange->request, 2);
+    struct store_item *item = has_item ? codec_take_item(exchange->codec, exchange->request) : NULL;
+    struct key key = item ? item->node.key : codec_take_key(exchange->request);
+    if (exchange->request->problem) {
         return;
     }
-    bool is_kept = !claims || local_store.claim(store, item);
-    if (!claims) {
-        local_store.set(store, &item->node.key, item);
-    } else if (!is_kept) {
-        store_item_release(item);
-    }
-    answer_number(exchange, is_kept);
+    bool is_set = local_store.set(store, &key, version, item);
+    store_item_release(is_set ? NULL : item);
+    answer_number(exchange, is_set);
 }
 
 static void serve_snapshot(struct exchange *exchange, struct store *store)
@@ -211,14 +210,13 @@ static void serve_key(struct exchange *exchange, enum request kind, struct store
     if (exchange->request->problem) {
         return;
     }
-    if (kind == REQUEST_REMOVE) {
-        local_store.set(store, &key, NULL);
-    } else if (kind == REQUEST_ADD) {
+    if (kind == REQUEST_ADD) {
         value.number = local_store.add(store, &key, amount);
     } else {
         value = local_store.get(store, &key);
     }
     codec_put_number(&exchange->answer, value.number);
+    frame_put(&exchange->answer, value.version);
     if (value.item) {
         codec_put_item(exchange->codec, &exchange->answer, &value);
     }
@@ -228,8 +226,8 @@ static void serve_key(struct exchange *exchange, enum request kind, struct store
 
 static void serve_store(struct exchange *exchange, enum request kind, struct store *store)
 {
-    if (kind == REQUEST_SET || kind == REQUEST_CLAIM) {
-        serve_put(exchange, store, kind == REQUEST_CLAIM);
+    if (kind == REQUEST_SET) {
+        serve_set(exchange, store);
     } else if (kind == REQUEST_SNAPSHOT) {
         serve_snapshot(exchange, store);
     } else if (kind == REQUEST_SIZE) {

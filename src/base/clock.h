@@ -21,6 +21,16 @@ static inline int64_t clock_now(void)
     return clock_read(CLOCK_MONOTONIC);
 }
 
+/* Right to a few milliseconds, and several times cheaper. */
+static inline int64_t clock_coarse(void)
+{
+#ifdef CLOCK_MONOTONIC_COARSE
+    return clock_read(CLOCK_MONOTONIC_COARSE);
+#else
+    return clock_now();
+#endif
+}
+
 static inline int64_t time_add(int64_t time, int64_t span)
 {
     return span >= FOREVER - time ? FOREVER : time + span;

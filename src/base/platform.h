@@ -92,13 +92,16 @@ void platform_trim_heap(void);
 /* For a process that is ours: malloc keeps what is freed, until it is asked for it. */
 void platform_keep_heap(void);
 
-/* The next four never give 0, 1 or 2, which a closed standard stream would otherwise lend them. */
+/* The next five never give 0, 1 or 2, which a closed standard stream would otherwise lend them. */
 
 /* As open with O_CLOEXEC. */
 int platform_open(const char *path, int flags);
 
 /* For fchdir, even if the directory may not be listed. */
 int platform_open_folder(const char *path);
+
+/* Zeroed memory that other processes can map. Where the system allows, none can change its size. */
+int platform_open_memory(size_t size);
 
 /* A descriptor that is readable between raise and lower. NO_FLAG on failure. */
 struct flag {

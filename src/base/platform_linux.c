@@ -229,6 +229,18 @@ int platform_open_folder(const char *path)
     return platform_open(path, O_PATH | O_DIRECTORY);
 }
 
+int platform_open_memory(size_t size)
+{
+    int memory = above_standard_streams(memfd_create("tidepool", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    if (memory >= 0 &&
+        (ftruncate(memory, (off_t)size) != 0 ||
+         fcntl(memory, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0)) {
+        close(memory);
+        return -1;
+    }
+    return memory;
+}
+
 struct flag platform_flag_open(void)
 {
     int counter = above_standard_streams(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));

@@ -13,6 +13,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -196,6 +197,19 @@ bool platform_make_room(size_t size)
 int platform_open_folder(const char *path)
 {
     return platform_open(path, O_RDONLY | O_DIRECTORY);
+}
+
+int platform_open_memory(size_t size)
+{
+    char name[32];
+    snprintf(name, sizeof name, "/tidepool-%llx", (unsigned long long)platform_entropy());
+    int memory = above_standard_streams(shm_open(name, O_RDWR | O_CREAT | O_EXCL, 0600));
+    shm_unlink(name);
+    if (memory >= 0 && ftruncate(memory, (off_t)size) != 0) {
+        close(memory);
+        return -1;
+    }
+    return memory;
 }
 
 struct flag platform_flag_open(void)

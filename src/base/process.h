@@ -17,6 +17,7 @@ enum process_lock {
     LOCK_COMMANDS,
     LOCK_VERDICTS,
     LOCK_LEFT_BEHIND,
+    LOCK_REGIONS,
     PROCESS_LOCK_COUNT
 };
 

@@ -90,6 +90,7 @@ int core_check_key(lua_State *L);
 /* future.c */
 extern const struct handle_type future_type;
 int push_outcome(lua_State *L, struct job *job); /* true and the results, or false and the error */
+void push_results(lua_State *L, const struct parcel *results); /* likewise */
 int core_mark_read(lua_State *L);
 
 /* channel.c */
@@ -103,6 +104,11 @@ extern const struct handle_type store_type;
 int store_new(lua_State *L);
 int signals_new(lua_State *L);
 int core_run(lua_State *L);
+
+/* lines.c */
+int core_open_lines(lua_State *L);
+int core_poll_lines(lua_State *L);
+int core_describe_lines(lua_State *L);
 
 /* submit.c */
 int core_submit(lua_State *L);
@@ -126,6 +132,7 @@ static inline bool is_inline(const struct pool *pool)
 {
     return backend_of(pool)->isolation == ISOLATION_NONE;
 }
+int core_note_position(lua_State *L);
 void inline_adopt(lua_State *L, int pool, int options);
 
 struct inline_task {

@@ -5,6 +5,7 @@
 #include "base/console.h"
 #include "guard/guard.h"
 #include "shared/frozen.h"
+#include "shared/line_reader.h"
 #include "stdlib/module_search.h"
 #include "stdlib/replace.h"
 #include "value/error.h"
@@ -35,6 +36,31 @@ static int core_raise_pending(lua_State *L)
 static int core_is_shared(lua_State *L)
 {
     lua_pushboolean(L, shared_is(L, 1));
+    return 1;
+}
+
+static int core_is_array(lua_State *L)
+{
+    lua_pushboolean(L, handle_test(L, 1, array_type.name) != NULL);
+    return 1;
+}
+
+static int core_copy(lua_State *L)
+{
+    struct parcel copy = {0};
+    lua_settop(L, 1);
+    parcel_pack(L, 1, &(struct sending){"initial value", "copied", .route = TO_ITSELF}, &copy);
+    int status = parcel_try_unpack(L, &copy, in_sandbox());
+    parcel_clear(&copy);
+    return status == LUA_OK ? 1 : lua_error(L);
+}
+
+static int core_wrap_error(lua_State *L)
+{
+    error_push_text(L, 1);
+    error_wrap(L, OUTCOME_ERROR);
+    lua_pushvalue(L, 1);
+    lua_setfield(L, -2, "value");
     return 1;
 }
 
@@ -182,6 +208,14 @@ static void push_core(lua_State *L)
                                          {"mark_read", core_mark_read},
                                          {"inbox", core_inbox},
                                          {"open_map", core_open_map},
+                                         {"open_lines", core_open_lines},
+                                         {"poll_lines", core_poll_lines},
+                                         {"describe_lines", core_describe_lines},
+                                         {"lines_of_part", lines_of_part},
+                                         {"is_array", core_is_array},
+                                         {"copy", core_copy},
+                                         {"wrap_error", core_wrap_error},
+                                         {"note_position", core_note_position},
                                          {NULL, NULL}};
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &core_key) == LUA_TNIL) {
         lua_pop(L, 1);

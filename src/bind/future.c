@@ -7,24 +7,36 @@
 #include "value/paths.h"
 
 /* Results that cannot arrive are a failure too, though the task succeeded. */
-int push_outcome(lua_State *L, struct job *job)
+void push_results(lua_State *L, const struct parcel *results)
 {
-    warn_of_left_behind(L, job->task.pool, false);
     int base = lua_gettop(L);
-    bool succeeded = task_status(&job->task) == TASK_DONE;
-    lua_pushboolean(L, succeeded);
-    if (!succeeded) {
-        const struct task *source = task_failure_source(&job->task);
-        job_push_error(L, &job->task, source->outcome, job_failure(source, source->outcome));
-        task_mark_read(&job->task);
-    } else if (job->results.scalar) {
-        parcel_unpack(L, &job->results, in_sandbox());
-    } else if (parcel_try_unpack(L, &job->results, in_sandbox()) != LUA_OK) {
+    lua_pushboolean(L, true);
+    if (results->scalar) {
+        parcel_unpack(L, results, in_sandbox());
+    } else if (parcel_try_unpack(L, results, in_sandbox()) != LUA_OK) {
         if (error_kind(L, -1) != OUTCOME_TRANSFER) {
             lua_error(L);
         }
         lua_pushboolean(L, false);
         lua_replace(L, base + 1);
+    }
+}
+
+int push_outcome(lua_State *L, struct job *job)
+{
+    warn_of_left_behind(L, job->task.pool, false);
+    int base = lua_gettop(L);
+    if (task_status(&job->task) == TASK_DONE) {
+        push_results(L, &job->results);
+    } else {
+        const struct task *source = task_failure_source(&job->task);
+        lua_pushboolean(L, false);
+        job_push_error(L, &job->task, source->outcome, job_failure(source, source->outcome));
+        task_mark_read(&job->task);
+        if (job->task.cause != CAUSE_STUCK && !job->batch && job->position > 0) {
+            lua_pushinteger(L, job->position);
+            lua_setfield(L, -2, "index");
+        }
     }
     return lua_gettop(L) - base;
 }

@@ -3,7 +3,6 @@
 #include "bind/bind.h"
 
 #include "backend/job.h"
-#include "base/external.h"
 #include "base/text.h"
 #include "parcel/format.h"
 #include "shared/moved.h"
@@ -83,6 +82,16 @@ struct inline_run {
     bool is_interrupted;
 };
 
+static THREAD_LOCAL struct job *running; /* the innermost */
+
+int core_note_position(lua_State *L)
+{
+    if (running) {
+        running->position = lua_tointeger(L, 1);
+    }
+    return 0;
+}
+
 /* (value, parcel) */
 static int pack_for_this_state(lua_State *L)
 {
@@ -132,7 +141,7 @@ static int call_and_keep_results(lua_State *L)
     }
     lua_rotate(L, 1, -2);
     lua_pop(L, 3);
-    for (int i = 1; i <= lua_gettop(L) && external_descriptors > 0; i++) {
+    for (int i = 1; i <= lua_gettop(L) && moved_count > 0; i++) {
         deliver_moved_files(L, i);
     }
     lua_call(L, lua_gettop(L) - 1, run->is_item ? 2 : LUA_MULTRET);
@@ -176,7 +185,10 @@ static enum outcome attempt(lua_State *L, struct inline_run *run, int options)
         lua_pushvalue(L, options + i);
     }
     backend_of(job->task.pool)->inline_depth++;
+    struct job *outer = running;
+    running = job;
     int status = lua_pcall(L, count + 1, 0, options + count);
+    running = outer;
     backend_of(job->task.pool)->inline_depth--;
     enum outcome outcome = OUTCOME_OK;
     if (status != LUA_OK) {

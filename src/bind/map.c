@@ -3,45 +3,24 @@
 #include "value/error.h"
 #include "value/paths.h"
 
-#include <limits.h>
 #include <stdlib.h>
 
-enum { DEFAULT_WINDOW = 512 };
-
 static const struct handle_type map_type;
-
-static void let_go(struct map *map)
-{
-    if (map->held) {
-        task_release(&map->held->task);
-        map->held = NULL;
-    }
-}
 
 static void destroy(void *object)
 {
     struct map *map = object;
     inbox_destroy(&map->inbox, true);
-    let_go(map);
+    map_let_go(map);
+    if (map->batches.size) {
+        batches_close(map);
+    }
     if (map->function) {
         map->function->ticket->is_spent = true;
     }
     map_function_release(map->function);
     pool_disown(map->pool);
     free(map);
-}
-
-/* Never more than the pool can hold, so that a map does not overflow it by itself. */
-static size_t default_window(const struct limits *limits)
-{
-    if (limits->max_workers > INT_MAX) {
-        return DEFAULT_WINDOW;
-    }
-    size_t ample =
-        2 * limits->max_workers > DEFAULT_WINDOW ? 2 * limits->max_workers : DEFAULT_WINDOW;
-    return limits->queue_limit < ample - limits->max_workers
-               ? limits->max_workers + limits->queue_limit
-               : ample;
 }
 
 static lua_Integer read_integer(lua_State *L, int table, const char *name, lua_Integer absent)
@@ -53,9 +32,8 @@ static lua_Integer read_integer(lua_State *L, int table, const char *name, lua_I
 
 static void choose_window(struct map *map, lua_Integer asked)
 {
-    struct limits limits = pool_settings(map->pool).limits;
-    size_t window = default_window(&limits);
-    map->workers = limits.max_workers;
+    size_t window = map_default_window(map->pool);
+    map->workers = pool_settings(map->pool).limits.max_workers;
     /* Inline, adding an item runs it, which must wait until its result is asked for. */
     map->window = map->is_inline ? 1 : asked ? asked : (lua_Integer)window;
     /* Only a queue that is long in any case may be topped up in steps. */
@@ -84,11 +62,20 @@ static void pack_function(lua_State *L, struct map *map, int index)
     ASSERT_STACK(L, 0);
 }
 
+BUILT_IN(reduce, run_inline)
+
 int core_open_map(lua_State *L)
 {
     enum { POOL = 1, REQUEST, FUNCTION, SHAPE };
     struct pool *pool = check_pool(L, POOL);
     check_task_function(L, FUNCTION);
+    bool is_reduce = read_flag(L, SHAPE, "is_reduce");
+    if (is_reduce && is_inline(pool)) {
+        lua_pushcfunction(L, built_in_run_inline);
+        lua_pushvalue(L, FUNCTION);
+        lua_call(L, 1, 1);
+        lua_replace(L, FUNCTION);
+    }
     struct handle *handle = handle_new(L, &map_type);
     struct map *map = handle_hold(L, handle, calloc(1, sizeof *map));
     inbox_init(&map->inbox, DECIDED_BY_NONE);
@@ -109,104 +96,21 @@ int core_open_map(lua_State *L)
     if (!map->is_inline) {
         warn_of_left_behind(L, pool, true);
         pack_function(L, map, FUNCTION);
+        map->function->is_step = is_reduce;
+    }
+    if (!map->is_inline && read_flag(L, SHAPE, "batch")) {
+        batches_open(map, read_integer(L, SHAPE, "batch", 0), read_integer(L, SHAPE, "window", 0),
+                     map->inbox.decider == DECIDED_BY_FAILURE);
     }
     return 1;
 }
 
 /* ---- Adding ---- */
 
-/* (map, item, parcel) */
-static int pack_item(lua_State *L)
-{
-    const struct map *map = handle_object(handle_at(L, MAP));
-    struct parcel *parcel = lua_touserdata(L, 3);
-    lua_getiuservalue(L, MAP, MAP_CLASSES);
-    lua_replace(L, 3);
-    lua_insert(L, 2);
-    struct sending sending = {"item", .route = AS_MAP_ITEM, .map_classes = 2,
-                              .map_function = &map->function->function};
-    pack_for_task(L, map->pool, 1, sending, parcel, NULL);
-    return 0;
-}
-
-/* Pops the item. False, with an error pushed, if it cannot travel. */
-static bool try_pack_item(lua_State *L, struct parcel *parcel)
-{
-    if (parcel_pack_simple(L, 1, parcel, false)) {
-        return true;
-    }
-    lua_pushcfunction(L, pack_item);
-    lua_pushvalue(L, MAP);
-    lua_rotate(L, -3, -1);
-    lua_pushlightuserdata(L, parcel);
-    if (lua_pcall(L, 3, 0, 0) == LUA_OK) {
-        return true;
-    }
-    return error_kind(L, -1) == OUTCOME_TRANSFER ? false : lua_error(L);
-}
-
-static void watch(lua_State *L, struct map *map, struct job *job, lua_Integer index)
-{
-    if (!inbox_add(&map->inbox, map->pool, &job->task, index)) {
-        error_raise_memory(L);
-    }
-}
-
-static enum addition refuse(lua_State *L, const struct map *map, enum admission admission)
-{
-    push_refusal(L, map->pool, admission);
-    /* In the command's grace, the items that are in flight still arrive. */
-    if (admission == REFUSED_SHUT_DOWN && group_is_in_grace(pool_config(map->pool)->group)) {
-        return MAP_CUT_OFF;
-    }
-    return admission == REFUSED_FULL ? ITEM_REFUSED : (error_throw(L), ITEM_REFUSED);
-}
-
-static enum addition run_item_inline(lua_State *L, struct map *map, lua_Integer index)
-{
-    int pool = lua_gettop(L);
-    for (int value = MAP_POOL; value <= MAP_FUNCTION; value++) {
-        lua_getiuservalue(L, MAP, value);
-    }
-    lua_getiuservalue(L, MAP, MAP_REQUEST);
-    lua_insert(L, -2);
-    lua_rotate(L, pool, -1);
-    watch(L, map, inline_submit(L, pool, (struct inline_task){.is_item = true}), index);
-    lua_settop(L, pool - 1);
-    map->in_flight++;
-    return ITEM_ADDED;
-}
-
-/* Pops the item. */
 static enum addition add_item(lua_State *L, struct map *map, lua_Integer index,
                               const struct task_request *request)
 {
-    if (map->is_inline) {
-        return run_item_inline(L, map, index);
-    }
-    if (index == map->length) {
-        map->function->ticket->is_spent = true;
-    }
-    let_go(map);
-    struct job *job = map->held = job_create();
-    if (!job) {
-        error_raise_memory(L);
-    }
-    job_use_function(job, map->function);
-    task_mark_read(&job->task); /* the map answers for its items */
-    if (!try_pack_item(L, &job->input)) {
-        return ITEM_REFUSED;
-    }
-    watch(L, map, job, index);
-    enum admission admission = submit_job(L, map->pool, job, request);
-    if (admission != ADMITTED) {
-        inbox_retract(&map->inbox, &job->task);
-        parcel_recall(&job->input);
-        return refuse(L, map, admission);
-    }
-    let_go(map);
-    map->in_flight++;
-    return ITEM_ADDED;
+    return map->batches.size ? batches_add(L, map, index) : map_add_item(L, map, index, request);
 }
 
 /* Above the error, if there is one. */
@@ -232,7 +136,8 @@ static int add_list(lua_State *L, struct map *map)
     enum { LIST = 2, FIRST, LAST };
     lua_Integer index = lua_tointeger(L, FIRST) - 1;
     enum addition addition = ITEM_ADDED;
-    for (lua_Integer last = lua_tointeger(L, LAST); index < last && addition == ITEM_ADDED;) {
+    for (lua_Integer last = lua_tointeger(L, LAST);
+         index < last && addition == ITEM_ADDED && !batches_are_full(map);) {
         lua_geti(L, LIST, ++index);
         addition = add_item(L, map, index, map->request);
     }
@@ -247,21 +152,32 @@ static int add_list(lua_State *L, struct map *map)
 /* Pushes an item's index, whether it succeeded, and its result or error. False at the deadline. */
 static bool push_finished(lua_State *L, struct map *map, int64_t deadline, size_t wake_after)
 {
-    struct task *task;
-    int64_t index;
-    enum wait_result result;
-    let_go(map);
-    do {
-        result = inbox_take(&map->inbox, deadline, wake_after, &task, &index);
-    } while (must_wait_again(L, result, NULL) && !map->must_close);
-    if (result != WAIT_DONE) {
-        return false;
+    while (!map->batches.size || !batches_push_next(L, map)) {
+        struct task *task;
+        int64_t index;
+        enum wait_result result;
+        if (map->batches.filling && deadline != 0) {
+            batches_flush(L, map);
+            continue;
+        }
+        map_let_go(map);
+        do {
+            result = inbox_take(&map->inbox, deadline, wake_after, &task, &index);
+        } while (must_wait_again(L, result, NULL) && !map->must_close);
+        if (result != WAIT_DONE) {
+            return false;
+        }
+        map->in_flight--;
+        if (job_of(task)->batch) {
+            batches_begin_draining(L, map, job_of(task));
+            continue;
+        }
+        map->held = job_of(task);
+        lua_pushinteger(L, index);
+        push_outcome(L, map->held);
+        map_let_go(map);
+        break;
     }
-    map->held = job_of(task);
-    map->in_flight--;
-    lua_pushinteger(L, index);
-    push_outcome(L, map->held);
-    let_go(map);
     return true;
 }
 
@@ -275,7 +191,9 @@ static int take_into(lua_State *L, struct map *map)
 {
     enum { RESULTS = 2, INDEX, SUCCEEDED };
     /* Sleeping until the queue is half empty leaves the processors to the workers. */
-    size_t half = map->in_flight > map->workers ? (map->in_flight - map->workers) / 2 : 0;
+    size_t half = map->in_flight > map->workers && !map->batches.size
+                      ? (map->in_flight - map->workers) / 2
+                      : 0;
     lua_Integer count = 0;
     while (push_finished(L, map, count > 0 ? 0 : FOREVER, half > 1 ? half : 1)) {
         if (!lua_toboolean(L, SUCCEEDED)) {
@@ -284,7 +202,7 @@ static int take_into(lua_State *L, struct map *map)
         }
         lua_rawseti(L, RESULTS, lua_tointeger(L, INDEX));
         lua_settop(L, RESULTS);
-        count++;
+        count += 1 + (map->batches.size ? batches_take_numbers(L, map, RESULTS) : 0);
     }
     lua_pushinteger(L, count);
     return 1;
@@ -320,7 +238,13 @@ static int call_exclusively(lua_State *L, int (*method)(lua_State *L, struct map
     lua_pushvalue(L, 2); /* keeps the handle alive, whatever the method does with its stack */
     lua_insert(L, 1);
     lua_pushlightuserdata(L, &call);
+    struct state_config *config = state_config_of(call.map->pool);
+    int64_t began =
+        config->host.measures && (method == add || method == add_list) ? clock_now() : 0;
     int status = lua_pcall(L, lua_gettop(L) - 2, LUA_MULTRET, 0);
+    if (began) {
+        config->loads.submit_time += clock_now() - began;
+    }
     call.map->is_in_use = false;
     if (call.map->must_close) {
         handle_drop(handle);
@@ -341,9 +265,10 @@ EXCLUSIVE(take_into)
 static int method_shape(lua_State *L)
 {
     const struct map *map = handle_check(L, MAP, map_type.name);
-    lua_pushinteger(L, map->window);
+    lua_pushinteger(L, batches_are_full(map) ? 0 : map->window);
     lua_pushinteger(L, map->grain);
-    return 2;
+    lua_pushboolean(L, map->batches.size > 0);
+    return 3;
 }
 
 static int method_close(lua_State *L)

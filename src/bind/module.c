@@ -6,6 +6,7 @@
 #include "monitor/reports.h"
 #include "shared/frozen.h"
 #include "shared/moved.h"
+#include "shared/region.h"
 #include "tidepool.h"
 #include "value/error.h"
 
@@ -19,6 +20,8 @@ BUILT_IN(combinators, all)
 BUILT_IN(combinators, any)
 BUILT_IN(combinators, as_completed)
 BUILT_IN(inbox, inbox)
+BUILT_IN(sequences, range)
+BUILT_IN(sequences, lines)
 
 void (*module_write_metrics)(struct buffer *text);
 
@@ -28,6 +31,12 @@ static int module_sleep(lua_State *L)
     while (must_wait_again(L, wait_until(deadline), NULL)) {
     }
     return 0;
+}
+
+static int module_array(lua_State *L)
+{
+    check_not_sandboxed(L, "making an array"); /* no memory limit would count it */
+    return array_new(L);
 }
 
 static int module_cpus(lua_State *L)
@@ -88,29 +97,20 @@ static int module_metrics(lua_State *L)
 
 int luaopen_tidepool(lua_State *L)
 {
-    static const luaL_Reg functions[] = {{"new", built_in_new},
-                                         {"single", built_in_single},
-                                         {"fixed", built_in_fixed},
-                                         {"cached", built_in_cached},
-                                         {"defaults", built_in_defaults},
-                                         {"all", built_in_all},
-                                         {"any", built_in_any},
-                                         {"as_completed", built_in_as_completed},
-                                         {"inbox", built_in_inbox},
-                                         {"channel", channel_new},
-                                         {"select", channel_select},
-                                         {"share", shared_share},
-                                         {"copy", shared_copy},
-                                         {"store", store_new},
-                                         {"move", moved_move},
-                                         {"run", built_in_run},
-                                         {"signals", signals_new},
-                                         {"metrics", module_metrics},
-                                         {"trace", module_trace},
-                                         {"sleep", module_sleep},
-                                         {"now", module_now},
-                                         {"cpus", module_cpus},
-                                         {NULL, NULL}};
+    static const luaL_Reg functions[] = {
+        {"new", built_in_new},           {"single", built_in_single},
+        {"fixed", built_in_fixed},       {"cached", built_in_cached},
+        {"defaults", built_in_defaults}, {"all", built_in_all},
+        {"any", built_in_any},           {"as_completed", built_in_as_completed},
+        {"inbox", built_in_inbox},       {"channel", channel_new},
+        {"select", channel_select},      {"share", shared_share},
+        {"copy", shared_copy},           {"store", store_new},
+        {"array", module_array},         {"range", built_in_range},
+        {"lines", built_in_lines},       {"move", moved_move},
+        {"run", built_in_run},           {"signals", signals_new},
+        {"metrics", module_metrics},     {"trace", module_trace},
+        {"sleep", module_sleep},         {"now", module_now},
+        {"cpus", module_cpus},           {NULL, NULL}};
     struct host_context *context = host_context_get(L);
     if (context) {
         context->config.open_tidepool = luaopen_tidepool;

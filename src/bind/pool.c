@@ -10,6 +10,7 @@ BUILT_IN(pools, configure)
 BUILT_IN(view, with)
 BUILT_IN(view, map)
 BUILT_IN(view, imap)
+BUILT_IN(view, reduce)
 
 static void release_backend(void *backend)
 {
@@ -275,6 +276,7 @@ const struct handle_type pool_type = {
                                   {"with", built_in_with},
                                   {"map", built_in_map},
                                   {"imap", built_in_imap},
+                                  {"reduce", built_in_reduce},
                                   {"after", method_after},
                                   {"every", method_every},
                                   {"when", method_when},

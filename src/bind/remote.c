@@ -2,6 +2,7 @@
  * given by name. lua/types/core.lua describes each function. */
 #include "bind/bind.h"
 
+#include "backend/batch.h"
 #include "names/names.h"
 #include "value/error.h"
 #include "value/paths.h"
@@ -62,6 +63,7 @@ static int fail(lua_State *L)
     const char *message = luaL_checklstring(L, 3, &size);
     const char *traceback = luaL_optstring(L, 4, "");
     struct parcel value = {0};
+    lua_Integer position = lua_tointeger(L, 6);
     lua_settop(L, 5);
     parcel_pack(L, 1, &(struct sending){"value", "raised"}, &value);
     struct failure *failure = failure_create(kind, message, size, traceback, "");
@@ -75,6 +77,7 @@ static int fail(lua_State *L)
         return 0;
     }
     job->failure = failure;
+    job->position = position;
     task_complete(&job->task, kind);
     return 0;
 }
@@ -93,27 +96,81 @@ static int make_error(lua_State *L)
     return 1;
 }
 
+/* Pops the list. */
+static void pack_batch(lua_State *L, struct pool *pool, struct job *job)
+{
+    size_t count = (size_t)lua_rawlen(L, -1);
+    if (count == 0) {
+        error_raise(L, OUTCOME_TRANSFER, "the job's batch has no items");
+    }
+    if (!(job->batch = batch_reserve(NULL, count))) {
+        error_raise_memory(L);
+    }
+    for (struct batch *batch = job->batch; batch->terms.count < count;) {
+        struct batch_slot *slot = &batch->slots[batch->terms.count++];
+        *slot = (struct batch_slot){.failure = NULL};
+        lua_rawgeti(L, -1, (lua_Integer)batch->terms.count);
+        pack_for_task(L, pool, 1, (struct sending){"item"}, &slot->value, NULL);
+    }
+    lua_pop(L, 1);
+}
+
 /* The empty list makes it a task of `when`, which enters the queue even if that is full. */
 static int submit_by_name(lua_State *L)
 {
-    enum { POOL = 1, REQUEST, NO_INPUTS, FUTURE, MODULE };
+    enum { POOL = 1, REQUEST, KIND, NO_INPUTS, FUTURE, MODULE, NAME, TIME_LIMIT };
+    enum { CALL, RUN, BATCH };
     struct pool *pool = check_pool(L, POOL);
+    int kind = luaL_checkoption(L, KIND, "call", (const char *[]){"call", "run", "batch", NULL});
     lua_newtable(L);
     struct handle *future = handle_new(L, &future_type);
-    struct job *job = handle_hold(L, future, job_create_by_name());
+    struct job *job = handle_hold(L, future, job_create());
+    job->body = kind == RUN ? BODY_STEP_BY_NAME : BODY_MODULE_AND_NAME;
     lua_rotate(L, NO_INPUTS, 2);
     const char *module = luaL_checkstring(L, MODULE);
     job->paths = blob_retain(paths_current(L));
     job->origin =
-        blob_create(lua_pushfstring(L, "%s.%s", module, luaL_checkstring(L, MODULE + 1)), "", 0);
+        blob_create(lua_pushfstring(L, "%s.%s", module, luaL_checkstring(L, NAME)), "", 0);
     if (!job->origin) {
         error_raise_memory(L);
     }
     lua_pop(L, 1);
+    if (kind == BATCH) {
+        int64_t time_limit = check_span(L, TIME_LIMIT, "batch's time");
+        luaL_checktype(L, TIME_LIMIT + 1, LUA_TTABLE);
+        lua_settop(L, TIME_LIMIT + 1);
+        pack_batch(L, pool, job);
+        job->batch->terms.time_limit = time_limit;
+        lua_pop(L, 1);
+    } else if (kind == RUN) {
+        lua_settop(L, NAME + 1);
+    }
     pack_for_task(L, pool, lua_gettop(L) - FUTURE, (struct sending){"argument", .module = module},
                   &job->input, NULL);
     submit_future(L, pool, to_request(L, REQUEST), NO_INPUTS);
     return 1;
+}
+
+static int finished_items(lua_State *L)
+{
+    const struct batch *batch = check_job(L)->batch;
+    lua_pushinteger(L, (lua_Integer)batch->finished);
+    lua_pushnumber(L, task_status(&check_job(L)->task) == TASK_DONE ? span_to_seconds(batch->busy)
+                                                                    : 0);
+    return 2;
+}
+
+static int item_result(lua_State *L)
+{
+    struct job *job = check_job(L);
+    const struct batch_slot *slot = &job->batch->slots[lua_tointeger(L, 2) - 1];
+    if (slot->failure) {
+        lua_pushboolean(L, false);
+        job_push_error(L, &job->task, slot->failure->kind, slot->failure);
+    } else {
+        push_results(L, &slot->value);
+    }
+    return 2;
 }
 
 static int submit_apart(lua_State *L)
@@ -148,6 +205,8 @@ const luaL_Reg remote_functions[] = {{"remote_future", remote_future},
                                      {"make_error", make_error},
                                      {"submit_by_name", submit_by_name},
                                      {"submit_apart", submit_apart},
+                                     {"finished_items", finished_items},
+                                     {"item_result", item_result},
                                      {"field_of", field_of},
                                      {"is_open", is_open},
                                      {"label", label},

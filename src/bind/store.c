@@ -77,18 +77,60 @@ static struct store_item *create_item(lua_State *L, const struct store *store,
     return item;
 }
 
+/* Gives the version of what it pushes. */
+static uint64_t push_value(lua_State *L, struct store *store, const struct key *key)
+{
+    struct store_value value = ops_of(store)->get(store, key);
+    if (!value.item) {
+        push_number(L, value.number);
+        return value.version;
+    }
+    int status = parcel_try_unpack(L, &value.item->parcel, in_sandbox());
+    store_item_release(value.item);
+    if (status != LUA_OK) {
+        lua_error(L);
+    }
+    return value.version;
+}
+
+/* Sets the key to the value on top of the stack, if it is still at a version that `ops` gave. */
+static bool set_if_current(lua_State *L, struct store *store, const struct key *key,
+                           uint64_t version, const struct store_ops *ops)
+{
+    struct store_item *item = lua_isnil(L, -1) ? NULL : create_item(L, store, key);
+    bool is_set = (!ops || ops == ops_of(store)) && ops_of(store)->set(store, key, version, item);
+    if (!is_set && item) {
+        parcel_recall(&item->parcel);
+        store_item_release(item);
+    }
+    return is_set;
+}
+
 static int method_get(lua_State *L)
 {
     struct store *store = check_store(L);
     struct key key = check_key(L, &(union key_bytes){0});
-    struct store_value value = ops_of(store)->get(store, &key);
-    if (!value.item) {
-        push_number(L, value.number);
-        return finish(L, store, 1);
+    push_value(L, store, &key);
+    return finish(L, store, 1);
+}
+
+/* No Lua may run under the store's lock, so it tries until nobody has come in between. */
+static int method_update(lua_State *L)
+{
+    enum { FUNCTION = 3, RESULT };
+    struct store *store = check_store(L);
+    struct key key = check_key(L, &(union key_bytes){0});
+    luaL_argexpected(L, is_callable(L, FUNCTION), FUNCTION, "function");
+    for (bool is_set = false; !is_set; lua_settop(L, RESULT)) {
+        const struct store_ops *ops = ops_of(store); /* fn may send the store to another process */
+        lua_settop(L, FUNCTION);
+        lua_pushvalue(L, FUNCTION);
+        uint64_t version = push_value(L, store, &key);
+        lua_call(L, 1, 1);
+        lua_pushvalue(L, RESULT);
+        is_set = set_if_current(L, check_store(L), &key, version, ops);
     }
-    int status = parcel_try_unpack(L, &value.item->parcel, in_sandbox());
-    store_item_release(value.item);
-    return status == LUA_OK ? 1 : lua_error(L);
+    return finish(L, store, 1);
 }
 
 static int method_set(lua_State *L)
@@ -96,8 +138,7 @@ static int method_set(lua_State *L)
     struct store *store = check_store(L);
     struct key key = check_key(L, &(union key_bytes){0});
     lua_settop(L, 3);
-    struct store_item *item = lua_isnil(L, 3) ? NULL : create_item(L, store, &key);
-    ops_of(store)->set(store, &key, item);
+    set_if_current(L, store, &key, ANY_VERSION, NULL);
     return finish(L, store, 0);
 }
 
@@ -107,13 +148,7 @@ static int method_claim(lua_State *L)
     struct key key = check_key(L, &(union key_bytes){0});
     luaL_argcheck(L, !lua_isnoneornil(L, 3), 3, "nil cannot claim a key");
     lua_settop(L, 3);
-    struct store_item *item = create_item(L, store, &key);
-    bool is_claimed = ops_of(store)->claim(store, item);
-    if (!is_claimed) {
-        parcel_recall(&item->parcel);
-        store_item_release(item);
-    }
-    lua_pushboolean(L, is_claimed);
+    lua_pushboolean(L, set_if_current(L, store, &key, 0, NULL));
     return finish(L, store, 1);
 }
 
@@ -199,6 +234,7 @@ const struct handle_type store_type = {.name = "tidepool.store",
                                                                      {"set", method_set},
                                                                      {"claim", method_claim},
                                                                      {"add", method_add},
+                                                                     {"update", method_update},
                                                                      {"snapshot", method_snapshot},
                                                                      {NULL, NULL}},
                                        .metamethods =

@@ -225,6 +225,7 @@ static int run(lua_State *L)
     thread_self()->wait_long = wait_and_warn_if_stalled;
     if (command.stats) {
         group_keep_history(context->group);
+        context->config.measures = true;
     }
     if (!signals_watch(L, script_group, command.grace, print_stats)) {
         lua_pushliteral(

@@ -57,6 +57,34 @@ static void print_loading(struct state_config *config, double run_time)
     buffer_free(&init);
 }
 
+/* What a task costs beside its function: making its state, and moving its values. */
+static void print_hand_over(const struct load_report *report, const struct pool_stats *stats)
+{
+    enum { LARGE = 64 << 10, MANY = 100 };
+    double all = stats->run_sum + (double)report->submit_time;
+    double share = 1 - (double)(report->own_time + report->time) / all;
+    uint64_t kibibytes =
+        stats->submitted ? (uint64_t)report->copied_bytes / stats->submitted >> 10 : 0;
+    bool is_large = kibibytes >= LARGE >> 10;
+    if (!(share > 0.5) || stats->completed < (is_large ? 10 : MANY) ||
+        stats->failed > stats->completed || (!is_large && report->single_items < MANY)) {
+        return;
+    }
+    fprintf(stderr, "  %-13s %.0f%% of the time went to handing tasks over, not to running them\n",
+            "hand-over", 100 * share);
+    if (is_large) {
+        fprintf(stderr,
+                "  %-13s each task gets a copy of %" PRIu64 " KiB of upvalues or arguments\n",
+                "copies", kibibytes);
+        fprintf(stderr, "  %-13s tidepool.share or tidepool.array, which are not copied\n", "cure");
+    }
+    if (report->single_items >= (is_large ? 10 : MANY)) {
+        fprintf(stderr,
+                "  %-13s pool:with { batch = true } for the map, or pool:reduce for a total\n",
+                "cure");
+    }
+}
+
 void report_pools(struct pool_group *group)
 {
     for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
@@ -80,5 +108,8 @@ void report_pools(struct pool_group *group)
         fprintf(stderr, "  %-13s %s\n", "state_source",
                 state_config_source(state_config_of(iter.pool)));
         print_loading(state_config_of(iter.pool), stats.run_sum);
+        if (backend_of(iter.pool)->isolation != ISOLATION_NONE) {
+            print_hand_over(&state_config_of(iter.pool)->loads, &stats);
+        }
     }
 }

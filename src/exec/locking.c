@@ -142,7 +142,7 @@ static void settle(struct task *task)
     const struct task_request *request = task->plan ? &task->plan->request : NULL;
     if (task_status(task) == TASK_FAILED) {
         config->observer->task_failed(task);
-        if (config->on_error && !task->is_warm_up) {
+        if (task_calls_on_error(task)) {
             config->on_error->call(config->on_error, task, task->outcome);
         }
     }

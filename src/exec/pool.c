@@ -14,10 +14,7 @@ struct pool *pool_retain(struct pool *pool)
 
 bool pool_retain_if_alive(struct pool *pool)
 {
-    unsigned count = atomic_load(&pool->references);
-    while (count > 0 && !atomic_compare_exchange_weak(&pool->references, &count, count + 1)) {
-    }
-    return count > 0;
+    return refcount_add_if_alive(&pool->references);
 }
 
 void pool_release(struct pool *pool)

@@ -78,6 +78,12 @@ static inline bool pool_is_spent(const struct pool *pool)
     return pool->phase != POOL_OPEN && pool->tasks.unfinished == 0;
 }
 
+static inline bool task_calls_on_error(const struct task *task)
+{
+    return task->pool->config.on_error && !task->is_warm_up &&
+           !(task->plan && task->plan->request.skips_on_error);
+}
+
 static inline void pool_wake_helpers(struct pool *pool)
 {
     LIST_EACH(link, &pool->helpers) {

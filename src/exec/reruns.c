@@ -74,11 +74,26 @@ void scheduler_resume(struct task *task, bool retries)
     }
 }
 
+void scheduler_follow_attempt(struct task *task, enum outcome outcome, int64_t now)
+{
+    const struct task_plan *plan = task->plan;
+    bool may_retry = task_may_retry(task, outcome);
+    if (may_retry || plan->request.repeats) {
+        atomic_store(&task->stop, OUTCOME_OK);
+    }
+    if (!may_retry) {
+        end_run(task, outcome, now);
+    } else if (plan->request.retry_if) {
+        pause_after_failure(task, outcome, true);
+    } else {
+        retry(task, now);
+    }
+}
+
 void scheduler_end_attempt(struct attempt *attempt)
 {
     ASSERT(task_status(attempt->task) == TASK_RUNNING);
     struct task *task = attempt->task;
-    const struct task_plan *plan = task->plan;
     enum outcome stop = task_stop_reason(task);
     enum outcome outcome = stop != OUTCOME_OK ? stop : attempt->outcome;
     if (task->has_timer_place) {
@@ -90,19 +105,9 @@ void scheduler_end_attempt(struct attempt *attempt)
         return;
     }
     scheduler_detach(task);
-    if (!plan || stop == OUTCOME_CANCELLED) {
+    if (!task->plan || stop == OUTCOME_CANCELLED) {
         scheduler_finish(task, outcome, CAUSE_NONE);
         return;
     }
-    bool may_retry = task_may_retry(task, outcome);
-    if (may_retry || plan->request.repeats) {
-        atomic_store(&task->stop, OUTCOME_OK);
-    }
-    if (!may_retry) {
-        end_run(task, outcome, attempt->ended);
-    } else if (plan->request.retry_if) {
-        pause_after_failure(task, outcome, true);
-    } else {
-        retry(task, attempt->ended);
-    }
+    scheduler_follow_attempt(task, outcome, attempt->ended);
 }

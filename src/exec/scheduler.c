@@ -368,7 +368,7 @@ void scheduler_finish(struct task *task, enum outcome outcome, enum cause cause)
     }
     list_append(&pool->effects.finished, &task->link);
     enum task_status status = count_outcome(&pool->counters, task);
-    pool->tasks.calling_back += status == TASK_FAILED && pool->config.on_error && !task->is_warm_up;
+    pool->tasks.calling_back += status == TASK_FAILED && task_calls_on_error(task);
     set_status(task, status);
     for (struct list *link; (link = list_pop(&task->watchers));) {
         struct watcher *watcher = CONTAINER_OF(link, struct watcher, link);

@@ -90,6 +90,9 @@ void scheduler_arm_timeout(struct attempt *attempt);
  * can offer itself first. */
 void scheduler_end_attempt(struct attempt *attempt);
 
+/* The same, for a task that has a plan and is in no list. */
+void scheduler_follow_attempt(struct task *task, enum outcome outcome, int64_t now);
+
 /* For an unfinished task that was paused. */
 void scheduler_resume(struct task *task, bool retries);
 

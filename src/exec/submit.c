@@ -79,7 +79,8 @@ static enum admission provide_for(struct pool *pool, struct task *task)
 static bool starts_scheduled(const struct task *task)
 {
     const struct task_request *request = task->plan ? &task->plan->request : NULL;
-    return request && (request->delayed || request->gate || request->has_no_runner);
+    return request &&
+           (request->delayed || request->gate || request->has_no_runner || request->failed_as);
 }
 
 static bool waits_for_key_or_rate(struct pool *pool, const struct task *task)
@@ -175,6 +176,10 @@ static void schedule(struct task *task, int64_t now)
 {
     struct task_plan *plan = task->plan;
     struct task_gate *gate = plan->request.gate;
+    if (plan->request.failed_as) {
+        scheduler_follow_attempt(task, plan->request.failed_as, now);
+        return;
+    }
     if (plan->request.delayed) {
         plan->due = time_add(now, plan->request.delay);
         scheduler_delay(task, plan->due);

@@ -84,7 +84,10 @@ struct task_request {
     bool is_from_inside; /* it counts as submitted by one of the pool's tasks */
     bool has_no_runner;  /* it stays scheduled until task_complete */
     bool is_external;    /* something outside its group may end its being scheduled */
-    bool calls_back;     /* closing the pool waits for its kind's `settled` */
+    bool skips_on_error; /* the tasks that are made of its failure will call it */
+    uint8_t
+        failed_as;   /* if set, the outcome of a first attempt that another task has made for it */
+    bool calls_back; /* closing the pool waits for its kind's `settled` */
 };
 
 /* Kept apart, so that a plain task stays small. What changes is under the pool's lock. */

@@ -45,6 +45,14 @@ struct moved {
     _Alignas(max_align_t) char bytes[];
 };
 
+atomic_int moved_count;
+
+static void count_descriptors(int change)
+{
+    moved_count += change;
+    external_add_descriptors(change);
+}
+
 static void close_if_here(struct moved *moved)
 {
     if (atomic_exchange(&moved->is_gone, true)) {
@@ -63,7 +71,7 @@ static void release(void *object)
     if (refcount_drop(&moved->references)) {
         close_if_here(moved);
         buffer_free(&moved->unread);
-        external_add_descriptors(-1);
+        count_descriptors(-1);
         free(moved);
     }
 }
@@ -285,7 +293,7 @@ int moved_move(lua_State *L)
                             .size = size};
     snprintf(moved->type, sizeof moved->type, "%s", stream ? LUA_FILEHANDLE : type);
     memcpy(moved->bytes, bytes, size);
-    external_add_descriptors(1);
+    count_descriptors(1);
     if (stream) {
         lua_getiuservalue(L, 1, 1);
         moved->write_error = stream->closef == close_file ? (int)lua_tointeger(L, -1) : 0;
@@ -374,6 +382,6 @@ struct moved *moved_adopt(const struct moved_form *form)
         free(moved);
         return NULL;
     }
-    external_add_descriptors(1);
+    count_descriptors(1);
     return moved;
 }

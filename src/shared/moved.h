@@ -6,6 +6,7 @@
 int moved_move(lua_State *L);
 
 extern const struct handle_type moved_type;
+extern atomic_int moved_count; /* of those in this process that have yet to arrive */
 
 /* What crosses to another process. */
 struct moved;

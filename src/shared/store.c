@@ -58,34 +58,28 @@ static struct store_value get(struct store *store, const struct key *key)
     if (item) {
         value =
             item->number.kind == NUMBER_NOT ? value_of(item) : (struct store_value){item->number};
+        value.version = item->version;
     }
     lock_release(&store->lock);
     return value;
 }
 
-static void set(struct store *store, const struct key *key, struct store_item *item)
+static bool set(struct store *store, const struct key *key, uint64_t version,
+                struct store_item *item)
 {
     lock_acquire(&store->lock);
-    struct hash_node *old = hash_table_find(&store->items, key);
-    if (old) {
-        hash_table_remove(&store->items, old);
+    struct store_item *old = item_of(hash_table_find(&store->items, key));
+    bool is_current = version == ANY_VERSION || version == (old ? old->version : 0);
+    if (is_current && old) {
+        hash_table_remove(&store->items, &old->node);
     }
-    if (item) {
+    if (is_current && item) {
+        item->version = ++store->changes;
         hash_table_add(&store->items, &item->node);
     }
     lock_release(&store->lock);
-    store_item_release(item_of(old));
-}
-
-static bool claim(struct store *store, struct store_item *item)
-{
-    lock_acquire(&store->lock);
-    bool is_free = !hash_table_find(&store->items, &item->node.key);
-    if (is_free) {
-        hash_table_add(&store->items, &item->node);
-    }
-    lock_release(&store->lock);
-    return is_free;
+    store_item_release(is_current ? old : NULL);
+    return is_current;
 }
 
 static lua_Number as_real(struct number number)
@@ -110,13 +104,14 @@ static struct number add(struct store *store, const struct key *key, struct numb
         struct store_item *item = item_of(hash_table_find(&store->items, key));
         if (item && item->number.kind != NUMBER_NOT) {
             item->number = sum_of(item->number, amount);
+            item->version = ++store->changes;
         }
         struct number sum = item ? item->number : (struct number){NUMBER_ABSENT};
         lock_release(&store->lock);
         if (item || !(item = store_item_create(key, amount, &(struct parcel){0}))) {
             return sum;
         }
-        if (claim(store, item)) {
+        if (set(store, key, 0, item)) {
             return amount;
         }
         store_item_release(item);
@@ -150,7 +145,7 @@ static size_t length(struct store *store)
     return count;
 }
 
-const struct store_ops local_store = {get, set, claim, add, snapshot, length};
+const struct store_ops local_store = {get, set, add, snapshot, length};
 
 struct store *store_create(void)
 {

@@ -21,6 +21,7 @@ struct store_item {
     struct hash_node node;
     struct message message; /* for messages_destroy */
     atomic_uint references;
+    uint64_t version; /* new at each change of the key, and never 0 */
     struct number number;
     struct parcel parcel; /* if it is NUMBER_NOT */
     char key[];
@@ -35,6 +36,7 @@ void store_item_release(struct store_item *item); /* NULL is harmless */
 struct store_value {
     struct number number;
     struct store_item *item;
+    uint64_t version; /* from `get`; 0 for a key that has no value */
 };
 
 struct store_snapshot {
@@ -47,10 +49,13 @@ void store_snapshot_free(struct store_snapshot *all);
 struct store;
 
 /* What can be done with a store. One that stands for a store of another process has its own. */
+#define ANY_VERSION UINT64_MAX
 struct store_ops {
     struct store_value (*get)(struct store *store, const struct key *key);
-    void (*set)(struct store *store, const struct key *key, struct store_item *item); /* or NULL */
-    bool (*claim)(struct store *store, struct store_item *item); /* takes it over if true */
+    /* Gives the key this item, or none for NULL, if it is still at that version. Otherwise false,
+     * and the item is still the caller's. */
+    bool (*set)(struct store *store, const struct key *key, uint64_t version,
+                struct store_item *item);
     /* Gives the sum, or NUMBER_NOT, or NUMBER_ABSENT when out of memory. */
     struct number (*add)(struct store *store, const struct key *key, struct number amount);
     struct store_snapshot *(*snapshot)(struct store *store); /* NULL when out of memory */
@@ -65,6 +70,7 @@ struct store {
     const struct store_ops *_Atomic ops;
     struct lock lock; /* guards the table, and its items' numbers */
     struct hash_table items;
+    uint64_t changes;
 };
 
 struct store *store_create(void); /* NULL when out of memory */

@@ -1,4 +1,4 @@
-/* What a pool tells its user about loading modules: which cost time, why, and the cure. */
+/* What a pool tells its user about time that is not the tasks' own: where it went, and the cure. */
 #pragma once
 
 #include "base/buffer.h"
@@ -21,7 +21,14 @@ struct verdict {
 
 /* Zeroed, it is empty. */
 struct load_report {
-    _Atomic int64_t time;   /* that tasks have spent in `require` */
+    _Atomic int64_t time; /* that tasks have spent in `require` */
+
+    /* Only if the host `measures`. */
+    _Atomic int64_t own_time;     /* in the tasks' functions */
+    _Atomic int64_t submit_time;  /* that maps took to hand their items over */
+    _Atomic int64_t copied_bytes; /* of functions with their upvalues, and of arguments */
+    _Atomic int64_t single_items; /* of maps, that were tasks of their own */
+
     struct buffer verdicts; /* under LOCK_VERDICTS */
 };
 

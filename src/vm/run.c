@@ -18,12 +18,14 @@ static enum outcome run_in(struct state *state)
         outcome = state_call(state, request->body, request->argument,
                              has_function ? FUNCTION_SLOT : 0, false);
     }
-    bool is_sound = state->stage == STAGE_READY && !guard_is_stopping(guard) &&
+    bool is_sound = state->stage == STAGE_READY && !state->library.is_spoiled &&
+                    !guard_is_stopping(guard) &&
                     (config->discards_on_error ? outcome == OUTCOME_OK : outcome != OUTCOME_MEMORY);
     if (state->stage != STAGE_NONE && !(config->reuse_state && is_sound)) {
         state_close(state);
     }
     state_limit_memory(state, false);
+    state->library.is_spoiled = false;
     state_learn_chunks(state);
     library_end_task(&state->library);
     guard_leave(guard);

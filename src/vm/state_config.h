@@ -16,6 +16,7 @@ struct host_config {
     lua_CFunction open_tidepool; /* what `require "tidepool"` runs in a task */
     struct setup setup;
     struct left_behind *left_behind; /* a reference; NULL for a pool that is to have its own */
+    bool measures;                   /* for --stats, at a small cost for each task */
     bool shows_warnings;             /* as after warn "@on" */
 };
 

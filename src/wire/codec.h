@@ -1,14 +1,16 @@
 /* Parcels, and what is attached to them, into a frame and out of one.
  *
  * Channels and stores stay in the pool's process, and a worker knows them by number. Shared tables
- * are copied, and a worker keeps its copy until it is told to forget it. Code is sent each time. A
- * parcel that cannot cross is replaced by one that raises `transfer` when it is unpacked. */
+ * are copied, and a worker keeps its copy until it is told to forget it. Code is sent each time,
+ * and so is the descriptor of an array. A parcel that cannot cross is replaced by one that raises
+ * `transfer` when it is unpacked. */
 #pragma once
 
 #include "base/blob.h"
 #include "parcel/format.h"
 #include "parcel/parcel.h"
 #include "shared/frozen.h"
+#include "shared/region.h"
 #include "shared/store.h"
 #include "wire/check.h"
 #include "wire/frame.h"
@@ -25,7 +27,8 @@ enum { ATTACHED_BLOB = CROSSES_AS_MOVED + 1, ATTACHED_REFUSAL };
 /* One end of a link. */
 struct codec {
     const struct wire_types *types;
-    enum trust trust; /* in the other end */
+    enum trust trust;  /* in the other end */
+    bool is_sandboxed; /* this end is, so the other takes no descriptor from it */
     struct known_objects objects;
     struct blob *paths;  /* the last that came, so that equal ones are one */
     struct buffer loans; /* moved files in the frame that is being written */
@@ -43,7 +46,8 @@ void codec_free(struct codec *codec);
 /* The frame borrows from the parcel. */
 void codec_put_parcel(struct codec *codec, struct frame *frame, const struct parcel *parcel);
 void codec_put_object(struct codec *codec, struct frame *frame, struct attachment it);
-void codec_put_blob(struct frame *frame, const struct blob *blob); /* may be NULL */
+void codec_put_blob(struct frame *frame, const struct blob *blob);       /* may be NULL */
+void codec_put_region(struct frame *frame, const struct region *region); /* with a descriptor */
 void codec_put_key(struct frame *frame, const struct key *key);
 void codec_put_number(struct frame *frame, struct number number);
 void codec_put_item(struct codec *codec, struct frame *frame, const struct store_value *value);
@@ -57,6 +61,7 @@ void codec_take_parcel(struct codec *codec, struct frame *frame, struct parcel *
 void *codec_take_object(struct codec *codec, struct frame *frame,
                         enum crossing crossing); /* borrowed */
 struct blob *codec_take_blob(struct codec *codec, struct frame *frame);
+struct region *codec_take_region(struct frame *frame);
 struct key codec_take_key(struct frame *frame);
 struct number codec_take_number(struct frame *frame);
 struct store_item *codec_take_item(struct codec *codec, struct frame *frame);
@@ -69,6 +74,8 @@ enum refusal {
     REFUSED_GONE,
     REFUSED_MANY_FILES,
     REFUSED_IN_SANDBOX,
+    REFUSED_NO_DESCRIPTOR,
+    REFUSED_FROM_SANDBOX,
     REFUSALS
 };
 

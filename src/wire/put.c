@@ -1,5 +1,6 @@
 /* The writing half of codec.h. */
 #include "shared/moved.h"
+#include "shared/region.h"
 #include "wire/codec.h"
 
 void codec_init(struct codec *codec, const struct wire_types *types, enum trust trust)
@@ -106,6 +107,24 @@ static void put_moved(struct codec *codec, struct frame *frame, struct moved *mo
     }
 }
 
+static void put_region(const struct codec *codec, struct frame *frame, const struct region *region)
+{
+    if (codec->is_sandboxed || region->descriptor < 0) {
+        put_refusal(frame, codec->is_sandboxed ? REFUSED_FROM_SANDBOX : REFUSED_NO_DESCRIPTOR);
+    } else if (frame->descriptors.size == MOST_DESCRIPTORS * sizeof(int)) {
+        put_refusal(frame, REFUSED_MANY_FILES);
+    } else {
+        frame_put(frame, CROSSES_AS_REGION);
+        codec_put_region(frame, region);
+    }
+}
+
+void codec_put_region(struct frame *frame, const struct region *region)
+{
+    frame_put_bytes(frame, &region->form, sizeof region->form);
+    frame_put_descriptor(frame, region->descriptor);
+}
+
 static void put_attachment(struct codec *codec, struct frame *frame, struct attachment it)
 {
     enum crossing crossing = it.type ? it.type->crossing : CROSSES_NEVER;
@@ -117,6 +136,8 @@ static void put_attachment(struct codec *codec, struct frame *frame, struct atta
         put_refusal(frame, refusal_of(it) ? refusal_of(it)
                            : crossing     ? REFUSED_IN_SANDBOX
                                           : REFUSED_HANDLE);
+    } else if (crossing == CROSSES_AS_REGION) {
+        put_region(codec, frame, it.object);
     } else if (crossing == CROSSES_AS_MOVED) {
         put_moved(codec, frame, it.object);
     } else {

@@ -7,7 +7,12 @@ static const char *const reasons[REFUSALS] = {
     [REFUSED_POINTER] = "a light userdata cannot cross to another process",
     [REFUSED_GONE] = "a moved file or socket can be delivered only once, and this one is gone",
     [REFUSED_IN_SANDBOX] = "a moved file or socket cannot enter a sandbox",
-    [REFUSED_MANY_FILES] = "at most 250 moved files can cross to another process at once"};
+    [REFUSED_NO_DESCRIPTOR] = "this array cannot cross to another process, since it was made when "
+                              "descriptors were short: make fewer arrays, or raise `ulimit -n`",
+    [REFUSED_FROM_SANDBOX] = "an array cannot leave a sandboxed worker process: the script sees "
+                             "what was written to it anyway",
+    [REFUSED_MANY_FILES] =
+        "at most 250 arrays and moved files can cross to another process at once"};
 
 static void deliver(lua_State *L, void *reason)
 {

@@ -133,6 +133,16 @@ static struct attachment take_moved(struct frame *frame)
     return (struct attachment){&moved_type, moved};
 }
 
+struct region *codec_take_region(struct frame *frame)
+{
+    struct region_form form = {.kind = UINT64_MAX};
+    size_t size;
+    const char *bytes = frame_take_bytes(frame, &size);
+    memcpy(&form, bytes, size == sizeof form ? size : 0);
+    int descriptor = frame_take_descriptor(frame);
+    return descriptor < 0 ? NULL : or_no_memory(frame, region_adopt(descriptor, form));
+}
+
 /* Its object is NULL after a problem. */
 static struct attachment take_attachment(struct codec *codec, struct frame *frame,
                                          bool is_in_shared_table)
@@ -144,11 +154,17 @@ static struct attachment take_attachment(struct codec *codec, struct frame *fram
         return refusal ? refusal_attachment(refusal) : (struct attachment){0};
     }
     if (is_in_shared_table || kind == CROSSES_NEVER || kind > ATTACHED_REFUSAL ||
-        (is_plain && (kind == ATTACHED_BLOB || kind == CROSSES_AS_MOVED))) {
+        (is_plain &&
+         (kind == ATTACHED_BLOB || kind == CROSSES_AS_MOVED || kind == CROSSES_AS_REGION))) {
         return (struct attachment){0};
     }
     if (kind == ATTACHED_BLOB) {
         return (struct attachment){NULL, codec_take_blob(codec, frame)};
+    }
+    if (kind == CROSSES_AS_REGION) {
+        struct region *region = codec_take_region(frame);
+        return (struct attachment){region && !region->bytes ? &text_file_type : &array_type,
+                                   region};
     }
     if (kind == CROSSES_AS_MOVED) {
         return take_moved(frame);

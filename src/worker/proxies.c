@@ -213,6 +213,7 @@ static struct store_value ask_about_key(struct store *store, enum request kind,
     codec_put_number(&frame, amount);
     parent_ask(&frame);
     struct store_value value = {codec_take_number(&frame)};
+    value.version = frame_take(&frame);
     if (kind == REQUEST_GET && value.number.kind == NUMBER_NOT) {
         value.item = codec_take_item(&parent_codec, &frame);
     }
@@ -220,11 +221,18 @@ static struct store_value ask_about_key(struct store *store, enum request kind,
     return value;
 }
 
-static bool put_item(struct store *store, enum request kind, struct store_item *item)
+static bool put_item(struct store *store, const struct key *key, uint64_t version,
+                     struct store_item *item)
 {
     struct frame frame;
-    open_for_store(&frame, kind, store);
-    codec_put_item(&parent_codec, &frame, &(struct store_value){item->number, item});
+    open_for_store(&frame, REQUEST_SET, store);
+    frame_put(&frame, version);
+    frame_put(&frame, item != NULL);
+    if (item) {
+        codec_put_item(&parent_codec, &frame, &(struct store_value){item->number, item});
+    } else {
+        codec_put_key(&frame, key);
+    }
     bool is_kept = ask_for_number(&frame);
     codec_end_frame(&parent_codec, is_kept);
     return is_kept;
@@ -235,21 +243,12 @@ static struct store_value get(struct store *store, const struct key *key)
     return ask_about_key(store, REQUEST_GET, key, (struct number){NUMBER_ABSENT});
 }
 
-static void set(struct store *store, const struct key *key, struct store_item *item)
+static bool set(struct store *store, const struct key *key, uint64_t version,
+                struct store_item *item)
 {
-    if (item) {
-        put_item(store, REQUEST_SET, item);
-        store_item_release(item);
-    } else {
-        ask_about_key(store, REQUEST_REMOVE, key, (struct number){NUMBER_ABSENT});
-    }
-}
-
-static bool claim(struct store *store, struct store_item *item)
-{
-    bool is_claimed = put_item(store, REQUEST_CLAIM, item);
-    store_item_release(is_claimed ? item : NULL);
-    return is_claimed;
+    bool is_set = put_item(store, key, version, item);
+    store_item_release(is_set ? item : NULL);
+    return is_set;
 }
 
 static struct number add(struct store *store, const struct key *key, struct number amount)
@@ -279,15 +278,15 @@ static size_t count_keys(struct store *store)
     return (size_t)ask_for_number(&frame);
 }
 
-static const struct store_ops remote_store = {get, set, claim, add, snapshot, count_keys};
+static const struct store_ops remote_store = {get, set, add, snapshot, count_keys};
 
 static void publish_items(struct store *store)
 {
     store->ops = &remote_store;
     struct store_snapshot *all = or_exit(local_store.snapshot(store));
     for (size_t i = 0; i < all->count; i++) {
-        put_item(store, REQUEST_SET, all->values[i].item);
-        local_store.set(store, &all->values[i].item->node.key, NULL);
+        put_item(store, NULL, ANY_VERSION, all->values[i].item);
+        local_store.set(store, &all->values[i].item->node.key, ANY_VERSION, NULL);
     }
     store_snapshot_free(all);
 }

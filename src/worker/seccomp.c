@@ -11,53 +11,57 @@ const char *seccomp_confine(void)
 #else
 
 #include <errno.h>
+#include <fcntl.h>
 #include <seccomp.h>
 #include <stdio.h>
 #include <unistd.h>
 
 /* Enough to compute, to tell the time, and to use the descriptors that are open. */
-static const char *const allowed[] = {"brk",
-                                      "mmap",
-                                      "mmap2",
-                                      "munmap",
-                                      "mremap",
-                                      "mprotect",
-                                      "madvise",
-                                      "read",
-                                      "readv",
-                                      "write",
-                                      "writev",
-                                      "recvmsg",
-                                      "sendmsg",
-                                      "lseek",
-                                      "fstat",
-                                      "close",
-                                      "poll",
-                                      "ppoll",
-                                      "clock_gettime",
-                                      "clock_gettime64",
-                                      "clock_getres",
-                                      "clock_nanosleep",
-                                      "nanosleep",
-                                      "gettimeofday",
-                                      "time",
-                                      "futex",
-                                      "futex_time64",
-                                      "sched_yield",
-                                      "sched_getaffinity",
-                                      "getrusage",
-                                      "getrandom",
-                                      "getpid",
-                                      "getppid",
-                                      "gettid",
-                                      "rt_sigaction",
-                                      "rt_sigprocmask",
-                                      "rt_sigreturn",
-                                      "sigreturn",
-                                      "sigaltstack",
-                                      "restart_syscall",
-                                      "exit",
-                                      "exit_group"};
+static const char *const allowed[] = {
+    "brk",
+    "mmap",
+    "mmap2",
+    "munmap",
+    "mremap",
+    "mprotect",
+    "madvise",
+    "read",
+    "readv",
+    "write",
+    "writev",
+    "recvmsg",
+    "sendmsg",
+    "lseek",
+    "fstat",
+    "close",
+    "poll",
+    "ppoll",
+    "clock_gettime",
+    "clock_gettime64",
+    "clock_getres",
+    "clock_nanosleep",
+    "nanosleep",
+    "gettimeofday",
+    "time",
+    "futex",
+    "futex_time64",
+    "sched_yield",
+    "sched_getaffinity",
+    "getrusage",
+    "getrandom",
+    "getpid",
+    "getppid",
+    "gettid",
+    "rt_sigaction",
+    "rt_sigprocmask",
+    "rt_sigreturn",
+    "sigreturn",
+    "sigaltstack",
+    "restart_syscall",
+    "rseq", /* this and the next, for a thread that has been made but has yet to start */
+    "set_robust_list",
+    "exit",
+    "exit_group"};
 
 const char *seccomp_confine(void)
 {
@@ -72,6 +76,10 @@ const char *seccomp_confine(void)
     if (!error) { /* abort signals its own thread */
         error = seccomp_rule_add(filter, SCMP_ACT_ALLOW, SCMP_SYS(tgkill), 1,
                                  SCMP_A0(SCMP_CMP_EQ, (scmp_datum_t)getpid()));
+    }
+    for (int i = 0; i < 2 && !error; i++) { /* an array's descriptor may arrive as the closed 0 */
+        error = seccomp_rule_add(filter, SCMP_ACT_ALLOW, i ? SCMP_SYS(fcntl64) : SCMP_SYS(fcntl), 1,
+                                 SCMP_A1(SCMP_CMP_EQ, F_DUPFD_CLOEXEC));
     }
     error = error ? error : seccomp_load(filter);
     seccomp_release(filter);

@@ -23,6 +23,7 @@ static struct pool *pool;
 static struct state_config *config;
 static void *states;
 static struct map_function *maps[MAP_SLOTS];
+static struct region *journal;
 static size_t verdicts_sent;
 static bool is_confined;
 static pid_t own_id;
@@ -86,6 +87,38 @@ static void before_call(void)
     }
 }
 
+static void put_failure(struct frame *report, const struct failure *failure)
+{
+    /* An error of init is from before the sandbox has closed. */
+    bool is_allowed = !config->sandbox || !parcel_check(&failure->value, TRUST_PLAIN_DATA);
+    frame_put(report, failure->is_stop);
+    frame_put_bytes(report, failure->message, failure->message_size);
+    frame_put_text(report, failure->traceback);
+    frame_put_text(report, failure->suspects);
+    codec_put_parcel(&parent_codec, report, is_allowed ? &failure->value : &(struct parcel){0});
+}
+
+static void after_item(struct batch_slot *slot)
+{
+    if (slot->failure || !journal ||
+        !journal_append((struct journal *)journal->bytes, &slot->value)) {
+        struct frame report;
+        parent_open(&report, REQUEST_ITEM);
+        frame_put(&report, slot->failure ? slot->failure->kind : OUTCOME_OK);
+        if (slot->failure) {
+            put_failure(&report, slot->failure);
+        } else {
+            codec_put_parcel(&parent_codec, &report, &slot->value);
+        }
+        parent_ask(&report);
+        codec_end_frame(&parent_codec, true);
+        frame_free(&report);
+    }
+    if (!batch_is_number(&slot->value)) {
+        parcel_clear(&slot->value);
+    }
+}
+
 static void set_up(struct frame *order, bool is_sandboxed)
 {
     struct backend *backend = or_exit(backend_create(&(struct host_config){luaopen_tidepool}));
@@ -96,7 +129,10 @@ static void set_up(struct frame *order, bool is_sandboxed)
     config->reuse_state = frame_take(order);
     config->discards_on_error = frame_take(order);
     config->host.shows_warnings = frame_take(order);
+    config->host.measures = frame_take(order);
     config->after_init = after_init;
+    backend->after_item = after_item;
+    parent_codec.is_sandboxed = is_sandboxed;
     backend->before_call = before_call;
     codec_take_parcel(&parent_codec, order, &config->init);
     struct pool_settings settings = {{LIMIT_OPTIONS(OPTION_DEFAULT)}, PLAIN_SETTINGS};
@@ -141,6 +177,7 @@ static struct map_function *take_map_function(struct frame *order)
         codec_take_parcel(&parent_codec, order, &map->function);
         map->paths = codec_take_blob(&parent_codec, order);
         map->origin = or_exit(blob_create(frame_take_text(order), "", 0));
+        map->is_step = frame_take(order);
     }
     return maps[slot];
 }
@@ -194,6 +231,10 @@ static void take_task(struct frame *order, struct job *job, struct task_plan *pl
         job->paths = codec_take_blob(&parent_codec, order);
     }
     codec_take_parcel(&parent_codec, order, &job->input);
+    if (fields.batch.count > 0) {
+        journal = frame_take(order) ? codec_take_region(order) : journal;
+        job->batch = or_exit(batch_take_items(&parent_codec, order, fields.batch));
+    }
     struct dependencies *inputs = take_inputs(order, (size_t)fields.inputs);
     request->gate = inputs ? &inputs->gate : NULL;
     announces_begin = frame_take(order);
@@ -205,23 +246,16 @@ static void take_task(struct frame *order, struct job *job, struct task_plan *pl
     }
 }
 
-static void put_failure(struct frame *report, const struct failure *failure)
-{
-    /* An error of init is from before the sandbox has closed. */
-    bool is_allowed = !config->sandbox || !parcel_check(&failure->value, TRUST_PLAIN_DATA);
-    frame_put(report, failure->is_stop);
-    frame_put_bytes(report, failure->message, failure->message_size);
-    frame_put_text(report, failure->traceback);
-    frame_put_text(report, failure->suspects);
-    codec_put_parcel(&parent_codec, report, is_allowed ? &failure->value : &(struct parcel){0});
-}
-
 static void report_end(struct job *job, enum outcome outcome, bool is_spent)
 {
     const struct failure *failure = job_failure(&job->task, outcome);
     struct frame report;
     parent_open(&report, REQUEST_DONE);
     frame_put(&report, outcome);
+    if (job->batch) {
+        frame_put(&report, (uint64_t)job->batch->preparing);
+    }
+    frame_put(&report, (uint64_t)(job->batch ? job->batch->busy : job->position));
     if (outcome == OUTCOME_OK) {
         codec_put_parcel(&parent_codec, &report, &job->results);
     } else if (frame_put(&report, failure != NULL), failure) {
@@ -237,6 +271,7 @@ static void report_end(struct job *job, enum outcome outcome, bool is_spent)
     }
     frame_put(&report, false);
     frame_put(&report, (uint64_t)atomic_exchange(&config->loads.time, 0));
+    frame_put(&report, (uint64_t)atomic_exchange(&config->loads.own_time, 0));
     frame_put(&report, config->init_per_task);
     left_behind_put(config->host.left_behind, &report);
     parent_send(&report);

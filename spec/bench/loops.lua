@@ -1,0 +1,228 @@
+-- Ordinary loops, each written the way a user would: serially, and with a pool of two workers.
+-- `how` is "serial", or the pool's isolation. Each case gives seconds, unless it is asked to weigh.
+local measure = require "measure"
+local tidepool = require "tidepool"
+
+local cases = {}
+
+local function pool_for(how) return tidepool.new { max_workers = 2, isolation = how } end
+
+local function processor_time(task)
+  local file <close> = assert(io.open(task .. "/schedstat"))
+  return file:read "n"
+end
+
+-- `figure` is "peak" for KiB, or "share" for the script's percentage of this process's processor time.
+local function run(figure, job)
+  local began, script, all = tidepool.now(), processor_time "/proc/thread-self", os.clock()
+  job()
+  script = (processor_time "/proc/thread-self" - script) / 1e9
+  if figure == "share" then return 100 * script / (os.clock() - all) end
+  return figure == "peak" and measure.memory "VmHWM" or tidepool.now() - began
+end
+
+-- Inputs are made once, and kept under build.
+local function input(name, count, make_line)
+  local path = ("build/%s-%d"):format(name, count)
+  if not io.open(path) then
+    local file <close> = assert(io.open(path .. ".new", "w"))
+    for i = 1, count do
+      file:write(make_line(i), "\n")
+    end
+    assert(file:flush() and os.rename(path .. ".new", path))
+  end
+  return path
+end
+
+local function add_totals(totals, more)
+  for key, amount in pairs(more) do
+    totals[key] = (totals[key] or 0) + amount
+  end
+end
+
+local function check_totals(totals, count)
+  local sum = 0
+  for _, amount in pairs(totals) do
+    sum = sum + amount
+  end
+  assert(sum == count // 1000 * 499500)
+end
+
+-- The serial loops take lines from io.lines or from tidepool.lines, whichever `figure` names.
+local function lines_for(figure) return figure == "io" and io.lines or tidepool.lines end
+
+function cases.json(count, how, figure)
+  local json = require "cjson"
+  local path = input("access.jsonl", count, function(i)
+    local line = '{"user":"user%d","path":"/items/%d","status":200,"bytes":%d,"agent":"curl/8.5"}'
+    return line:format(i * 7919 % 1000, i, i % 1000)
+  end)
+  return run(figure, function()
+    local totals = {}
+    if how == "serial" then
+      for line in lines_for(figure)(path) do
+        local record = json.decode(line)
+        totals[record.user] = (totals[record.user] or 0) + record.bytes
+      end
+    else
+      totals = pool_for(how):reduce({}, function(sums, line)
+        local record = json.decode(line)
+        sums[record.user] = (sums[record.user] or 0) + record.bytes
+      end, add_totals, tidepool.lines(path))
+    end
+    check_totals(totals, count)
+  end)
+end
+
+-- 100 bytes a line.
+function cases.csv(count, how, figure)
+  local path = input(
+    "sales.csv",
+    count,
+    function(i)
+      return ("%09d,city%03d,%03d,2026-01-%02d,%s"):format(
+        i,
+        i * 7919 % 400,
+        i % 1000,
+        i % 28 + 1,
+        ("x"):rep(66)
+      )
+    end
+  )
+  return run(figure, function()
+    local totals = {}
+    if how == "mawk" then
+      local program = "{ sums[$2] += $3 } END { for (city in sums) print city, sums[city] }"
+      for city, sum in tidepool.run({ "mawk", "-F,", program, path }).stdout:gmatch "(%S+) (%S+)" do
+        totals[city] = tonumber(sum)
+      end
+    elseif how == "serial" then
+      for line in lines_for(figure)(path) do
+        local city, amount = line:match "^[^,]*,([^,]*),([^,]*)"
+        totals[city] = (totals[city] or 0) + tonumber(amount)
+      end
+    else
+      totals = pool_for(how):reduce({}, function(sums, line)
+        local city, amount = line:match "^[^,]*,([^,]*),([^,]*)"
+        sums[city] = (sums[city] or 0) + tonumber(amount)
+      end, add_totals, tidepool.lines(path))
+    end
+    check_totals(totals, count)
+  end)
+end
+
+local function light(x) return math.sqrt(x) * math.sin(x) end
+
+function cases.range(count, how)
+  return run(nil, function()
+    local sum = 0
+    if how == "serial" then
+      for x = 1, count do
+        sum = sum + math.sqrt(x) * math.sin(x)
+      end
+    else
+      sum = pool_for(how):reduce(
+        0,
+        function(total, x) return total + math.sqrt(x) * math.sin(x) end,
+        function(total, more) return total + more end,
+        tidepool.range(1, count)
+      )
+    end
+    assert(math.abs(sum) < 2 * math.sqrt(count))
+  end)
+end
+
+function cases.batch(count, how)
+  local items = {}
+  for i = 1, count do
+    items[i] = i
+  end
+  return run(nil, function()
+    local results = {}
+    if how == "serial" then
+      for i = 1, count do
+        results[i] = light(items[i])
+      end
+    else
+      results = pool_for(how):with({ batch = true }):map(light, items)
+    end
+    assert(#results == count and results[count] == light(count))
+  end)
+end
+
+local function blur_row(above, here, below, out, size)
+  for x = 2, size - 1 do
+    out[x] = (above[x] + below[x] + here[x - 1] + here[x] + here[x + 1]) / 5
+  end
+  out[1], out[size] = here[1], here[size]
+  return out
+end
+
+local function first_row(y, size)
+  local row = {}
+  for x = 1, size do
+    row[x] = (x * y) % 256 + 0.0
+  end
+  return row
+end
+
+function cases.blur(size, how, figure)
+  local middle
+  local time = run(figure, function()
+    if how == "serial" then
+      local from, to = {}, {}
+      for y = 1, size do
+        from[y], to[y] = first_row(y, size), first_row(y, size)
+      end
+      for _ = 1, 10 do
+        for y = 2, size - 1 do
+          blur_row(from[y - 1], from[y], from[y + 1], to[y], size)
+        end
+        from, to = to, from
+      end
+      middle = from[9][9]
+      return
+    end
+    local pool = pool_for(how):with { batch = true }
+    local from, to = tidepool.array("f32", size * size), tidepool.array("f32", size * size)
+    pool:map(function(y)
+      local row = first_row(y, size)
+      from:write((y - 1) * size + 1, row)
+      to:write((y - 1) * size + 1, row)
+    end, tidepool.range(1, size))
+    for _ = 1, 10 do
+      -- A batch's items share these, so a row is read once as it passes through the three.
+      local above, here, below, out, previous = {}, {}, {}, {}, nil
+      pool:map(function(y)
+        if previous == y - 1 then
+          above, here, below = here, below, above
+        else
+          from:read((y - 2) * size + 1, (y - 1) * size, above)
+          from:read((y - 1) * size + 1, y * size, here)
+        end
+        from:read(y * size + 1, (y + 1) * size, below)
+        to:write((y - 1) * size + 1, blur_row(above, here, below, out, size))
+        previous = y
+      end, tidepool.range(2, size - 1))
+      from, to = to, from
+    end
+    middle = from[8 * size + 9]
+  end)
+  assert(math.abs(middle - 81) < 1)
+  return time
+end
+
+-- Most items take a microsecond, and the last forty take all the time.
+function cases.uneven(count, batch)
+  local function spin(i)
+    local sum = 0
+    for step = 1, i > count - 40 and 3000000 or 100 do
+      sum = sum + step % 7
+    end
+    return sum
+  end
+  local pool = pool_for("state"):with { batch = batch == "batch" }
+  return run(nil, function() assert(#pool:map(spin, tidepool.range(1, count)) == count) end)
+end
+
+measure.main(cases, ...)

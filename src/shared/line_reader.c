@@ -1,0 +1,250 @@
+#include "shared/line_reader.h"
+
+#include "value/error.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { BLOCK = 128 << 10 };
+
+const struct handle_type text_file_type = {"tidepool.file", .retain = region_retain,
+                                           .release = region_release,
+                                           .crossing = CROSSES_AS_REGION};
+
+void line_reader_close(struct line_reader *reader)
+{
+    region_release(reader->file);
+    free(reader->bytes);
+    reader->file = NULL;
+    reader->bytes = NULL;
+    reader->next = reader->size = reader->capacity = 0;
+}
+
+/* So that a long line is read, and searched, only a few times over. */
+static bool make_room(struct line_reader *reader, size_t kept)
+{
+    if (kept < reader->capacity / 2) {
+        return true;
+    }
+    size_t capacity = reader->capacity ? 2 * reader->capacity : BLOCK;
+    char *bytes = realloc(reader->bytes, capacity);
+    if (bytes) {
+        reader->bytes = bytes;
+        reader->capacity = capacity;
+    }
+    return bytes != NULL;
+}
+
+/* The unfinished line is read again, with the byte before it. No line is then joined from two
+ * reads, between which the file may have been replaced. */
+static enum line_status fill_from_file(struct line_reader *reader)
+{
+    if (!make_room(reader, reader->size - reader->next)) {
+        return LINE_NO_MEMORY;
+    }
+    size_t before = reader->follows_line_end;
+    ssize_t got;
+    do {
+        got = pread(reader->file->descriptor, reader->bytes, reader->capacity,
+                    (off_t)(reader->offset - before));
+    } while (got < 0 && errno == EINTR);
+    reader->next = reader->size = 0;
+    if (got < 0) {
+        return LINE_SYSTEM_ERROR;
+    }
+    bool is_at_end = (size_t)got < reader->capacity;
+    if ((is_at_end && reader->offset - before + (size_t)got < reader->file->form.size) ||
+        (before && *reader->bytes != '\n')) {
+        return LINE_FILE_CHANGED;
+    }
+    reader->is_at_end = is_at_end;
+    reader->next = before;
+    reader->size = (size_t)got;
+    return LINE_READ;
+}
+
+/* Only a read can show whether a stream has anything in its own buffer. */
+static ssize_t read_stream_at_once(FILE *stream, char *bytes, size_t size)
+{
+    int flags = fcntl(fileno(stream), F_GETFL);
+    fcntl(fileno(stream), F_SETFL, flags | O_NONBLOCK);
+    size_t got = fread(bytes, 1, size, stream);
+    int error = errno;
+    bool has_failed = got == 0 && ferror(stream);
+    if (ferror(stream)) {
+        clearerr(stream);
+    }
+    fcntl(fileno(stream), F_SETFL, flags);
+    errno = error;
+    return has_failed ? -1 : (ssize_t)got;
+}
+
+static enum line_status fill_from_pipe(struct line_reader *reader)
+{
+    size_t kept = reader->size - reader->next;
+    if (!make_room(reader, kept)) {
+        return LINE_NO_MEMORY;
+    }
+    if (reader->next > 0) {
+        memmove(reader->bytes, reader->bytes + reader->next, kept);
+    }
+    reader->next = 0;
+    reader->size = kept;
+    char *room = reader->bytes + kept;
+    struct pollfd readable = {reader->file->descriptor, POLLIN};
+    if (!reader->stream && poll(&readable, 1, 0) <= 0) {
+        return LINE_NOT_YET;
+    }
+    ssize_t got = reader->stream
+                      ? read_stream_at_once(reader->stream, room, reader->capacity - kept)
+                      : read(readable.fd, room, reader->capacity - kept);
+    if (got < 0) {
+        return errno == EAGAIN || errno == EINTR ? LINE_NOT_YET : LINE_SYSTEM_ERROR;
+    }
+    reader->size += (size_t)got;
+    reader->is_at_end = got == 0;
+    return LINE_READ;
+}
+
+/* Gives the line's length with its LF, which only the last may lack. */
+static enum line_status find_line(struct line_reader *reader, size_t *length)
+{
+    for (size_t searched = 0;;) {
+        size_t left = reader->size - reader->next;
+        const char *start = left > 0 ? reader->bytes + reader->next : "";
+        const char *line_end =
+            left > searched ? memchr(start + searched, '\n', left - searched) : NULL;
+        *length = line_end ? (size_t)(line_end - start) + 1 : left;
+        if (*length > LONGEST_LINE) {
+            return LINE_TOO_LONG;
+        }
+        if (line_end || reader->is_at_end) {
+            /* A last line that has grown since the file was opened is still being written. */
+            bool is_whole =
+                line_end ||
+                (left > 0 && (reader->is_pipe || reader->offset + left == reader->file->form.size));
+            return is_whole ? LINE_READ : LINE_END;
+        }
+        searched = reader->is_pipe ? left : 0;
+        enum line_status status = (reader->is_pipe ? fill_from_pipe : fill_from_file)(reader);
+        if (status != LINE_READ) {
+            return status;
+        }
+    }
+}
+
+enum line_status line_reader_next(struct line_reader *reader, const char **line, size_t *size)
+{
+    size_t length;
+    enum line_status status = reader->offset < reader->end ? find_line(reader, &length) : LINE_END;
+    if (status != LINE_READ) {
+        return status;
+    }
+    const char *start = *line = reader->bytes + reader->next;
+    reader->next += length;
+    reader->offset += length;
+    reader->follows_line_end = start[length - 1] == '\n';
+    *size =
+        !reader->follows_line_end ? length : length - 1 - (length > 1 && start[length - 2] == '\r');
+    return LINE_READ;
+}
+
+enum line_status line_reader_peek(struct line_reader *reader, const char **bytes, size_t *size)
+{
+    enum line_status status =
+        reader->offset < reader->end ? find_line(reader, &(size_t){0}) : LINE_END;
+    *size = reader->size - reader->next;
+    *bytes = *size > 0 ? reader->bytes + reader->next : "";
+    return status;
+}
+
+/* Block by block, since the line that it is in may be longer than the whole part. */
+enum line_status line_reader_align(struct line_reader *reader)
+{
+    for (reader->offset--; reader->offset < reader->end;) {
+        reader->next = reader->size;
+        enum line_status status = fill_from_file(reader);
+        if (status != LINE_READ) {
+            return status;
+        }
+        const char *line_end = memchr(reader->bytes, '\n', reader->size);
+        reader->next = line_end ? (size_t)(line_end - reader->bytes) + 1 : reader->size;
+        reader->offset += reader->next;
+        if (line_end) {
+            reader->follows_line_end = true;
+            break;
+        }
+    }
+    return LINE_READ;
+}
+
+const char *line_problem(enum line_status status)
+{
+    return status == LINE_SYSTEM_ERROR ? strerror(errno)
+           : status == LINE_TOO_LONG   ? "a line is longer than the limit of 64 MiB"
+           : status == LINE_FILE_CHANGED
+               ? "the file was shortened or replaced while it was being read"
+               : NULL;
+}
+
+/* ---- A part, for Lua ---- */
+
+static void destroy_part(void *reader)
+{
+    line_reader_close(reader);
+    free(reader);
+}
+
+static const struct handle_type part_type = {
+    "tidepool.part", .metamethods = (const luaL_Reg[]){{"__close", handle_close}, {NULL, NULL}},
+    .release = destroy_part};
+
+static void check_status(lua_State *L, enum line_status status, int name)
+{
+    if (status == LINE_NO_MEMORY) {
+        error_raise_memory(L);
+    } else if (line_problem(status)) {
+        lua_pushfstring(L, "cannot read the lines of %s: %s", lua_tostring(L, name),
+                        line_problem(status));
+        error_throw(L);
+    }
+}
+
+static int next_of_part(lua_State *L)
+{
+    struct line_reader *reader = handle_object(lua_touserdata(L, lua_upvalueindex(1)));
+    const char *line;
+    size_t size;
+    enum line_status status = reader ? line_reader_next(reader, &line, &size) : LINE_END;
+    if (status != LINE_READ) {
+        check_status(L, status, lua_upvalueindex(2));
+        return 0;
+    }
+    lua_pushlstring(L, line, size);
+    return 1;
+}
+
+int lines_of_part(lua_State *L)
+{
+    enum { TEXT_FILE = 1, NAME, FIRST, END, IS_FIRST, PART };
+    struct region *file = handle_check(L, TEXT_FILE, text_file_type.name);
+    lua_settop(L, IS_FIRST);
+    struct handle *handle = handle_new(L, &part_type);
+    struct line_reader *reader = handle_hold(L, handle, calloc(1, sizeof *reader));
+    region_retain(file);
+    *reader = (struct line_reader){file, .offset = (uint64_t)lua_tointeger(L, FIRST),
+                                   .end = (uint64_t)lua_tointeger(L, END)};
+    if (!lua_toboolean(L, IS_FIRST)) {
+        check_status(L, line_reader_align(reader), NAME);
+    }
+    lua_pushvalue(L, PART);
+    lua_pushvalue(L, NAME);
+    lua_pushcclosure(L, next_of_part, 2);
+    lua_pushnil(L);
+    lua_pushnil(L);
+    lua_pushvalue(L, PART);
+    return 4;
+}

@@ -1,0 +1,49 @@
+/* Reads the lines of a part of a regular file, or of a pipe as they arrive. */
+#pragma once
+
+#include "shared/region.h"
+
+#include <stdio.h>
+
+enum { LONGEST_LINE = 64 << 20 };
+
+enum line_status {
+    LINE_READ,
+    LINE_END,
+    LINE_NOT_YET, /* a pipe has no whole line */
+    LINE_TOO_LONG,
+    LINE_FILE_CHANGED,
+    LINE_NO_MEMORY,
+    LINE_SYSTEM_ERROR /* see errno */
+};
+
+/* A line belongs to the part in which it begins. */
+struct line_reader {
+    struct region *file;   /* a reference */
+    bool is_pipe;          /* or anything else that can be read only once, in order */
+    FILE *stream;          /* if set, the pipe is read through this, which may have read ahead */
+    uint64_t offset;       /* at which the next line begins */
+    uint64_t end;          /* of the part */
+    bool follows_line_end; /* the byte before `offset` is, or was, an LF */
+    bool is_at_end;        /* of the file: nothing follows the bytes below */
+    char *bytes;
+    size_t next, size, capacity;
+};
+
+void line_reader_close(struct line_reader *reader);
+
+/* The line is valid until the next call. It never waits. */
+enum line_status line_reader_next(struct line_reader *reader, const char **line, size_t *size);
+
+/* As line_reader_next, but gives all that has been read of what is left, and consumes nothing. */
+enum line_status line_reader_peek(struct line_reader *reader, const char **bytes, size_t *size);
+
+/* For a reader that has read nothing: moves to the first line that begins at or after its offset.
+ */
+enum line_status line_reader_align(struct line_reader *reader);
+
+/* NULL if the status is not an error, or is LINE_NO_MEMORY. */
+const char *line_problem(enum line_status status);
+
+/* (file, name, first, end, is_first) Returns what a generic `for` takes, for a part of a file. */
+int lines_of_part(lua_State *L);

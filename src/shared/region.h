@@ -1,0 +1,49 @@
+/* Memory that threads and worker processes use in place, or a file that they all read. Either one
+ * crosses to another process as a descriptor. */
+#pragma once
+
+#include "base/hash_table.h"
+#include "value/handle.h"
+
+/* Memory is named for the numbers in it. */
+enum region_kind {
+    REGION_F64,
+    REGION_F32,
+    REGION_I64,
+    REGION_I32,
+    REGION_U16,
+    REGION_U8,
+    REGION_FILE
+};
+
+/* What must cross beside the descriptor. */
+struct region_form {
+    uint64_t identity; /* the same in every process, so that one region never becomes two */
+    uint64_t kind;
+    uint64_t size; /* in bytes; for a file, as it was when it was opened */
+};
+
+struct region {
+    atomic_uint references;
+    int descriptor; /* -1 for memory that cannot cross, since descriptors were short */
+    char *bytes;    /* NULL for a file */
+    struct region_form form;
+    struct hash_node node; /* under LOCK_REGIONS, if it has a descriptor */
+};
+
+/* Zeroed. NULL when out of memory. */
+struct region *region_create(enum region_kind kind, size_t size);
+
+/* These two take the descriptor over, even if they give NULL for lack of memory or a bad form. */
+struct region *region_of_file(int descriptor, uint64_t size);
+struct region *region_adopt(int descriptor, struct region_form form);
+
+void region_retain(void *region);
+void region_release(void *region); /* NULL is harmless */
+
+/* array.c: tidepool.array. */
+extern const struct handle_type array_type;
+int array_new(lua_State *L);
+
+/* line_reader.c: the handle of a file whose lines workers read. */
+extern const struct handle_type text_file_type;
