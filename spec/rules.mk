@@ -123,7 +123,11 @@ $(BUILD)/spec/bench/timed_lock: spec/bench/timed_lock.c $(HOST_OBJECTS) $(OBJECT
 	$(TEST_COMPILE) $^ -Wl,--wrap=lock_acquire,--wrap=lock_release,--wrap=lock_release_inner \
 	  $(SECCOMP_LIBS) $(TEST_LIBS) -o $@
 
-benchmarks: $(HOST) $(REDIS_MODULE) $(addprefix $(BUILD)/spec/bench/,native echo tbb timed_lock)
+$(BUILD)/spec/bench/counted_locks: spec/bench/counted_locks.c $(HOST_OBJECTS) $(OBJECTS)
+	$(call say,CC,$<)
+	$(TEST_COMPILE) $^ -Wl,--wrap=process_lock $(SECCOMP_LIBS) $(TEST_LIBS) -o $@
+
+benchmarks: $(HOST) $(REDIS_MODULE) $(addprefix $(BUILD)/spec/bench/,native echo tbb timed_lock counted_locks)
 
 build/against/%:
 	mkdir -p $@ && git archive $* | tar -x -C $@

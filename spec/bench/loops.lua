@@ -118,12 +118,12 @@ function cases.range(count, how)
     local sum = 0
     if how == "serial" then
       for x = 1, count do
-        sum = sum + math.sqrt(x) * math.sin(x)
+        sum = sum + light(x)
       end
     else
       sum = pool_for(how):reduce(
         0,
-        function(total, x) return total + math.sqrt(x) * math.sin(x) end,
+        function(total, x) return total + light(x) end,
         function(total, more) return total + more end,
         tidepool.range(1, count)
       )

@@ -25,21 +25,21 @@ local function serve(count, flags)
   programs.await(function() return queue:stats().workers == count end, "the workers")
 end
 
-local function timed_map(count, job)
+local function timed_map(count, job, batch)
   local items = {}
   for i = 1, count do
     items[i] = i
   end
   local began = now()
-  assert(queue:map(job, items)[count] == count)
+  assert(queue:with({ batch = batch == "batch" }):map(job, items)[count] == count)
   return (now() - began) / count
 end
 
 local cases = {}
 
-function cases.map(count, isolation)
+function cases.map(count, isolation, batch)
   serve(2, "--max-workers 1 --isolation " .. isolation)
-  return timed_map(count, work.identity)
+  return timed_map(count, work.identity, batch)
 end
 
 function cases.round_trip(count, isolation)

@@ -258,6 +258,11 @@ costs(
 )
 costs("with a timeout; without", 1.05, ours "heavy arithmetic 100", ours "heavy arithmetic")
 costs("cancelling a loop; a bare signal", 3, ours "cancel 3000", native "signal_round_trip 3000")
+for _, case in ipairs { "closures", "subtasks" } do
+  local command =
+    "%s/spec/bench/counted_locks spec/bench/speed.lua %s 200000 | awk 'NR == 2 { print $1 / 200 }'"
+  keeps("process-wide locks for 1,000 " .. case, 1, "locks", command:format(build, case))
+end
 saturates("under the lock, a tiny task; all its processor time", 1000000)
 
 group "Modules and data"

@@ -49,6 +49,14 @@ function cases.closures(count)
   end)
 end
 
+function cases.subtasks(count)
+  local pool = tidepool.new { max_workers = 2 }
+  local function split(i)
+    return pool:submit(function() return i + 1 end):get()
+  end
+  return timed(count, submit_all, pool, count, split)
+end
+
 function cases.map(count)
   local pool, items = tidepool.new { max_workers = 2 }, {}
   for i = 1, count do

@@ -73,6 +73,23 @@ local SUBMIT =
   " local ok, value = tidepool.new():submit(%s):result() print(ok and value or value.kind)"
 
 describe("what was handed over is what arrives:", function()
+  it("each new closure, with its own code and upvalues, while others are collected", function()
+    local pool <close> = require("tidepool").single()
+    for i = 1, 300 do
+      local make = load(
+        ("local a = ... return function() return a + %d end, function() return a - %d end"):format(
+          i,
+          i
+        )
+      )
+      for a = 1, 2 do
+        local plus, minus = make(a)
+        assert.same({ a + i, a - i }, { pool:submit(plus):get(), pool:submit(minus):get() })
+      end
+      if i % 20 == 0 then collectgarbage() end
+    end
+  end)
+
   for name, change in pairs(changes) do
     local source = 'local M = require "mine" ' .. change[1]
     local load_tidepool, submit = ' local tidepool = require "tidepool" ', SUBMIT:format(change[2])

@@ -201,7 +201,8 @@ struct job *job_create(void)
                                           job_report, destroy,         true};
     struct job *job = malloc(sizeof *job);
     if (job) {
-        memset(&job->map_function, 0, sizeof *job - offsetof(struct job, map_function));
+        memset(&job->map_function, 0,
+               offsetof(struct job, claim) - offsetof(struct job, map_function));
         task_init(&job->task, &kind);
     }
     return job;

@@ -37,6 +37,7 @@ struct job {
     struct failure *failure;
 
     struct job_handle *_Atomic handle; /* set once, or NULL */
+    struct claim claim;                /* of the future that `submit` gave */
 };
 
 /* NULL when out of memory. Fill in `input`, the function and its arguments, before submitting. */

@@ -3,10 +3,13 @@
 
 #include <stdbool.h>
 
-/* Nothing else is locked while one of these is held, but for the first. */
+enum { TREE_LOCKS = 32 };
+
+/* Nothing else is locked while one of these is held, but for the first two. */
 enum process_lock {
     LOCK_SUBSCRIPTIONS,
-    LOCK_SUBTASKS,
+    LOCK_TREE, /* and those after it: a task and all its subtasks share one */
+    LOCK_PENDING_CANCELS = LOCK_TREE + TREE_LOCKS,
     LOCK_UNREAD,
     LOCK_POOLS,
     LOCK_TRACE,

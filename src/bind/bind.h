@@ -117,10 +117,10 @@ int core_every(lua_State *L);
 int core_when(lua_State *L);
 int pool_method_prestart(lua_State *L);
 
-/* Gives the job to the pool, or raises. The future is on top of the stack. `futures` is the index
+/* Gives the future's job to the pool, or raises. `futures` is the index
  * of a list that check_futures has passed, or 0. */
-void submit_future(lua_State *L, struct pool *pool, const struct task_request *request,
-                   int futures);
+void submit_future(lua_State *L, struct handle *future, struct pool *pool,
+                   const struct task_request *request, int futures);
 size_t check_futures(lua_State *L, int futures);
 int pool_method_submit(lua_State *L);
 enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,

@@ -74,6 +74,12 @@ static int method_result(lua_State *L)
 
 static int method_get(lua_State *L)
 {
+    struct job *job = check_future(L);
+    if (lua_gettop(L) == 1 && task_status(&job->task) == TASK_DONE && job->results.scalar &&
+        !stop_current()) {
+        warn_of_left_behind(L, job->task.pool, false);
+        return parcel_unpack(L, &job->results, 0); /* the usual case, in a third of the time */
+    }
     int count = method_result(L);
     return lua_toboolean(L, -count) ? count - 1 : lua_error(L);
 }
@@ -178,5 +184,6 @@ const struct handle_type future_type = {
                                   {"id", method_id},
                                   {NULL, NULL}},
     .metamethods = (const luaL_Reg[]){{"__tostring", to_string}, {NULL, NULL}},
+    .own_claim = offsetof(struct job, claim),
     .retain = retain,
     .release = release};

@@ -262,7 +262,7 @@ struct job *inline_submit(lua_State *L, int pool_index, struct inline_task task)
     if (!(job->origin = code_label_only(L, function))) {
         error_raise_memory(L);
     }
-    submit_future(L, pool, &own, may_run ? 0 : task.futures);
+    submit_future(L, future, pool, &own, may_run ? 0 : task.futures);
     lua_insert(L, function);
     const int options = function + 1;
     lua_insert(L, options);

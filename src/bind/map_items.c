@@ -44,7 +44,7 @@ static int pack_item(lua_State *L)
 
 bool map_pack_item(lua_State *L, struct parcel *parcel)
 {
-    if (parcel_pack_simple(L, 1, parcel, false)) {
+    if (parcel_pack_simple(L, 1, parcel, NULL)) {
         return true;
     }
     lua_pushcfunction(L, pack_item);

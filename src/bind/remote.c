@@ -26,7 +26,7 @@ static int remote_future(lua_State *L)
     lua_replace(L, 2);
     parcel_pack(L, lua_gettop(L) - 2, &(struct sending){"job", "kept"}, &job->input);
     task_mark_read(&job->task); /* the server keeps its failure */
-    submit_future(L, pool, &request, 0);
+    submit_future(L, future, pool, &request, 0);
     return 1;
 }
 
@@ -147,7 +147,7 @@ static int submit_by_name(lua_State *L)
     }
     pack_for_task(L, pool, lua_gettop(L) - FUTURE, (struct sending){"argument", .module = module},
                   &job->input, NULL);
-    submit_future(L, pool, to_request(L, REQUEST), NO_INPUTS);
+    submit_future(L, future, pool, to_request(L, REQUEST), NO_INPUTS);
     return 1;
 }
 

@@ -65,9 +65,9 @@ static void watch_inputs(lua_State *L, struct pool *pool, int futures, struct ta
     dependencies_watch(all, pool, request);
 }
 
-void submit_future(lua_State *L, struct pool *pool, const struct task_request *request, int futures)
+void submit_future(lua_State *L, struct handle *future, struct pool *pool,
+                   const struct task_request *request, int futures)
 {
-    struct handle *future = handle_at(L, -1);
     struct job *job = handle_object(future);
     struct task_request gated;
     if (futures) {
@@ -98,17 +98,19 @@ static int submit(lua_State *L, struct pool *pool, const struct task_request *re
     }
     int count = lua_gettop(L) - function + 1;
     warn_of_left_behind(L, pool, true);
-    struct handle *future = handle_new(L, &future_type);
-    struct job *job = handle_hold(L, future, job_create());
+    struct transfer_cache *cache = ((struct handle *)lua_touserdata(L, 1))->cache;
+    cache = cache ? cache : transfer_cache_get(L); /* a handle in an image has none */
+    struct handle *future = handle_new_unclaimed(L, cache, &future_type);
+    struct job *job = handle_hold_first(L, future, job_create());
     lua_insert(L, function);
-    job->paths = blob_retain(paths_current(L));
-    if (parcel_pack_simple(L, count, &job->input, true)) {
+    job->paths = blob_retain(paths_in(L, cache));
+    if (parcel_pack_simple(L, count, &job->input, cache)) {
         job->origin = blob_retain(parcel_leading_code(&job->input));
     } else {
         pack_for_task(L, pool, count, (struct sending){"argument", .route = TO_TASK}, &job->input,
                       &job->origin);
     }
-    submit_future(L, pool, request, futures);
+    submit_future(L, future, pool, request, futures);
     return 1;
 }
 

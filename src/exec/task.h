@@ -127,9 +127,11 @@ struct task {
     uint8_t outcome;
     uint8_t cause;
 
-    atomic_bool read;    /* a failure needs no report */
-    atomic_bool in_tree; /* it has, or had, a parent or subtasks */
-    bool cancel_pending; /* under LOCK_SUBTASKS */
+    atomic_bool read;           /* a failure needs no report */
+    atomic_bool in_tree;        /* it has, or had, a parent or subtasks */
+    uint8_t tree_lock;          /* set before `in_tree` */
+    bool cancel_pending : 1;    /* under that lock, as is the next */
+    bool is_in_shared_list : 1; /* its `sibling` may be among the process's pending cancels */
 
     /* Fixed on acceptance. */
     bool borrows_pool; /* it is gone before its pool can be, and holds no reference */
@@ -144,7 +146,7 @@ struct task {
     struct attempt *_Atomic attempt; /* set by the runner, which may be signalled from then on */
     int64_t waiting_since;
 
-    /* Under LOCK_SUBTASKS. */
+    /* Under its tree's lock. */
     struct list sibling;
     struct list subtasks;
 };

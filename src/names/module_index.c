@@ -371,6 +371,30 @@ static void create_index(lua_State *L)
 }
 
 /* Under a metatable of someone else's, package.loaded must be looked through each time. */
+static bool is_current(lua_State *L, int index)
+{
+    lua_rawgeti(L, index, IS_STALE);
+    lua_rawgeti(L, index, WATCHER);
+    lua_rawgeti(L, index, LOADED);
+    bool has_seen_all = !lua_toboolean(L, -3) && lua_getmetatable(L, -1) && lua_rawequal(L, -1, -3);
+    lua_settop(L, index);
+    return has_seen_all;
+}
+
+bool module_index_surely_lacks(lua_State *L, int value)
+{
+    int index = lua_gettop(L) + 1;
+    bool lacks = lua_rawgetp(L, LUA_REGISTRYINDEX, &index_key) == LUA_TTABLE &&
+                 is_current(L, index) && lua_rawgeti(L, index, PENDING) == LUA_TNIL;
+    if (lacks) {
+        lua_rawgeti(L, index, NAMES);
+        lua_pushvalue(L, value);
+        lacks = lua_rawget(L, -2) == LUA_TNIL;
+    }
+    lua_settop(L, index - 1);
+    return lacks;
+}
+
 static void push_current_index(lua_State *L)
 {
     int index = lua_gettop(L) + 1;
@@ -378,12 +402,7 @@ static void push_current_index(lua_State *L)
         lua_pop(L, 1);
         create_index(L);
     }
-    lua_rawgeti(L, index, IS_STALE);
-    lua_rawgeti(L, index, WATCHER);
-    lua_rawgeti(L, index, LOADED);
-    bool is_current = !lua_toboolean(L, -3) && lua_getmetatable(L, -1) && lua_rawequal(L, -1, -3);
-    lua_settop(L, index);
-    if (!is_current) {
+    if (!is_current(L, index)) {
         index_late_modules(L, index);
     }
     bool has_pending = lua_rawgeti(L, index, PENDING) != LUA_TNIL;

@@ -33,3 +33,7 @@ void module_index_search(lua_State *L, int target, bool everywhere);
 
 /* True of the modules that every state has. */
 bool module_is_standard(const char *name);
+
+/* Whether the value at the absolute index is in no module. It allocates nothing, and so says false
+ * if the index is out of date. */
+bool module_index_surely_lacks(lua_State *L, int value);

@@ -194,9 +194,8 @@ bool names_prepare(lua_State *L, int index)
 {
     int indexed = lua_gettop(L);
     error_need_stack(L, LUA_MINSTACK);
-    transfer_cache_push(L);
-    lua_getiuservalue(L, -1, CACHE_NAMES);
-    int prepared = indexed + 2;
+    transfer_cache_push_weak(L, transfer_cache_get(L), CACHE_NAMES, "k");
+    int prepared = indexed + 1;
     lua_pushvalue(L, index);
     bool found =
         lua_rawget(L, prepared) == LUA_TSTRING && is_loaded(L, names_module(lua_tostring(L, -1)));

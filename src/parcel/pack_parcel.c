@@ -144,13 +144,18 @@ static void pack_objects(lua_State *L, int count, const struct sending *sending,
 }
 
 /* Writes a function that was sent before and has only scalars and the globals as upvalues. */
-static struct blob *put_simple_function(lua_State *L, struct buffer *out, int index)
+static struct blob *put_simple_function(lua_State *L, const struct transfer_cache *cache,
+                                        struct buffer *out, int index)
 {
-    struct blob *code = lua_checkstack(L, 3) ? code_recall(L, index) : NULL;
-    if (code) {
-        put_function(L, out, index, 0);
+    bool is_same_closure;
+    struct blob *code = code_recall(L, cache, index, &is_same_closure);
+    /* Another closure of a function that was copied may be a module's, and travel by name. */
+    if (!code || !(is_same_closure || module_index_surely_lacks(L, index))) {
+        return NULL;
     }
-    for (int i = 1; code && lua_getupvalue(L, index, i); i++, lua_pop(L, 1)) {
+    put_tagged(out, TAG_FUNCTION, "\0\0\0\0", sizeof(uint32_t) + 1);
+    int count = 0;
+    for (; code && lua_getupvalue(L, index, count + 1); count++, lua_pop(L, 1)) {
         if (!put_scalar(L, out, -1, lua_type(L, -1))) {
             lua_pushglobaltable(L);
             code = lua_rawequal(L, -1, -2) ? code : NULL;
@@ -158,27 +163,32 @@ static struct blob *put_simple_function(lua_State *L, struct buffer *out, int in
             put_tag(out, TAG_GLOBALS);
         }
     }
+    out->data[1 + sizeof(uint32_t)] = (char)count;
     return code;
 }
 
-bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel, bool with_function)
+bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel,
+                        const struct transfer_cache *with_function)
 {
     char storage[256];
     struct buffer out = BUFFER_OVER(storage);
-    int index = lua_gettop(L) - count + 1;
-    struct attachment code = {NULL, with_function ? put_simple_function(L, &out, index++) : NULL};
+    int first = with_function ? lua_gettop(L) - count + 1 : 0;
+    struct attachment code = {
+        NULL, with_function ? put_simple_function(L, with_function, &out, first) : NULL};
     bool simple = !with_function || code.object;
-    for (int left = count - with_function; simple && left > 0; left--, index++) {
+    for (int index = -count + (with_function != NULL); simple && index < 0; index++) {
         simple = put_scalar(L, &out, index, lua_type(L, index));
     }
     if (with_function) {
         buffer_append(&out, &code, sizeof code);
     }
     out.failed |= !simple;
-    if (!parcel_seal(parcel, &out, count, with_function)) {
+    if (!parcel_seal(parcel, &out, count, with_function != NULL)) {
         return false;
     }
-    blob_retain(code.object);
+    if (with_function) {
+        blob_retain(code.object);
+    }
     parcel->scalar = !with_function;
     lua_pop(L, count);
     return true;
@@ -187,7 +197,7 @@ bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel, bool wit
 void parcel_pack(lua_State *L, int count, const struct sending *sending, struct parcel *parcel)
 {
     NOTE_STACK(L);
-    if (sending->module || !parcel_pack_simple(L, count, parcel, false)) {
+    if (sending->module || !parcel_pack_simple(L, count, parcel, NULL)) {
         pack_objects(L, count, sending, parcel);
     }
     ASSERT_STACK(L, -count);

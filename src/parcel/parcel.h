@@ -54,8 +54,9 @@ struct sending {
 void parcel_pack(lua_State *L, int count, const struct sending *sending, struct parcel *parcel);
 
 /* The same for the commonest values, which need no walk: scalars, after a function that has been
- * sent before if `with_function`. Otherwise false, and nothing is popped or raised. */
-bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel, bool with_function);
+ * sent before if the state's cache is given. Otherwise false, and nothing is popped. */
+bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel,
+                        const struct transfer_cache *with_function);
 
 enum {
     UNPACK_IN_SANDBOX = 1,

@@ -353,6 +353,13 @@ int parcel_unpack_onto(lua_State *L, const struct parcel *parcel, unsigned flags
 
 int parcel_unpack(lua_State *L, const struct parcel *parcel, unsigned flags)
 {
+    struct cursor cursor = {parcel->inline_bytes, parcel->inline_bytes,
+                            parcel->inline_bytes + PARCEL_INLINE};
+    if (parcel->count == 1 && parcel->inline_size == 1 + sizeof(int32_t) &&
+        *cursor.next == TAG_INT32) {
+        lua_pushinteger(L, cursor_read(&cursor).integer); /* the commonest parcel of all */
+        return 1;
+    }
     lua_pushnil(L);
     return parcel_unpack_onto(L, parcel, flags);
 }

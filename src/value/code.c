@@ -3,6 +3,7 @@
 #include "base/buffer.h"
 #include "base/hash.h"
 #include "value/error.h"
+#include "value/lua_versions.h"
 #include "value/transfer_cache.h"
 
 #include <stdio.h>
@@ -60,32 +61,40 @@ struct blob *code_dump(lua_State *L, const char *label)
     return dump(L, label);
 }
 
-static int closure_slot(lua_State *L, int index)
+/* The cache keeps one closure of each function, weakly. While that lives, so does its prototype,
+ * whose address can then stand for no other. */
+static int slot_of(const void *closure)
 {
-    return (int)(hash_mix((uintptr_t)lua_topointer(L, index)) % CODE_SLOTS);
+    return (int)(hash_mix((uintptr_t)prototype_of(closure)) % CODE_SLOTS);
 }
 
-struct blob *code_recall(lua_State *L, int index)
+struct blob *code_recall(lua_State *L, const struct transfer_cache *cache, int index,
+                         bool *is_same_closure)
 {
-    int slot = closure_slot(L, index);
-    const struct transfer_cache *cache = transfer_cache_push(L);
-    lua_getiuservalue(L, -1, CACHE_CLOSURES);
-    lua_rawgeti(L, -1, slot + 1);
-    bool known = lua_rawequal(L, -1, index);
-    lua_pop(L, 3);
-    return known ? cache->code_by_closure[slot] : NULL;
+    if (!cache->numbers[CACHE_CLOSURES] || !lua_isfunction(L, index) || lua_iscfunction(L, index)) {
+        return NULL;
+    }
+    const void *closure = lua_topointer(L, index);
+    int slot = slot_of(closure);
+    transfer_cache_push(L, cache, CACHE_CLOSURES);
+    const void *kept = lua_rawgeti(L, -1, slot + 1) == LUA_TFUNCTION ? lua_topointer(L, -1) : NULL;
+    *is_same_closure = kept == closure;
+    bool is_known = kept == closure || (kept && !lua_iscfunction(L, -1) &&
+                                        prototype_of(kept) == prototype_of(closure));
+    lua_pop(L, 2);
+    return is_known ? cache->code_by_closure[slot] : NULL;
 }
 
 struct blob *code_of(lua_State *L, int index)
 {
     NOTE_STACK(L);
-    struct blob *code = code_recall(L, index);
+    struct transfer_cache *cache = transfer_cache_get(L);
+    struct blob *code = code_recall(L, cache, index, &(bool){0});
     if (code) {
         return code;
     }
-    int slot = closure_slot(L, index);
-    struct transfer_cache *cache = transfer_cache_push(L);
-    lua_getiuservalue(L, -1, CACHE_CLOSURES);
+    int slot = slot_of(lua_topointer(L, index));
+    transfer_cache_push_weak(L, cache, CACHE_CLOSURES, "v");
     lua_pushboolean(L, false); /* so that storing the closure below cannot fail */
     lua_rawseti(L, -2, slot + 1);
     lua_pushvalue(L, index);
@@ -99,7 +108,7 @@ struct blob *code_of(lua_State *L, int index)
     } else {
         lua_rawseti(L, -2, slot + 1);
     }
-    lua_pop(L, 2);
+    lua_pop(L, 1);
     blob_release(cache->code_by_closure[slot]);
     ASSERT_STACK(L, 0);
     return cache->code_by_closure[slot] = code;

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "base/blob.h"
+#include "base/platform.h"
+#include "value/transfer_cache.h"
 
 #include <lua.h>
 #include <stdint.h>
@@ -12,8 +14,9 @@ struct blob *code_dump(lua_State *L, const char *label);
 /* The code of the Lua function at the absolute `index`, borrowed until Lua next runs. */
 struct blob *code_of(lua_State *L, int index);
 
-/* Only the cached code, if this very closure was sent lately. Raises only if there is no cache. */
-struct blob *code_recall(lua_State *L, int index);
+/* Only the cached code, if a closure of the same function was sent lately. It raises nothing. */
+struct blob *code_recall(lua_State *L, const struct transfer_cache *cache, int index,
+                         bool *is_same_closure);
 
 /* A blob that only says where the function at `index` was defined. NULL when out of memory. */
 struct blob *code_label_only(lua_State *L, int index);
@@ -34,6 +37,16 @@ struct file_version {
     uint64_t device, inode, size;
     int64_t changed_seconds, changed_nanoseconds;
 };
+
+/* What a worker has found there lately. Each of its tasks starts with nothing cached in its state,
+ * and would otherwise take the process's lock for every function that it hands over. */
+enum { RECENT_CODE = 16 };
+struct cached_code {
+    struct blob *code;
+    bool is_file;
+    struct file_version version;
+};
+extern THREAD_LOCAL struct cached_code *recent_code; /* RECENT_CODE of them, or NULL */
 
 /* These give a reference, or NULL if it is not cached. */
 struct blob *code_cache_find_file(const char *path, const struct file_version *version);

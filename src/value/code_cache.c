@@ -5,13 +5,10 @@
 
 enum { SETS = 512, WAYS = 4 };
 
-struct entry {
-    struct blob *code;
-    bool is_file;
-    struct file_version version;
-};
+THREAD_LOCAL struct cached_code *recent_code;
 
-static struct entry sets[SETS][WAYS]; /* under LOCK_BYTECODE; the latest used is first in its set */
+static struct cached_code sets[SETS]
+                              [WAYS]; /* under LOCK_BYTECODE; the latest used is first in its set */
 
 /* A file's path, or a function's bytes. */
 struct code_key {
@@ -20,14 +17,14 @@ struct code_key {
     bool is_file;
 };
 
-static struct code_key code_key_of(const struct entry *entry)
+static struct code_key code_key_of(const struct cached_code *entry)
 {
     const struct blob *code = entry->code;
     return entry->is_file ? (struct code_key){code->label, strlen(code->label), true}
                           : (struct code_key){code->bytes, code->size, false};
 }
 
-static bool has_key(const struct entry *entry, struct code_key key)
+static bool has_key(const struct cached_code *entry, struct code_key key)
 {
     if (!entry->code || entry->is_file != key.is_file) {
         return false;
@@ -37,32 +34,47 @@ static bool has_key(const struct entry *entry, struct code_key key)
 }
 
 /* Takes the lock, and moves the key's entry, or else the oldest, to the front of its set. */
-static struct entry *lock_entry(struct code_key key)
+static struct cached_code *lock_entry(struct code_key key, uint64_t hash)
 {
-    struct entry *set = sets[hash_bytes(key.bytes, key.size) % SETS];
+    struct cached_code *set = sets[hash % SETS];
     process_lock(LOCK_BYTECODE);
     size_t way = 0;
     while (way < WAYS - 1 && !has_key(&set[way], key)) {
         way++;
     }
-    struct entry chosen = set[way];
+    struct cached_code chosen = set[way];
     memmove(set + 1, set, way * sizeof *set);
     *set = chosen;
     return set;
 }
 
+static bool is_current(const struct cached_code *entry, struct code_key key,
+                       const struct file_version *version)
+{
+    return has_key(entry, key) && memcmp(&entry->version, version, sizeof *version) == 0;
+}
+
 static struct blob *find(struct code_key key, const struct file_version *version)
 {
-    const struct entry *entry = lock_entry(key);
-    bool found = has_key(entry, key) && memcmp(&entry->version, version, sizeof *version) == 0;
-    struct blob *code = found ? blob_retain(entry->code) : NULL;
+    uint64_t hash = hash_bytes(key.bytes, key.size);
+    struct cached_code *recent = recent_code ? &recent_code[hash % RECENT_CODE] : NULL;
+    if (recent && is_current(recent, key, version)) {
+        return blob_retain(recent->code);
+    }
+    const struct cached_code *entry = lock_entry(key, hash);
+    struct blob *code = is_current(entry, key, version) ? blob_retain(entry->code) : NULL;
     process_unlock(LOCK_BYTECODE);
+    if (recent && code) {
+        blob_release(recent->code);
+        *recent = (struct cached_code){blob_retain(code), key.is_file, *version};
+    }
     return code;
 }
 
-static void add(struct entry added)
+static void add(struct cached_code added)
 {
-    struct entry *entry = lock_entry(code_key_of(&added));
+    struct code_key key = code_key_of(&added);
+    struct cached_code *entry = lock_entry(key, hash_bytes(key.bytes, key.size));
     struct blob *evicted = entry->code;
     *entry = added;
     process_unlock(LOCK_BYTECODE);
@@ -82,12 +94,12 @@ struct blob *code_cache_find_function(const char *bytes, size_t size)
 
 void code_cache_add_file(struct blob *code, const struct file_version *version)
 {
-    add((struct entry){blob_retain(code), true, *version});
+    add((struct cached_code){blob_retain(code), true, *version});
 }
 
 void code_cache_add_function(struct blob *code)
 {
     if (!code_is_large(code)) {
-        add((struct entry){blob_retain(code)});
+        add((struct cached_code){blob_retain(code)});
     }
 }

@@ -55,7 +55,10 @@ void claim_release(struct claim *claim)
 {
     struct claim released = *claim;
     list_remove(&claim->link);
-    free(claim);
+    if (!released.type->own_claim || !released.object ||
+        (char *)claim != (char *)released.object + released.type->own_claim) {
+        free(claim);
+    }
     if (released.object) {
         released.type->release(released.object);
     }
@@ -134,21 +137,47 @@ static void collect_if_outgrown(lua_State *L, struct transfer_cache *cache)
     }
 }
 
-struct handle *handle_new(lua_State *L, const struct handle_type *type)
+struct handle *handle_new_unclaimed(lua_State *L, struct transfer_cache *cache,
+                                    const struct handle_type *type)
 {
-    NOTE_STACK(L);
-    struct transfer_cache *cache = transfer_cache_get(L);
     collect_if_outgrown(L, cache);
     struct handle *handle = lua_newuserdatauv(L, sizeof *handle, type->user_values);
     *handle = (struct handle){&handle_marker, type, .cache = cache};
-    push_metatable(L, type);
+    if (!type->own_claim) {
+        push_metatable(L, type);
+    } else if (!cache->numbers[CACHE_METATABLE]) {
+        push_metatable(L, type);
+        lua_pushvalue(L, -1);
+        transfer_cache_set(L, cache, CACHE_METATABLE);
+    } else {
+        transfer_cache_push(L, cache, CACHE_METATABLE);
+    }
     lua_setmetatable(L, -2);
-    handle->claim = malloc(sizeof *handle->claim);
-    if (!handle->claim) {
+    return handle;
+}
+
+static void add_claim(lua_State *L, struct handle *handle, struct claim *claim, void *object)
+{
+    if (!claim) {
         error_raise_memory(L);
     }
-    *handle->claim = (struct claim){.type = type};
-    list_append(&cache->claims, &handle->claim->link);
+    *claim = (struct claim){.type = handle->type, .object = object};
+    list_append(&handle->cache->claims, &claim->link);
+    handle->claim = claim;
+}
+
+void *handle_hold_first(lua_State *L, struct handle *handle, void *object)
+{
+    add_claim(L, handle, object ? (struct claim *)((char *)object + handle->type->own_claim) : NULL,
+              object);
+    return object;
+}
+
+struct handle *handle_new(lua_State *L, const struct handle_type *type)
+{
+    NOTE_STACK(L);
+    struct handle *handle = handle_new_unclaimed(L, transfer_cache_get(L), type);
+    add_claim(L, handle, malloc(sizeof *handle->claim), NULL);
     ASSERT_STACK(L, 1);
     return handle;
 }

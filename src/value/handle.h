@@ -28,6 +28,9 @@ struct handle_type {
     void (*unload)(void *object, bool was_sent); /* for a parcel, in place of `release` */
     const char *(*module)(const void *object);   /* that `deliver` needs, or NULL */
 
+    size_t own_claim; /* only for futures: where an object has room for the claim of its first
+                         handle */
+
     enum crossing crossing;
     int user_values;
     bool enters_sandbox;
@@ -48,8 +51,8 @@ struct handle {
     const struct handle_type *type;
     union {
         struct {
-            struct claim *claim;                /* NULL once dropped */
-            const struct transfer_cache *cache; /* NULL if borrowed */
+            struct claim *claim;          /* NULL once dropped */
+            struct transfer_cache *cache; /* NULL if borrowed */
         };
         void *borrowed; /* an object that someone else keeps alive, as for an image */
         struct {        /* in a proxy */
@@ -78,6 +81,12 @@ static inline void *handle_object(const struct handle *handle)
 
 /* An empty handle. The owner comes first, so that no error can leak what it will own. */
 struct handle *handle_new(lua_State *L, const struct handle_type *type);
+
+/* The same two steps for a type with `own_claim`, which spare a look-up and an allocation. Nothing
+ * may raise in between. */
+struct handle *handle_new_unclaimed(lua_State *L, struct transfer_cache *cache,
+                                    const struct handle_type *type);
+void *handle_hold_first(lua_State *L, struct handle *handle, void *object);
 
 /* Gives a new handle its object, and returns that. Raises `memory` if it is NULL. */
 void *handle_hold(lua_State *L, struct handle *handle, void *object);

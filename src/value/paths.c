@@ -25,10 +25,10 @@ static bool push_paths(lua_State *L)
 /* Asked at every submit, so the table and its keys are kept at hand. */
 static bool are_unchanged(lua_State *L, const struct transfer_cache *cache)
 {
-    lua_getiuservalue(L, -1, CACHE_PACKAGE);
-    lua_getiuservalue(L, -2, CACHE_PATH_KEY);
+    transfer_cache_push(L, cache, CACHE_PACKAGE);
+    transfer_cache_push(L, cache, CACHE_PATH_KEY);
     lua_rawget(L, -2);
-    lua_getiuservalue(L, -3, CACHE_CPATH_KEY);
+    transfer_cache_push(L, cache, CACHE_CPATH_KEY);
     lua_rawget(L, -3);
     bool unchanged = lua_topointer(L, -2) == cache->path && lua_topointer(L, -1) == cache->cpath;
     lua_pop(L, 3);
@@ -37,36 +37,41 @@ static bool are_unchanged(lua_State *L, const struct transfer_cache *cache)
 
 struct blob *paths_current(lua_State *L)
 {
+    return paths_in(L, transfer_cache_get(L));
+}
+
+struct blob *paths_in(lua_State *L, struct transfer_cache *cache)
+{
     NOTE_STACK(L);
-    struct transfer_cache *cache = transfer_cache_push(L);
-    if (cache->paths && are_unchanged(L, cache)) {
-        lua_pop(L, 1);
+    if (cache->path && are_unchanged(L, cache)) {
         return cache->paths;
     }
+    cache->path = NULL;
     lua_pushliteral(L, "path");
-    lua_setiuservalue(L, -2, CACHE_PATH_KEY);
+    transfer_cache_set(L, cache, CACHE_PATH_KEY);
     lua_pushliteral(L, "cpath");
-    lua_setiuservalue(L, -2, CACHE_CPATH_KEY);
+    transfer_cache_set(L, cache, CACHE_CPATH_KEY);
     if (!push_paths(L)) {
-        lua_pop(L, 5);
+        lua_pop(L, 4);
         return NULL;
     }
     size_t size;
     const char *path = lua_tostring(L, -2);
     const char *cpath = lua_tolstring(L, -1, &size);
+    const void *addresses[] = {lua_topointer(L, -2), lua_topointer(L, -1)};
+    /* Anchored, so that an equal address means an equal string. */
+    transfer_cache_set(L, cache, CACHE_CPATH);
+    transfer_cache_set(L, cache, CACHE_PATH);
+    transfer_cache_set(L, cache, CACHE_PACKAGE);
+    lua_pop(L, 1);
     struct blob *paths = blob_create(path, cpath, size);
     if (!paths) {
         error_raise_memory(L);
     }
     blob_release(cache->paths);
     cache->paths = paths;
-    cache->path = lua_topointer(L, -2);
-    cache->cpath = lua_topointer(L, -1);
-    /* Anchored, so that an equal address means an equal string. */
-    lua_setiuservalue(L, -5, CACHE_CPATH);
-    lua_setiuservalue(L, -4, CACHE_PATH);
-    lua_setiuservalue(L, -3, CACHE_PACKAGE);
-    lua_pop(L, 2);
+    cache->path = addresses[0];
+    cache->cpath = addresses[1];
     ASSERT_STACK(L, 0);
     return paths;
 }

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "base/blob.h"
+#include "value/transfer_cache.h"
 
 #include <lua.h>
 
 /* Borrowed until the next call. NULL if the state has no such paths. */
 struct blob *paths_current(lua_State *L);
+struct blob *paths_in(lua_State *L, struct transfer_cache *cache); /* the same, sooner */
 
 /* Makes `require` look in `paths`. They replace what the state has if that is still `previous`, or
  * if `previous` is NULL; what someone has changed since is kept behind them. */

@@ -9,13 +9,9 @@ static const char cache_key;
 
 static void create(lua_State *L)
 {
-    struct transfer_cache *cache = lua_newuserdatauv(L, sizeof *cache, CACHE_VALUES);
+    struct transfer_cache *cache = lua_newuserdatauv(L, sizeof *cache, 0);
     *cache = (struct transfer_cache){.external_floor = external_bytes()};
     list_init(&cache->claims);
-    push_weak_table(L, "v", 0);
-    lua_setiuservalue(L, -2, CACHE_CLOSURES);
-    push_weak_table(L, "k", 0);
-    lua_setiuservalue(L, -2, CACHE_NAMES);
     /* A finalizer may have made one while we allocated. */
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &cache_key) != LUA_TUSERDATA) {
         lua_copy(L, -2, -1);
@@ -25,24 +21,41 @@ static void create(lua_State *L)
     lua_remove(L, -2);
 }
 
-struct transfer_cache *transfer_cache_push(lua_State *L)
+struct transfer_cache *transfer_cache_get(lua_State *L)
 {
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &cache_key) != LUA_TUSERDATA) {
         lua_pop(L, 1);
         create(L);
     }
     struct transfer_cache *cache = lua_touserdata(L, -1);
+    lua_pop(L, 1);
     if (cache->closed) {
         error_raise(L, OUTCOME_CLOSED, "tidepool cannot be used: this Lua state is closing");
     }
     return cache;
 }
 
-struct transfer_cache *transfer_cache_get(lua_State *L)
+void transfer_cache_set(lua_State *L, struct transfer_cache *cache, enum cached_value which)
 {
-    struct transfer_cache *cache = transfer_cache_push(L);
-    lua_pop(L, 1);
-    return cache;
+    if (cache->numbers[which]) {
+        lua_rawseti(L, LUA_REGISTRYINDEX, cache->numbers[which]);
+    } else {
+        cache->numbers[which] = luaL_ref(L, LUA_REGISTRYINDEX);
+    }
+}
+
+void transfer_cache_push_weak(lua_State *L, struct transfer_cache *cache, enum cached_value which,
+                              const char *mode)
+{
+    if (!cache->numbers[which]) {
+        push_weak_table(L, mode, 0);
+        if (cache->numbers[which]) { /* a finalizer has made one while we allocated */
+            lua_pop(L, 1);
+        } else {
+            transfer_cache_set(L, cache, which);
+        }
+    }
+    transfer_cache_push(L, cache, which);
 }
 
 void transfer_cache_close(lua_State *L)

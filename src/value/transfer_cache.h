@@ -9,20 +9,23 @@
 
 enum { CODE_SLOTS = 64 };
 
-/* Its user values. */
-enum {
-    CACHE_CLOSURES = 1,
+/* Lua values that it keeps. Every submit needs several, and the registry gives one by its number in
+ * a tenth of the time that it takes by an address. */
+enum cached_value {
+    CACHE_CLOSURES,
     CACHE_NAMES,
     CACHE_PACKAGE,
     CACHE_PATH_KEY,
     CACHE_CPATH_KEY,
     CACHE_PATH,
     CACHE_CPATH,
-    CACHE_VALUES = CACHE_CPATH
+    CACHE_METATABLE, /* of futures */
+    CACHE_VALUES
 };
 
 struct transfer_cache {
     bool closed;
+    int numbers[CACHE_VALUES]; /* in the registry; 0 until the value is set */
     struct list claims;
     ptrdiff_t external_floor; /* the least external memory seen since the last collection for it */
     int descriptors_floor;    /* likewise */
@@ -31,9 +34,22 @@ struct transfer_cache {
     struct blob *code_by_closure[CODE_SLOTS + 1];
 };
 
-/* Leaves its userdata on the stack. Raises after transfer_cache_close. */
-struct transfer_cache *transfer_cache_push(lua_State *L);
+/* Raises after transfer_cache_close. */
 struct transfer_cache *transfer_cache_get(lua_State *L);
+
+static inline int transfer_cache_push(lua_State *L, const struct transfer_cache *cache,
+                                      enum cached_value which)
+{
+    return cache->numbers[which] ? lua_rawgeti(L, LUA_REGISTRYINDEX, cache->numbers[which])
+                                 : (lua_pushnil(L), LUA_TNIL);
+}
+
+/* Pops a value that is not nil. */
+void transfer_cache_set(lua_State *L, struct transfer_cache *cache, enum cached_value which);
+
+/* As transfer_cache_push, for a weak table that is made when it is first needed. */
+void transfer_cache_push_weak(lua_State *L, struct transfer_cache *cache, enum cached_value which,
+                              const char *mode);
 
 /* Releases all that the state still holds. The state's owner calls it from the last finalizer:
  * Lua does not finalize a handle that another finalizer made while the state was closing. */

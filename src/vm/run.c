@@ -67,7 +67,10 @@ enum outcome state_run(const struct run_request *request, void **local, struct f
     state->busy = true;
     state->request = request;
     state->failure = failure;
+    struct cached_code *outer = recent_code;
+    recent_code = state->recent_code;
     enum outcome outcome = run_in(state);
+    recent_code = outer;
     state->busy = false;
     states_destroy(borrowed);
     return outcome;
@@ -127,6 +130,9 @@ void states_destroy(void *chain)
         buffer_free(&state->library.reported);
         arena_destroy(state->arena);
         blob_release(state->paths);
+        for (int i = 0; i < RECENT_CODE; i++) {
+            blob_release(state->recent_code[i].code);
+        }
         free(state);
     }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "stdlib/library.h"
+#include "value/code.h"
 #include "vm/run.h"
 
 #include <setjmp.h>
@@ -28,7 +29,8 @@ struct state {
     /* Of the present task. */
     const struct run_request *request;
     struct failure **failure;
-    struct image *own_image;     /* its entry, if that may learn from it, */
+    struct image *own_image; /* its entry, if that may learn from it, */
+    struct cached_code recent_code[RECENT_CODE];
     struct buffer missed_chunks; /* which chunks it lacks */
 
     bool was_used;
