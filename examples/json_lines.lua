@@ -7,8 +7,7 @@ local tidepool = require "tidepool"
 ---@return string?, string?
 local function total(line)
   if not line:find "%S" then return end
-  if line:find "\r." then return nil, "its lines end in CR alone: save the file with LF or CRLF" end
-  local order = json.decode((line:gsub("^\xEF\xBB\xBF", "")))
+  local order = json.decode(line)
   if type(order) ~= "table" or not (order.price and order.quantity) then
     return nil, "no price or quantity"
   end
@@ -20,9 +19,10 @@ local function total(line)
 end
 
 local pool <close>, has_orders = tidepool.new(), false
-for number, ok, result in pool:with({ progress = true }):imap(total, io.lines(arg[1])) do
+local in_batches = pool:with { batch = true, progress = true }
+for _, ok, result in in_batches:imap(total, tidepool.lines(arg[1])) do
   if not ok then
-    io.stderr:write(("line %d: %s\n"):format(number, result))
+    io.stderr:write(result.message, "\n")
   elseif result then
     has_orders = true
     print(result)

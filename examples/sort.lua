@@ -1,35 +1,41 @@
--- A recursive merge sort. A task waits for its subtask, and even one worker is enough.
+-- A recursive merge sort, on an array that all its tasks share.
 --   tidepool examples/sort.lua [workers]
 local tidepool = require "tidepool"
 
 local pool <close> = tidepool.new { max_workers = tonumber(arg[1]) }
 
----@param list number[]
----@return number[]
-local function sort(list)
-  if #list <= 10000 then
+---Sorts a part of an array in place. A task waits for its subtask, and even one worker is enough.
+---@param numbers tidepool.Array
+---@param first integer
+---@param last integer
+local function sort(numbers, first, last)
+  if last - first < 10000 then
+    local list = numbers:read(first, last)
     table.sort(list)
-    return list
+    return numbers:write(first, list)
   end
-  local middle = #list // 2
-  local future = pool:submit(sort, table.move(list, 1, middle, 1, {}))
-  local right = sort(table.move(list, middle + 1, #list, 1, {}))
-  local left, i, j = future:get(), 1, 1
-  for place = 1, #list do
+  local middle = (first + last) // 2
+  local future = pool:submit(sort, numbers, first, middle)
+  sort(numbers, middle + 1, last)
+  future:get()
+  local left, right, merged = numbers:read(first, middle), numbers:read(middle + 1, last), {}
+  local i, j = 1, 1
+  for place = 1, #left + #right do
     if not right[j] or left[i] and left[i] <= right[j] then
-      list[place], i = left[i], i + 1
+      merged[place], i = left[i], i + 1
     else
-      list[place], j = right[j], j + 1
+      merged[place], j = right[j], j + 1
     end
   end
-  return list
+  numbers:write(first, merged)
 end
 
-local shuffled = {}
-for i = 1, 100000 do
-  shuffled[i] = i * 7919 % 100000 + 1
+local numbers = tidepool.array("i32", 100000)
+for i = 1, #numbers do
+  numbers[i] = i * 7919 % #numbers + 1
 end
-for place, number in ipairs(pool:submit(sort, shuffled):get()) do
+pool:submit(sort, numbers, 1, #numbers):get()
+for place, number in ipairs(numbers) do
   assert(place == number)
 end
-print(("sorted %d numbers in %d tasks"):format(#shuffled, pool:stats().completed))
+print(("sorted %d numbers in %d tasks"):format(#numbers, pool:stats().completed))

@@ -1,21 +1,22 @@
--- Counts the words in text files, a task for each file, and shows the pool grow and shrink.
+-- Counts the words in text files, with all the workers on each file, and shows the pool grow and shrink.
 --   tidepool examples/word_count.lua README.md docs/*.md
 local tidepool = require "tidepool"
 
----A local helper travels with the task that uses it. Bytes above ASCII count as letters.
----@param text string
----@return fun(): string?
-local function words(text) return text:gsub("^\xEF\xBB\xBF", ""):lower():gmatch "[%a\128-\255]+" end
-
----@param path string
----@return table<string, integer>
-local function count_words(path)
-  local file <close> = assert(io.open(path))
-  local counts = {}
-  for word in words(assert(file:read "a")) do
+---Bytes above ASCII count as letters.
+---@param counts table<string, integer>
+---@param line string
+local function count_words(counts, line)
+  for word in line:lower():gmatch "[%a\128-\255]+" do
     counts[word] = (counts[word] or 0) + 1
   end
-  return counts
+end
+
+---@param counts table<string, integer>
+---@param more table<string, integer>
+local function add(counts, more)
+  for word, count in pairs(more) do
+    counts[word] = (counts[word] or 0) + count
+  end
 end
 
 local pool <close> = tidepool.new { max_workers = 4, keep_alive = 0.2 }
@@ -23,22 +24,13 @@ local pool <close> = tidepool.new { max_workers = 4, keep_alive = 0.2 }
 ---@param moment string
 local function show(moment)
   local stats = pool:stats()
-  print(("%-10s %d workers, %d tasks queued"):format(moment, stats.workers, stats.queued))
+  print(("%-10s %d workers, %d tasks done"):format(moment, stats.workers, stats.completed))
 end
 
 show "at first:"
-local futures = {}
-for index, path in ipairs(arg) do
-  futures[index] = pool:submit(count_words, path)
-end
-show "submitted:"
-
 local totals, ranking, sum = {}, {}, 0
-for _, counts in ipairs(tidepool.all(futures)) do
-  for word, count in pairs(counts) do
-    if not totals[word] then ranking[#ranking + 1] = word end
-    totals[word], sum = (totals[word] or 0) + count, sum + count
-  end
+for _, path in ipairs(arg) do
+  add(totals, pool:reduce({}, count_words, add, tidepool.lines(path)))
 end
 show "finished:"
 repeat
@@ -46,6 +38,9 @@ repeat
 until pool:stats().workers == 0
 show "later:"
 
+for word, count in pairs(totals) do
+  ranking[#ranking + 1], sum = word, sum + count
+end
 table.sort(
   ranking,
   function(a, b) return totals[a] > totals[b] or totals[a] == totals[b] and a < b end

@@ -4,7 +4,7 @@
 ---@alias tidepool.Growth "idle_first"|"spawn_first"|"queue_first"
 ---@alias tidepool.OnFull "block"|"reject"|"caller"|"drop_oldest"|"drop_new"
 ---@alias tidepool.Status "scheduled"|"queued"|"running"|"done"|"failed"|"cancelled"
----@alias tidepool.Items any[]|tidepool.Shared|function|table
+---@alias tidepool.Items any[]|tidepool.Shared|tidepool.Array|function|table|userdata
 
 ---@class tidepool.Error
 ---@field kind "error"|"timeout"|"cancelled"|"memory"|"transfer"|"rejected"|"closed"|"pending"|"crashed"|"unavailable"
@@ -29,6 +29,7 @@
 ---@field retry_if? fun(err: tidepool.Error): any
 ---@field keep_going? boolean for every: go on after a failure
 ---@field ordered? boolean for imap
+---@field batch? integer|boolean items that one task runs; true lets the pool choose
 ---@field window? integer most items of a map in flight
 ---@field progress? boolean|fun(done: integer, total: integer?)
 ---@field fixed_delay? boolean for every: count from the end of a run
@@ -142,6 +143,16 @@ function pool:map(fn, items, ...) end
 ---@return fun(): integer, boolean, any
 function pool:imap(fn, items, ...) end
 
+---Joins the totals of runs of the items, each of which starts from a copy of `initial`.
+---@generic T
+---@param initial T
+---@param step fun(total: T, item: any): T?, any?
+---@param merge fun(total: T, more: T): T?, any?
+---@param items tidepool.Items
+---@param ... any an iterator's state, control and closing values
+---@return T
+function pool:reduce(initial, step, merge, items, ...) end
+
 ---@param delay number
 ---@param fn function
 ---@param ... any
@@ -241,8 +252,34 @@ function store:claim(key, value) end
 ---@return number sum
 function store:add(key, n) end
 
+---@param key tidepool.StoreKey
+---@param fn fun(value: any): any may be called more than once
+---@return any value
+function store:update(key, fn) end
+
 ---@return table
 function store:snapshot() end
+
+---Numbers that the script and all tasks read and write in place.
+---@class tidepool.Array
+---@field [integer] number
+---@operator len: integer
+local array = {}
+
+---@param first integer
+---@param last integer
+---@param into? number[]
+---@return number[]
+function array:read(first, last, into) end
+
+---@param first integer
+---@param values number[]|string
+function array:write(first, values) end
+
+---@param first? integer
+---@param last? integer
+---@return string
+function array:bytes(first, last) end
 
 ---Finished futures, for an event loop.
 ---@class tidepool.Inbox
@@ -324,6 +361,22 @@ function tidepool.copy(shared) end
 
 ---@return tidepool.Store
 function tidepool.store() end
+
+---@param type "f64"|"f32"|"i64"|"i32"|"u16"|"u8"
+---@param length integer
+---@return tidepool.Array
+function tidepool.array(type, length) end
+
+---@param first integer
+---@param last number
+---@param step? integer
+---@return fun(): integer
+function tidepool.range(first, last, step) end
+
+---@param file string|file*
+---@param options? { skip: integer? }
+---@return fun(): string
+function tidepool.lines(file, options) end
 
 ---Wraps a file or a socket for one hand-over, and closes it on this side.
 ---@param file_or_socket file*|userdata

@@ -296,6 +296,8 @@ SCENARIO(stores_and_moves)
 SCENARIO(channels)
 SCENARIO(timers)
 SCENARIO(maps)
+SCENARIO(batches)
+SCENARIO(reduce)
 SCENARIO(workflows)
 SCENARIO(callbacks)
 SCENARIO(services)
@@ -338,6 +340,8 @@ int main(int argc, char **argv)
         TEST(survives_in_channels),
         TEST(survives_in_timers),
         TEST(survives_in_maps),
+        TEST(survives_in_batches),
+        TEST(survives_in_reduce),
         TEST(survives_in_workflows),
         TEST(survives_in_callbacks),
         TEST(survives_in_services),

@@ -15,7 +15,7 @@ describe("the example #needs_own_executor", function()
     local one = helpers.write(folder "an été.txt", as_saved_on_windows "The tide,\n\nthe café\n")
     local other = helpers.write(folder "other.txt", "the café")
     local text = output(("word_count.lua %s %s"):format(quote(one), other))
-    assert.matches("^at first: +0 workers.*finished: +[12] workers.*later: +0 workers", text)
+    assert.matches("^at first: +0 workers.*finished: +[1-4] workers.*later: +0 workers", text)
     assert.matches("6 words in 2 files\n +3 the\n +2 café\n +1 tide\n$", text)
   end)
 
@@ -51,6 +51,15 @@ describe("the example #needs_own_executor", function()
     function() assert.matches("sample 5: load %d+%.%d%d\n$", output "periodic.lua") end
   )
 
+  it("render writes a picture whose middle is in the set, and whose corner is not", function()
+    local folder <close> = helpers.folder()
+    assert.matches("64 by 48\n$", output("render.lua " .. quote(folder "é t.bmp") .. " 64"))
+    local picture = helpers.read(folder "é t.bmp")
+    assert.same({ "BM", #picture, 7 }, { ("<c2I4"):unpack(picture) })
+    local function pixel(x, y) return picture:sub(55 + 3 * (64 * y + x)):sub(1, 3) end
+    assert.is_true(pixel(40, 24) == "\0\0\0" and pixel(0, 0) ~= "\0\0\0")
+  end)
+
   it("json_lines keeps order and reports bad records, however the file was saved", function()
     local folder <close> = helpers.folder()
     local saved = helpers.write(
@@ -61,7 +70,7 @@ describe("the example #needs_own_executor", function()
       local run = helpers.shell(helpers.host .. " examples/json_lines.lua " .. quote(path))
       assert.same({ 0, "shop-1\t10.00\ncafé-2\t30.00\nshop-5\t0.70\n" }, { run.status, run.out })
       assert.matches(
-        "^line 3: [^\n]*Expected comma[^\n]*\nline 4: no price or quantity\n$",
+        "^[^\n]*Expected comma[^\n]*%(line 3 of [^\n]*\nno price or quantity %(line 4 of [^\n]*\n$",
         run.err
       )
     end
@@ -71,8 +80,8 @@ describe("the example #needs_own_executor", function()
     local folder <close> = helpers.folder()
     for text, cause in pairs {
       [""] = "no good order",
-      ["7\n"] = "line 1: no price",
-      ['{"price": nan, "quantity": 1}'] = "line 1: the total is not a finite number",
+      ["7\n"] = "no price or quantity (line 1 of",
+      ['{"price": nan, "quantity": 1}'] = "the total is not a finite number (line 1 of",
       [helpers.read("examples/orders.jsonl"):gsub("\n", "\r")] = "end in CR alone",
     } do
       local path = helpers.write(folder "orders", text)

@@ -20,6 +20,17 @@ local function peak(counters, name)
 end
 
 describe("a trace", function()
+  it("has one event for each batch, and for each run of a reduce", function()
+    local folder <close> = helpers.folder()
+    local pool <close> = tidepool.new()
+    tidepool.trace(folder "run.json")
+    pool:with({ name = "in batches", batch = 5 }):map(math.abs, tidepool.range(1, 10))
+    pool:with({ name = "in runs", batch = 4 }):reduce(0, math.max, math.max, tidepool.range(1, 10))
+    tidepool.trace(false)
+    local text = helpers.read(folder "run.json")
+    assert.same({ 2, 3 }, { helpers.count(text, '"in batches"'), helpers.count(text, '"in runs"') })
+  end)
+
   it("has a track for each worker, a slice for each task, and counters", function()
     local folder <close> = helpers.folder()
     local gate <close> = helpers.gate()

@@ -10,6 +10,7 @@
 ---@field max_retry_delay? number
 ---@field retry_jitter? number
 ---@field ordered? boolean
+---@field batch? integer|boolean
 ---@field window? integer
 ---@field progress? boolean|fun(done: integer, total: integer?)
 ---@field id? string|integer while a job with it is stored, a submit gives that job
@@ -52,6 +53,14 @@ function queue:map(fn, items, ...) end
 ---@param ... any
 ---@return fun(): integer, boolean, any
 function queue:imap(fn, items, ...) end
+
+---@param initial any
+---@param step function|string
+---@param merge function
+---@param items tidepool.Items
+---@param ... any
+---@return any
+function queue:reduce(initial, step, merge, items, ...) end
 
 ---@param options tidepool.redis.JobOptions
 ---@return tidepool.redis.Queue
