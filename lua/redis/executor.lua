@@ -99,6 +99,8 @@ return {
   pool_of = function(client) return client.pool end,
   lacks = {
     every = NO_REPEATS,
+    actor = { "a job may run on any worker, and more than once", "a pool's actor, or a database" },
+    tasks = { "its jobs are not listed", "queue:stats and queue:failed" },
     when = { "a stored job cannot wait for others", "pool:when, which takes a queue's futures" },
     configure = { NO_WORKERS, "the flags of `tidepool serve`" },
     options = { NO_WORKERS, "the options of the pool that serves it" },

@@ -91,8 +91,16 @@ function job.starter(pool, allow)
     self.settings, request = read_options(stored_options)
     local kind = self.settings.kind
     self.size = kind == "batch" and #values[2] or nil
-    self.future =
-      core.submit_by_name(pool, request, kind, module, field, table.unpack(values, 1, values.n))
+    self.future = core.submit_by_name(
+      pool,
+      request,
+      kind,
+      self.id,
+      self.retries_used,
+      module,
+      field,
+      table.unpack(values, 1, values.n)
+    )
   end
 
   return function(self, ...)

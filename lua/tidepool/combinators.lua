@@ -46,6 +46,7 @@ end
 local function finishing(futures, timeout, decider)
   local deadline, left, inbox = core.deadline(timeout), #futures, core.inbox(decider)
   for index, future in ipairs(futures) do
+    if decider == "failure" and not timeout then core.check_wait(future) end
     if decider then core.mark_read(future) end
     inbox:add(future, index)
   end

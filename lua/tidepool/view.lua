@@ -12,6 +12,7 @@ local core = ...
 ---@field after function
 ---@field every? function
 ---@field when? function
+---@field actor? function
 ---@field open_map fun(target: any, request: any, fn: any, map: tidepool.MapShape): tidepool.MapTasks
 ---@field reach fun(target: any): tidepool.Reach
 ---@field pool_of fun(target: any): tidepool.Pool whose warnings are the target's
@@ -38,6 +39,7 @@ local POOL = {
   after = core.after,
   every = core.every,
   when = core.when,
+  actor = core.actor,
   open_map = core.open_map,
   pool_of = function(pool) return pool end,
   reach = function(pool)
@@ -117,7 +119,7 @@ local function class_for(executor, type_name)
     return new(view.target, core.import("options").check(with, given, view.settings, executor))
   end
 
-  for _, name in ipairs { "submit", "after", "every", "when" } do
+  for _, name in ipairs { "submit", "after", "every", "when", "actor" } do
     methods[name] = executor[name] and submitter(executor, name)
   end
 
@@ -148,7 +150,7 @@ end
 local of_pool = class_for(POOL, "tidepool.view")
 
 for name in
-  ("configure options prestart stats wait_idle shutdown shutdown_now join close"):gmatch "%S+"
+  ("configure options prestart stats tasks wait_idle shutdown shutdown_now join close"):gmatch "%S+"
 do
   of_pool.methods[name] = function(object, ...)
     local pool = view_of(object, POOL).target

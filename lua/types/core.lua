@@ -43,6 +43,9 @@
 ---@field after function
 ---@field every function
 ---@field when function
+---@field actor function
+---@field check_object fun(object: any, reason: any): any for an actor
+---@field check_wait fun(future: tidepool.Future) raises if actors keep it from ever ending
 ---@field leave_scope fun(pool: tidepool.Pool, err: any)
 ---@field run fun(words: string[], input: string?, cwd: string?, env: table?): tidepool.RunResult
 ---@field check_delay fun(delay: any)
@@ -65,7 +68,7 @@
 ---@field fail fun(future: tidepool.Future, kind: string, message: string, traceback: string?, value: any, index: integer?)
 ---@field abandon fun(future: tidepool.Future) ends it as cancelled, here alone
 ---@field make_error fun(kind: string, message: string): tidepool.Error
----@field submit_by_name fun(pool: tidepool.Pool, request: userdata?, kind: "run"|"batch"|nil, module: string, name: string, ...): tidepool.Future
+---@field submit_by_name fun(pool: tidepool.Pool, request: userdata?, kind: "run"|"batch"|nil, id: string, earlier_attempts: integer, module: string, name: string, ...): tidepool.Future
 ---@field finished_items fun(batch: tidepool.Future): integer, number how many, and in how many seconds
 ---@field item_result fun(batch: tidepool.Future, place: integer): boolean, any
 ---@field submit_apart fun(pool: tidepool.Pool, fn: function, ...): tidepool.Future not as a subtask

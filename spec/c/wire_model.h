@@ -77,7 +77,7 @@ static void write_sample_stream(void)
     const uint64_t requests[][6] = {{REQUEST_NEW_CHANNEL, 0, 9},
                                     {REQUEST_NEW_STORE},
                                     {REQUEST_SEND, 0, 1},
-                                    {REQUEST_SET, 0, 2},
+                                    {REQUEST_SET, 0, 2, ANY_VERSION, true},
                                     {REQUEST_GET, 0, 2},
                                     {REQUEST_ADD, 0, 2},
                                     {REQUEST_SNAPSHOT, 0, 2},
@@ -89,10 +89,12 @@ static void write_sample_stream(void)
         uint64_t kind = requests[i][0];
         bool has_key = kind == REQUEST_SET || kind == REQUEST_GET || kind == REQUEST_ADD;
         put_numbers(&frame, requests[i],
-                    has_key || kind == REQUEST_DONE ? 3
-                    : kind == REQUEST_SEND          ? 5
-                    : kind == REQUEST_CLOSE         ? 4
-                                                    : 6);
+                    kind == REQUEST_SET     ? 5
+                    : has_key               ? 3
+                    : kind == REQUEST_DONE  ? 4
+                    : kind == REQUEST_SEND  ? 5
+                    : kind == REQUEST_CLOSE ? 4
+                                            : 6);
         if (has_key) {
             codec_put_key(&frame, &key);
             codec_put_number(&frame,
@@ -102,7 +104,7 @@ static void write_sample_stream(void)
             kind == REQUEST_DONE) {
             codec_put_parcel(&codec, &frame, &sample_parcels[0]);
         }
-        PUT(&frame, 0, 0, 0, 0, 0);
+        PUT(&frame, 0, 0, 0, 0, 0, 0);
         add_to_stream(&codec, &frame);
     }
     codec_free(&codec);

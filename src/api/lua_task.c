@@ -4,6 +4,7 @@
 #include "api/values.h"
 
 #include "backend/job.h"
+#include "backend/listing.h"
 #include "guard/guard.h"
 #include "names/module_index.h"
 
@@ -111,7 +112,7 @@ static tidepool_status submit_lua(tidepool_pool *pool, const char *first, const 
                                   const tidepool_task_options *options, tidepool_task **task)
 {
     static const struct task_kind kind = {run,        guard_interrupt, settled, job_label,
-                                          job_report, destroy,         true};
+                                          job_report, destroy,         true,    job_note_stuck};
     if (task) {
         *task = NULL;
     }

@@ -1,5 +1,6 @@
 #include "backend/backend.h"
 
+#include "backend/actor.h"
 #include "vm/run.h"
 
 #include <stdlib.h>
@@ -11,6 +12,7 @@ static void destroy(struct worker_hooks *hooks)
 
 static void ended(struct worker_hooks *hooks)
 {
+    actors_close_all(CONTAINER_OF(hooks, struct backend, hooks));
     struct pool *callback_pool = CONTAINER_OF(hooks, struct backend, hooks)->callback_pool;
     if (callback_pool) {
         pool_disown(callback_pool);
@@ -24,6 +26,7 @@ struct backend *backend_create(const struct host_config *host)
         free(backend);
         return NULL;
     }
+    list_init(&backend->actors);
     backend->hooks =
         (struct worker_hooks){states_idle, states_rest, states_destroy, ended, destroy};
     return backend;

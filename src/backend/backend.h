@@ -9,7 +9,14 @@
 enum isolation { ISOLATION_STATE, ISOLATION_PROCESS, ISOLATION_NONE };
 
 /* What a job's input starts with. */
-enum job_body { BODY_FUNCTION, BODY_SOURCE, BODY_MODULE_AND_NAME, BODY_STEP_BY_NAME };
+enum job_body {
+    BODY_FUNCTION,
+    BODY_SOURCE,
+    BODY_MODULE_AND_NAME,
+    BODY_STEP_BY_NAME,
+    BODY_MAKE,
+    BODY_METHOD /* these two are an actor's */
+};
 
 struct job;
 struct batch_slot;
@@ -29,7 +36,8 @@ struct backend {
 
     char remote_module[32]; /* for a pool whose tasks stand for jobs elsewhere */
 
-    int inline_depth; /* tasks that are running in the one state that may submit them */
+    struct list actors; /* under LOCK_ACTORS */
+    int inline_depth;   /* tasks that are running in the one state that may submit them */
     struct failure_handler *on_error, *retry_if; /* references; may be NULL */
     struct pool *_Atomic callback_pool;          /* owned from its first use until the pool ends */
     char apart[CACHE_LINE];     /* workers read the above while a script writes the next */

@@ -198,9 +198,50 @@ static int call_step_by_name(lua_State *L)
     return call_by_text(L, BODY_STEP_BY_NAME);
 }
 
+static const char object_key;
+
+void check_actor_object(lua_State *L, int index)
+{
+    if (!lua_istable(L, index) && !lua_isuserdata(L, index)) {
+        bool has_reason = lua_isnil(L, index) && lua_isstring(L, index + 1);
+        luaL_error(L, "an actor's function must return its object (got %s%s%s)",
+                   luaL_typename(L, index), has_reason ? ", " : "",
+                   has_reason ? lua_tostring(L, index + 1) : "");
+    }
+}
+
+static int make_object(lua_State *L)
+{
+    struct job *job = job_of(lua_touserdata(L, 1));
+    lua_settop(L, 0);
+    job_call(L, job, parcel_unpack(L, &job->input, in_sandbox()) - 1, 2);
+    check_actor_object(L, 1);
+    lua_settop(L, 1);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &object_key);
+    return keep_results(L, job);
+}
+
+static int call_method(lua_State *L)
+{
+    struct job *job = job_of(lua_touserdata(L, 1));
+    lua_settop(L, 0);
+    lua_rawgetp(L, LUA_REGISTRYINDEX, &object_key);
+    int count = parcel_unpack(L, &job->input, in_sandbox());
+    lua_pushvalue(L, 2);
+    if (lua_gettable(L, 1) != LUA_TFUNCTION && luaL_getmetafield(L, -1, "__call") == LUA_TNIL) {
+        lua_pushfstring(L, NO_SUCH_METHOD "%s'", label_of(lua_tostring(L, 2)).text);
+        return lua_error(L);
+    }
+    lua_settop(L, count + 2);
+    lua_copy(L, 1, 2);
+    lua_replace(L, 1);
+    job_call(L, job, count, LUA_MULTRET);
+    return keep_results(L, job);
+}
+
 lua_CFunction job_body_of(const struct job *job, enum job_body body)
 {
-    static const lua_CFunction bodies[] = {call_function, call_source, call_by_name,
-                                           call_step_by_name};
+    static const lua_CFunction bodies[] = {call_function,     call_source, call_by_name,
+                                           call_step_by_name, make_object, call_method};
     return job->map_function ? call_map_function : bodies[body];
 }

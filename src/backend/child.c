@@ -4,6 +4,7 @@
 #include "guard/commands.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -28,6 +29,33 @@ bool child_is_alive(const struct child *child)
     return !command_has_ended(child->command);
 }
 
+struct sighting *child_look(const struct child *child)
+{
+    enum { PATIENCE_MILLISECONDS = 300 };
+    const struct worker_notes *notes =
+        child->notes ? (struct worker_notes *)child->notes->bytes : NULL;
+    if (!notes || !notes->is_listening) {
+        return NULL;
+    }
+    unsigned before = notes->answers;
+    kill(child->id, LOOK_SIGNAL);
+    for (int i = 0; i < PATIENCE_MILLISECONDS && notes->answers == before && child_is_alive(child);
+         i++) {
+        poll(NULL, 0, 1);
+    }
+    char traceback[sizeof notes->traceback + 1] = "";
+    char waiting_for[sizeof notes->waiting_for + 1] = "";
+    if (notes->answers == before) {
+        return NULL;
+    }
+    memcpy(traceback, notes->traceback, sizeof notes->traceback);
+    memcpy(waiting_for, notes->waiting_for, sizeof notes->waiting_for);
+    if (thread_current->waiting_for) { /* this thread does the task's waits on channels */
+        thread_describe_wait(thread_current, waiting_for, sizeof waiting_for);
+    }
+    return sighting_create(traceback, waiting_for);
+}
+
 int child_end(struct child *child, struct child *_Atomic *running)
 {
     *running = NULL;
@@ -36,6 +64,7 @@ int child_end(struct child *child, struct child *_Atomic *running)
     link_close(&child->link);
     codec_free(&child->codec);
     region_release(child->journal);
+    region_release(child->notes);
     for (int slot = 0; slot < MAP_SLOTS; slot++) {
         map_ticket_release(child->maps[slot]);
     }
@@ -86,7 +115,7 @@ static int spawn(struct child *child)
     return 0;
 }
 
-static enum link_status send_setup(struct child *child)
+static enum link_status send_setup(struct child *child, bool is_for_an_actor)
 {
     static atomic_uint_fast64_t started;
     const struct state_config *config = &child->backend->config;
@@ -97,7 +126,9 @@ static enum link_status send_setup(struct child *child)
     if (child->pool) {
         frame_put(&frame, ++started << 36); /* where its classes' numbers start */
         frame_put_text(&frame, pool_config(child->pool)->name);
-        frame_put(&frame, config->reuse_state);
+        frame_put(&frame, config->reuse_state || is_for_an_actor);
+        frame_put(&frame, is_for_an_actor);
+        frame_put(&frame, config->host.profiles);
         frame_put(&frame, config->discards_on_error);
         frame_put(&frame, config->host.shows_warnings);
         frame_put(&frame, config->host.measures);
@@ -107,13 +138,21 @@ static enum link_status send_setup(struct child *child)
         if (folder >= 0) {
             frame_put_descriptor(&frame, folder);
         }
+        child->notes = region_create(REGION_U8, sizeof(struct worker_notes));
+        frame_put(&frame, child->notes && child->notes->is_mapped);
+        if (child->notes && child->notes->is_mapped) {
+            codec_put_region(&frame, child->notes);
+        }
     }
     enum link_status status = child_send(child, &frame);
     codec_end_frame(&child->codec, status == LINK_OK);
+    if (child->notes) {
+        region_drop_descriptor(child->notes);
+    }
     return status;
 }
 
-struct child *child_start(struct backend *backend, struct pool *pool,
+struct child *child_start(struct backend *backend, struct pool *pool, bool is_for_an_actor,
                           struct child *_Atomic *running, struct buffer *problem,
                           enum start_failure *cause)
 {
@@ -138,7 +177,7 @@ struct child *child_start(struct backend *backend, struct pool *pool,
     char greeting[GREETING_SIZE + 1] = "";
     enum link_status status = link_read(&child->link, greeting, GREETING_SIZE);
     bool is_ours = strcmp(greeting, WORKER_GREETING) == 0;
-    if (status == LINK_OK && is_ours && (status = send_setup(child)) == LINK_OK) {
+    if (status == LINK_OK && is_ours && (status = send_setup(child, is_for_an_actor)) == LINK_OK) {
         child->link.deadline = FOREVER;
         return child;
     }

@@ -19,6 +19,8 @@ struct child {
     struct codec codec;
     struct map_ticket *maps[MAP_SLOTS]; /* references */
     struct region *journal;             /* from its first batch on; see batch.h */
+    struct region *notes;               /* may be NULL; a struct worker_notes */
+    int64_t stopped_at;                 /* when it was seen that its task is to stop, or 0 */
     unsigned attempts;
     bool has_rested;
     bool is_spent; /* it must not get another task */
@@ -33,12 +35,15 @@ enum start_failure {
 
 /* NULL, with the reason in `problem` and `cause`, on failure. `running` shows it to a signal
  * handler for as long as it can be signalled. */
-struct child *child_start(struct backend *backend, struct pool *pool,
+struct child *child_start(struct backend *backend, struct pool *pool, bool is_for_an_actor,
                           struct child *_Atomic *running, struct buffer *problem,
                           enum start_failure *cause);
 
 /* Sends the frame, and frees it. */
 enum link_status child_send(struct child *child, struct frame *frame);
+
+/* Where its task is, or NULL. It waits for the answer. */
+struct sighting *child_look(const struct child *child);
 
 bool child_is_alive(const struct child *child);
 

@@ -2,6 +2,7 @@
 
 #include "backend/backend.h"
 #include "backend/batch.h"
+#include "backend/listing.h"
 #include "base/external.h"
 #include "guard/guard.h"
 
@@ -57,16 +58,19 @@ static struct image_key needs_of(const struct job *job)
 
 enum outcome job_run_here(struct job *job, void **local, lua_CFunction body)
 {
-    struct run_request request = {.config = state_config_of(job->task.pool),
-                                  .stop = stop_current(),
-                                  .memory_limit = task_settings(&job->task).memory_limit,
-                                  .submitted_at = job_submitted_at(job),
-                                  .needs = needs_of(job),
-                                  .map_function =
-                                      job->map_function ? &job->map_function->function : NULL,
-                                  .body = body,
-                                  .argument = &job->task,
-                                  .only_prepares = job->task.is_warm_up};
+    job->has_lost_state = true; /* unless it gets as far as to know better */
+    struct run_request request = {
+        .config = state_config_of(job->task.pool),
+        .stop = stop_current(),
+        .memory_limit = task_settings(&job->task).memory_limit,
+        .submitted_at = job_submitted_at(job),
+        .needs = needs_of(job),
+        .map_function = job->map_function ? &job->map_function->function : NULL,
+        .body = body,
+        .argument = &job->task,
+        .pool_name = pool_label(job->task.pool),
+        .has_lost_state = job->body >= BODY_MAKE ? &job->has_lost_state : NULL,
+        .only_prepares = job->task.is_warm_up};
     if (!job->batch) {
         return state_run(&request, local, &job->failure);
     }
@@ -160,7 +164,11 @@ void job_clear(struct job *job)
     }
     parcel_clear(&job->input);
     parcel_clear(&job->results);
-    batch_free(job->batch);
+    if (job->batch || job->id || job->last_seen) {
+        batch_free(job->batch);
+        blob_release(job->id);
+        free(job->last_seen);
+    }
     failure_release(job->failure);
     struct job_handle *handle = atomic_load_explicit(&job->handle, memory_order_relaxed);
     if (handle) {
@@ -198,7 +206,7 @@ static void destroy(struct task *task)
 struct job *job_create(void)
 {
     static const struct task_kind kind = {run,        guard_interrupt, settled, job_label,
-                                          job_report, destroy,         true};
+                                          job_report, destroy,         true,    job_note_stuck};
     struct job *job = malloc(sizeof *job);
     if (job) {
         memset(&job->map_function, 0,

@@ -28,9 +28,13 @@ struct job {
     struct blob *origin; /* its code, or no bytes; labelled with its file:line */
     struct blob *paths;  /* the submitter's; may be NULL */
     struct parcel input;
-    struct batch *batch; /* if set, it has the items and their results */
-    uint8_t body;        /* an enum job_body */
-    int64_t position; /* of a batch's first item in its map, or of a reduce's failure in its part */
+    struct batch *batch;        /* if set, it has the items and their results */
+    uint8_t body;               /* an enum job_body */
+    bool has_lost_state;        /* of its actor */
+    int64_t index;              /* in its map, of its item or its batch's first */
+    struct blob *id;            /* of a queue's job */
+    struct sighting *last_seen; /* if it did not stop */
+    int64_t position;           /* of a reduce's failure in its part */
 
     /* Written by the runner; see job_failure. */
     struct parcel results;
@@ -63,6 +67,8 @@ static inline int64_t job_submitted_at(const struct job *job)
 struct failure *job_failure(const struct task *task, enum outcome outcome);
 
 /* bodies.c */
+#define NO_SUCH_METHOD "has no method '"
+void check_actor_object(lua_State *L, int index);
 size_t most_arguments_of(lua_State *L, int function); /* SIZE_MAX if it takes any number */
 void keep_item_result(lua_State *L); /* of the top two values; raises for `nil, reason` */
 lua_CFunction job_body_of(const struct job *job, enum job_body body);

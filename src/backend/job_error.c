@@ -55,6 +55,8 @@ void job_push_error(lua_State *L, struct task *task, enum outcome outcome,
     int error = lua_gettop(L);
     if (failure && strchr(failure->traceback, '\n')) {
         lua_pushstring(L, failure->traceback);
+    } else if (source->kind->runs_lua && job_of((struct task *)source)->last_seen) {
+        lua_pushstring(L, job_of((struct task *)source)->last_seen->traceback);
     } else {
         lua_pushfstring(L, "stack traceback:\n\t%s: in the task's function",
                         source->kind->default_name(source));

@@ -6,6 +6,7 @@
 #include "sync/spin.h"
 
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/wait.h>
 
 enum { MOST_STARTS = 8 }; /* for one attempt */
@@ -21,6 +22,9 @@ static void interrupt(void)
 {
     const struct child *child = running;
     const struct stop_token *stop = stop_current();
+    if (stop_reason(stop) == OUTCOME_OK) {
+        return;
+    }
     if (child && stop->must_kill) {
         kill(-child->id, SIGKILL);
     } else if (child) {
@@ -30,15 +34,38 @@ static void interrupt(void)
 }
 
 /* The signal that should have done this may have gone to a handler of the application's. */
-static void pass_on_stop(void)
+static void answer_look(struct stop_token *stop)
 {
-    stop_deliver(stop_current());
+    if (stop->look.is_wanted) {
+        struct sighting *sighting = child_look(running);
+        look_answer(&stop->look, sighting ? sighting : sighting_create("", ""));
+    }
+}
+
+/* The signal that should have passed a stop on may have gone to a handler of the application's. A
+ * task that has not answered one by now is likely to be killed, and its error should say where it
+ * was. */
+static void while_waiting(void)
+{
+    struct stop_token *stop = stop_current();
+    struct child *child = running;
+    stop_deliver(stop);
+    answer_look(stop);
+    if (stop_reason(stop) != OUTCOME_OK && child->stopped_at == 0) {
+        child->stopped_at = clock_now();
+    } else if (child->stopped_at != 0 && clock_now() - child->stopped_at > CLEANUP_TIME) {
+        struct job *job = job_of(current_task());
+        child->stopped_at = FOREVER;
+        free(job->last_seen);
+        job->last_seen = child_look(child);
+    }
 }
 
 /* Asked while the thread waits on a channel for its worker. */
 static bool stop_if_dead(void)
 {
     struct stop_token *stop = stop_current();
+    answer_look(stop);
     bool is_alive = child_is_alive(running);
     if (!is_alive) {
         stop->source->request(stop, OUTCOME_CRASHED);
@@ -161,6 +188,8 @@ static enum link_status send_task(struct child *child, const struct job *job, en
         .timeout = settings.timeout,
         .submitted_at = job_submitted_at(job),
         .inputs = inputs ? inputs->count : 0,
+        .index = job->index,
+        .earlier_attempts = task_attempt(task) - 1,
         /* A worker process that spins takes a core, beside the one for its thread here. */
         .may_spin = has_cores_for(2 * busy_workers),
         .repeats = task_repeats(task),
@@ -169,6 +198,10 @@ static enum link_status send_task(struct child *child, const struct job *job, en
         .batch = job->batch ? job->batch->terms : (struct batch_terms){0}};
     frame_put_bytes(&frame, &order, sizeof order);
     frame_put_text(&frame, task_name(task));
+    frame_put(&frame, job->id != NULL);
+    if (job->id) {
+        frame_put_bytes(&frame, job->id->bytes, job->id->size);
+    }
     if (job->map_function) {
         put_map_function(child, &frame, job->map_function);
     } else {
@@ -232,12 +265,14 @@ static struct conversation converse(struct child *child, struct job *job, enum l
     return talk;
 }
 
+/* An actor's may be dismissed by a thread that is in the middle of a task with another. */
 static void dismiss(void *local)
 {
     struct child *child = local;
     if (!child) {
         return;
     }
+    struct child *_Atomic unused;
     struct frame order;
     open_order(child, &order, ORDER_QUIT);
     child->link.deadline = deadline_after(QUITTING_LIMIT);
@@ -248,7 +283,7 @@ static void dismiss(void *local)
                  pool_label(child->pool), (int)(QUITTING_LIMIT / SECOND));
         pool_warn(child->pool, message);
     }
-    child_end(child, &running);
+    child_end(child, running == child ? &running : &unused);
 }
 
 static enum outcome fail(struct job *job, enum outcome kind, struct buffer *text)
@@ -314,7 +349,7 @@ static enum outcome run_in_child(struct job *job, struct child **child, enum job
     for (int starts = 0; cause != START_CANNOT_WORK && starts < MOST_STARTS; starts++) {
         if (!*child && back_off(backend->launch)) {
             problem.size = 0;
-            *child = child_start(backend, pool, &running, &problem, &cause);
+            *child = child_start(backend, pool, body >= BODY_MAKE, &running, &problem, &cause);
             if (!*child && cause == START_LACKS_ROOM && attempt_leave_to_other_workers()) {
                 break;
             }
@@ -332,7 +367,8 @@ static enum outcome run_in_child(struct job *job, struct child **child, enum job
             continue;
         }
         thread_current->may_sleep_on = stop_if_dead;
-        (*child)->link.while_waiting = pass_on_stop;
+        (*child)->link.while_waiting = while_waiting;
+        (*child)->stopped_at = 0;
         struct conversation talk = converse(*child, job, send_task(*child, job, body));
         thread_current->may_sleep_on = NULL;
         (*child)->link.while_waiting = NULL;
@@ -342,7 +378,7 @@ static enum outcome run_in_child(struct job *job, struct child **child, enum job
         }
         int status = end_and_keep_results(*child, job);
         *child = NULL;
-        if (talk.has_begun || talk.status != LINK_UNREAD) {
+        if (talk.has_begun || talk.status != LINK_UNREAD || body == BODY_METHOD) {
             buffer_free(&problem);
             return explain_loss(job, &talk, status);
         }
@@ -369,6 +405,7 @@ static enum outcome run(struct job *job, void **local, enum job_body body)
     enum outcome outcome = run_in_child(job, &child, body);
     busy_workers--;
     running = NULL;
+    job->has_lost_state = !child || child->is_spent;
     if (local) {
         *local = child;
     } else {
@@ -398,7 +435,8 @@ static void rest(void *local)
 static bool probe(struct backend *backend, struct buffer *problem)
 {
     struct child *_Atomic unused;
-    struct child *child = child_start(backend, NULL, &unused, problem, &(enum start_failure){0});
+    struct child *child =
+        child_start(backend, NULL, false, &unused, problem, &(enum start_failure){0});
     if (!child) {
         return false;
     }

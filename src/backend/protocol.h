@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backend/batch.h"
+#include "guard/look.h"
 #include "tidepool.h"
 
 #include <lua.h>
@@ -30,23 +31,33 @@ enum { ATTEMPT_NUMBERS = 1 << 22 };
 
 enum order { ORDER_SETUP, ORDER_PROBE, ORDER_TASK, ORDER_REST, ORDER_QUIT };
 
-/* How ORDER_TASK begins. Its name, its map's function or its paths, its input and the results of
- * its inputs follow. Every field is as wide as the others, so that no padding crosses. */
+/* How ORDER_TASK begins. Its name, its id, its map's function or its paths, its input and the
+ * results of its inputs follow. Every field is as wide as the others, so that no padding crosses.
+ */
 struct task_order {
     uint64_t attempt;
     uint64_t body; /* an enum job_body */
     uint64_t memory_limit;
     int64_t timeout, submitted_at;
     uint64_t inputs; /* of `when` */
+    int64_t index, earlier_attempts;
     uint64_t may_spin, repeats, is_warm_up, is_item;
     struct batch_terms batch; /* its items follow the input, if it has any */
+};
+
+/* Memory that a worker shares with its pool. At LOOK_SIGNAL it writes there where its task is. */
+#define LOOK_SIGNAL SIGVTALRM
+struct worker_notes {
+    atomic_uint is_listening, answers;
+    char waiting_for[256];
+    char traceback[TRACEBACK_SIZE];
 };
 
 enum request {
     REQUEST_DONE,  /* not answered */
     REQUEST_BEGIN, /* the task's function is about to be called; answered only under a memory limit
                     */
-    REQUEST_ITEM,  /* the outcome of a batch's item, after those in the journal */
+
     REQUEST_NEW_CHANNEL,
     REQUEST_SEND,
     REQUEST_RECEIVE,
@@ -63,5 +74,6 @@ enum request {
     REQUEST_METRICS,
     REQUEST_BROKEN_PIPE,
     REQUEST_STALL, /* the task is in a wait that only a stop can end; answered at that stop */
+    REQUEST_ITEM,  /* the outcome of a batch's item, after those in the journal */
     REQUESTS
 };

@@ -1,5 +1,6 @@
 /* Reads how a task in a worker process has ended. */
 #include "backend/child.h"
+#include "guard/profile.h"
 
 static void take_failure(struct child *child, struct frame *report, struct failure **failure,
                          enum outcome outcome)
@@ -120,6 +121,9 @@ enum outcome report_take(struct child *child, struct frame *report, struct job *
         job->failure = NULL;
     }
     child->is_spent = frame_take_below(report, 2);
+    if (config->host.profiles) {
+        profile_add_lines(frame_take_text(report));
+    }
     take_verdicts(child, report);
     left_behind_take(config->host.left_behind, report, config->serial, !config->sandbox);
     return outcome;

@@ -253,7 +253,7 @@ enum link_status request_serve(struct child *child, enum request kind, struct fr
     struct exchange exchange = {child, &child->codec, request, .status = LINK_BROKEN};
     const struct wire_types *types = child->codec.types;
     frame_init(&exchange.answer);
-    if (request->problem || kind < REQUEST_NEW_CHANNEL) {
+    if (request->problem || kind < REQUEST_NEW_CHANNEL || kind == REQUEST_ITEM) {
         frame_fail(request, "a message comes out of turn");
     } else if (kind == REQUEST_NEW_CHANNEL) {
         publish(&exchange, types->channel, channel_create((size_t)frame_take(request), NULL));

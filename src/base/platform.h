@@ -66,6 +66,10 @@ struct stack_range platform_stack(void);
 long platform_thread_number(void);
 bool platform_thread_is_runnable(long number);
 
+/* Calls `function` beside this process but in its memory, where a fault harms nothing. It must
+ * neither allocate nor lock. False if it gave that, or faulted, or the system cannot do this. */
+bool platform_call_apart(bool (*function)(void *data), void *data);
+
 /* How often this thread has gone to sleep. Safe in a signal handler. */
 long platform_thread_sleeps(void);
 
@@ -136,8 +140,9 @@ struct process_memory {
 struct process_memory platform_process_memory(pid_t id);
 
 /* Has this process killed when its parent ends, which holds the other end of the socket `link`.
- * On Linux the end of the thread that started it is enough. */
+ * On Linux the end of the thread that started it is enough, until the second is called. */
 void platform_die_with_parent(int link);
+void platform_outlive_starting_thread(void);
 
 /* Kills the other processes of this one's session, but for its leader. Gives how many were alive.
  */

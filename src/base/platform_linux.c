@@ -19,6 +19,7 @@
 #include <sys/random.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { HUGE_PAGE = 2 << 20 };
@@ -164,6 +165,60 @@ bool platform_thread_is_runnable(long number)
     return read_state("/proc/self/task/%ld/stat", number) == 'R';
 }
 
+struct call_apart {
+    bool (*function)(void *data);
+    void *data;
+    bool result;
+};
+
+static void leave_after_fault(int signal_number)
+{
+    (void)signal_number;
+    syscall(SYS_exit, 0);
+}
+
+/* It has signal handlers of its own, and every signal but a fault stays blocked. */
+static int run_apart(void *argument)
+{
+    struct call_apart *call = argument;
+    sigset_t faults;
+    sigemptyset(&faults);
+    for (int i = 0; i < 2; i++) {
+        sigaction(i ? SIGBUS : SIGSEGV, &(struct sigaction){.sa_handler = leave_after_fault}, NULL);
+        sigaddset(&faults, i ? SIGBUS : SIGSEGV);
+    }
+    sigprocmask(SIG_UNBLOCK, &faults, NULL);
+    call->result = call->function(call->data);
+    return 0;
+}
+
+/* With no signal at its end, an application's own `wait` never sees it. Sanitizers keep state for
+ * each thread, which it would share with the caller. */
+bool platform_call_apart(bool (*function)(void *data), void *data)
+{
+    enum { STACK_SIZE = 128 << 10 };
+    struct call_apart call = {function, data};
+#ifdef TIDEPOOL_ASSERTIONS
+    char *stack = NULL;
+#else
+    char *stack = platform_map(STACK_SIZE);
+#endif
+    if (!stack) {
+        return false;
+    }
+    sigset_t all;
+    sigset_t previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    pid_t id = clone(run_apart, stack + STACK_SIZE, CLONE_VM | CLONE_VFORK | CLONE_FILES, &call);
+    if (id > 0) {
+        waitpid(id, NULL, __WALL);
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    platform_unmap(stack, STACK_SIZE);
+    return call.result;
+}
+
 long platform_thread_sleeps(void)
 {
     struct rusage usage = {0};
@@ -281,6 +336,11 @@ struct process_memory platform_process_memory(pid_t id)
 void ask_to_die_with_parent(void)
 {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+}
+
+void platform_outlive_starting_thread(void)
+{
+    prctl(PR_SET_PDEATHSIG, 0);
 }
 
 size_t platform_kill_session(void)

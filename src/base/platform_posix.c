@@ -151,6 +151,13 @@ bool platform_thread_is_runnable(long number)
     return false;
 }
 
+bool platform_call_apart(bool (*function)(void *data), void *data)
+{
+    (void)function;
+    (void)data;
+    return false;
+}
+
 long platform_thread_sleeps(void)
 {
     return (long)(clock_now() / MILLISECOND % INT32_MAX);
@@ -249,6 +256,10 @@ struct process_memory platform_process_memory(pid_t id)
 }
 
 void ask_to_die_with_parent(void)
+{
+}
+
+void platform_outlive_starting_thread(void)
 {
 }
 

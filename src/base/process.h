@@ -21,6 +21,8 @@ enum process_lock {
     LOCK_VERDICTS,
     LOCK_LEFT_BEHIND,
     LOCK_REGIONS,
+    LOCK_ACTORS,
+    LOCK_PROFILE,
     PROCESS_LOCK_COUNT
 };
 

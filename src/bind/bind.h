@@ -91,6 +91,11 @@ int core_check_key(lua_State *L);
 extern const struct handle_type future_type;
 int push_outcome(lua_State *L, struct job *job); /* true and the results, or false and the error */
 void push_results(lua_State *L, const struct parcel *results); /* likewise */
+int core_check_wait(lua_State *L);
+
+/* A wait that could never end, because of actors, raises if told to, and otherwise does not begin.
+ */
+void wait_for_task(lua_State *L, struct task *task, int64_t deadline, bool raises);
 int core_mark_read(lua_State *L);
 
 /* channel.c */
@@ -104,6 +109,13 @@ extern const struct handle_type store_type;
 int store_new(lua_State *L);
 int signals_new(lua_State *L);
 int core_run(lua_State *L);
+
+/* actor.c */
+int core_actor(lua_State *L);
+
+/* inspect.c */
+int pool_method_tasks(lua_State *L);
+int module_current(lua_State *L);
 
 /* lines.c */
 int core_open_lines(lua_State *L);
@@ -132,13 +144,14 @@ static inline bool is_inline(const struct pool *pool)
 {
     return backend_of(pool)->isolation == ISOLATION_NONE;
 }
+const struct job *inline_running(void); /* on this thread, or NULL */
 int core_note_position(lua_State *L);
 void inline_adopt(lua_State *L, int pool, int options);
 
 struct inline_task {
-    int function; /* its stack index, if that is not just above the request */
-    int futures;  /* the index of the list of a `when`, or 0 */
-    bool is_item;
+    int function;      /* its stack index, if that is not just above the request */
+    int futures;       /* the index of the list of a `when`, or 0 */
+    lua_Integer index; /* of a map's item, or 0 */
 };
 
 /* Runs a task. Above the pool lie a request or nil, the function, and its arguments. The future

@@ -64,6 +64,14 @@ static int core_wrap_error(lua_State *L)
     return 1;
 }
 
+static int core_check_object(lua_State *L)
+{
+    lua_settop(L, 2);
+    check_actor_object(L, 1);
+    lua_settop(L, 1);
+    return 1;
+}
+
 static int core_is_future(lua_State *L)
 {
     lua_pushboolean(L, handle_test(L, 1, future_type_name) != NULL);
@@ -214,6 +222,9 @@ static void push_core(lua_State *L)
                                          {"lines_of_part", lines_of_part},
                                          {"is_array", core_is_array},
                                          {"copy", core_copy},
+                                         {"actor", core_actor},
+                                         {"check_wait", core_check_wait},
+                                         {"check_object", core_check_object},
                                          {"wrap_error", core_wrap_error},
                                          {"note_position", core_note_position},
                                          {NULL, NULL}};

@@ -1,6 +1,7 @@
 /* A future's methods, and a finished job's outcome as Lua values. */
 #include "bind/bind.h"
 
+#include "backend/actor.h"
 #include "backend/job.h"
 #include "guard/guard.h"
 #include "value/error.h"
@@ -33,7 +34,7 @@ int push_outcome(lua_State *L, struct job *job)
         lua_pushboolean(L, false);
         job_push_error(L, &job->task, source->outcome, job_failure(source, source->outcome));
         task_mark_read(&job->task);
-        if (job->task.cause != CAUSE_STUCK && !job->batch && job->position > 0) {
+        if (job->task.cause != CAUSE_STUCK && job->position > 0) {
             lua_pushinteger(L, job->position);
             lua_setfield(L, -2, "index");
         }
@@ -46,11 +47,55 @@ static struct job *check_future(lua_State *L)
     return handle_check(L, 1, future_type_name);
 }
 
+static bool note_wait(lua_State *L, struct noted_wait *wait, struct task *task, bool raises)
+{
+    char storage[1024];
+    struct buffer circle = BUFFER_OVER(storage);
+    bool may_end = wait_note(wait, task, &circle);
+    if (!may_end && raises) {
+        push_caller_position(L);
+        error_raise(L, OUTCOME_ERROR,
+                    "%sthis wait can never end: it is for %s, which is waiting here",
+                    lua_tostring(L, -1), buffer_text(&circle));
+    }
+    return may_end;
+}
+
+static bool may_be_in_a_circle(const struct task *task)
+{
+    return atomic_load_explicit(&actors_alive, memory_order_relaxed) > 0 && current_task() &&
+           !task_finished(task);
+}
+
+void wait_for_task(lua_State *L, struct task *task, int64_t deadline, bool raises)
+{
+    enum wait_result result;
+    do {
+        struct noted_wait wait;
+        bool is_noted = deadline == FOREVER && may_be_in_a_circle(task);
+        if (is_noted && !note_wait(L, &wait, task, raises)) {
+            return;
+        }
+        result = task_wait(task, deadline);
+        if (is_noted) {
+            wait_forget(&wait);
+        }
+    } while (must_wait_again(L, result, NULL));
+}
+
+int core_check_wait(lua_State *L)
+{
+    struct task *task = &check_future(L)->task;
+    struct noted_wait wait;
+    if (may_be_in_a_circle(task) && note_wait(L, &wait, task, true)) {
+        wait_forget(&wait);
+    }
+    return 0;
+}
+
 static bool await(lua_State *L, struct job *job)
 {
-    int64_t deadline = check_deadline(L, 2);
-    while (must_wait_again(L, task_wait(&job->task, deadline), NULL)) {
-    }
+    wait_for_task(L, &job->task, check_deadline(L, 2), true);
     /* A task and its subtask are stopped together; the first must see its own stop. */
     const struct stop_token *stop = stop_current();
     if (stop && stop_is_due(stop)) {
@@ -164,6 +209,11 @@ int core_mark_read(lua_State *L)
     return 0;
 }
 
+static int refuse_to_be_polled(lua_State *L)
+{
+    raise_at_caller(L, "a future cannot be polled: use tidepool.await(future), or an inbox");
+}
+
 static void retain(void *job)
 {
     task_retain(&((struct job *)job)->task);
@@ -184,6 +234,7 @@ const struct handle_type future_type = {
                                   {"id", method_id},
                                   {NULL, NULL}},
     .metamethods = (const luaL_Reg[]){{"__tostring", to_string}, {NULL, NULL}},
+    .unlisted = (const luaL_Reg[]){{"pollfd", refuse_to_be_polled}, {NULL, NULL}},
     .own_claim = offsetof(struct job, claim),
     .retain = retain,
     .release = release};

@@ -83,6 +83,12 @@ struct inline_run {
 };
 
 static THREAD_LOCAL struct job *running; /* the innermost */
+static THREAD_LOCAL const struct stop_token *running_in;
+
+const struct job *inline_running(void)
+{
+    return running_in == stop_current() ? running : NULL;
+}
 
 int core_note_position(lua_State *L)
 {
@@ -186,9 +192,12 @@ static enum outcome attempt(lua_State *L, struct inline_run *run, int options)
     }
     backend_of(job->task.pool)->inline_depth++;
     struct job *outer = running;
+    const struct stop_token *outer_in = running_in;
     running = job;
+    running_in = stop_current();
     int status = lua_pcall(L, count + 1, 0, options + count);
     running = outer;
+    running_in = outer_in;
     backend_of(job->task.pool)->inline_depth--;
     enum outcome outcome = OUTCOME_OK;
     if (status != LUA_OK) {
@@ -259,6 +268,7 @@ struct job *inline_submit(lua_State *L, int pool_index, struct inline_task task)
     own.settings.given |= 1U << OPTION_timeout | 1U << OPTION_retry_delay;
     struct handle *future = handle_new(L, &future_type);
     struct job *job = handle_hold(L, future, job_create());
+    job->index = task.index;
     if (!(job->origin = code_label_only(L, function))) {
         error_raise_memory(L);
     }
@@ -267,7 +277,7 @@ struct job *inline_submit(lua_State *L, int pool_index, struct inline_task task)
     const int options = function + 1;
     lua_insert(L, options);
     if (may_run) {
-        struct inline_run run = {job, task.is_item};
+        struct inline_run run = {job, task.index > 0};
         enum outcome outcome;
         do {
             outcome = attempt(L, &run, options);

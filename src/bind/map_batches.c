@@ -79,7 +79,7 @@ static struct job *create_batch_job(lua_State *L, struct map *map, struct job **
         job_use_function(job, map->function);
         task_mark_read(&job->task);
         job->batch = batch_reserve(NULL, (size_t)(size < MOST_ITEMS ? size : MOST_ITEMS));
-        job->position = first;
+        job->index = first;
     }
     if (!job || !job->batch) {
         release_job(owner);
@@ -101,7 +101,7 @@ static void submit_batch(lua_State *L, struct map *map, struct job **owner, bool
     batch->terms.time_limit = may_hand_back ? OVERRUN * batches->target : FOREVER;
     batch->terms.ends_at_failure = batches->ends_at_failure;
     batches->request.is_from_inside = is_handed_back; /* its items were accepted before */
-    enum admission admission = map_submit(L, map, job, job->position, &batches->request);
+    enum admission admission = map_submit(L, map, job, job->index, &batches->request);
     if (admission == ADMITTED) {
         release_job(owner);
         return;
@@ -209,7 +209,7 @@ static void hand_back(lua_State *L, struct map *map, struct job *job)
         size_t count = old->terms.count - first < size ? (size_t)old->terms.count - first : size;
         map_let_go(map);
         struct job *piece =
-            create_batch_job(L, map, &map->held, job->position + (lua_Integer)first, 1);
+            create_batch_job(L, map, &map->held, job->index + (lua_Integer)first, 1);
         struct batch *batch = batch_reserve(piece->batch, count);
         if (!batch) {
             error_raise_memory(L);
@@ -294,7 +294,7 @@ static bool push_item_outcome(lua_State *L, struct map *map, size_t place)
     struct failure *failure = has_run ? slot->failure : job_failure(&job->task, outcome);
     bool has_failed = has_run || task_status(&job->task) == TASK_FAILED;
     if (has_failed && map->batches.has_second_chances &&
-        give_second_chance(L, map, job->position + (lua_Integer)place,
+        give_second_chance(L, map, job->index + (lua_Integer)place,
                            has_run || job->task.cause != CAUSE_STUCK
                                ? slot
                                : &(struct batch_slot){.failure = NULL},
@@ -312,7 +312,7 @@ bool batches_push_next(lua_State *L, struct map *map)
     for (;;) {
         while (batches->draining && batches->next < batches->end) {
             size_t place = batches->next++;
-            lua_pushinteger(L, batches->draining->position + (lua_Integer)place);
+            lua_pushinteger(L, batches->draining->index + (lua_Integer)place);
             if (push_item_outcome(L, map, place)) {
                 return true;
             }
@@ -334,7 +334,7 @@ lua_Integer batches_take_numbers(lua_State *L, struct map *map, int results)
     size_t place = batches->next;
     while (job && place < batches->finished && !job->batch->slots[place].failure &&
            batch_push_number(L, &job->batch->slots[place].value)) {
-        lua_rawseti(L, results, job->position + (lua_Integer)place++);
+        lua_rawseti(L, results, job->index + (lua_Integer)place++);
     }
     size_t count = place - batches->next;
     batches->next = place;

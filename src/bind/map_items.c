@@ -67,6 +67,7 @@ static void watch(lua_State *L, struct map *map, struct job *job, lua_Integer in
 enum admission map_submit(lua_State *L, struct map *map, struct job *job, lua_Integer index,
                           const struct task_request *request)
 {
+    job->index = index;
     watch(L, map, job, index);
     enum admission admission = submit_job(L, map->pool, job, request);
     if (admission == ADMITTED) {
@@ -96,7 +97,7 @@ static enum addition run_item_inline(lua_State *L, struct map *map, lua_Integer 
     lua_getiuservalue(L, MAP, MAP_REQUEST);
     lua_insert(L, -2);
     lua_rotate(L, pool, -1);
-    watch(L, map, inline_submit(L, pool, (struct inline_task){.is_item = true}), index);
+    watch(L, map, inline_submit(L, pool, (struct inline_task){.index = index}), index);
     lua_settop(L, pool - 1);
     map->in_flight++;
     return ITEM_ADDED;

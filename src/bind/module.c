@@ -20,6 +20,7 @@ BUILT_IN(combinators, all)
 BUILT_IN(combinators, any)
 BUILT_IN(combinators, as_completed)
 BUILT_IN(inbox, inbox)
+BUILT_IN(await, await)
 BUILT_IN(sequences, range)
 BUILT_IN(sequences, lines)
 
@@ -102,7 +103,8 @@ int luaopen_tidepool(lua_State *L)
         {"fixed", built_in_fixed},       {"cached", built_in_cached},
         {"defaults", built_in_defaults}, {"all", built_in_all},
         {"any", built_in_any},           {"as_completed", built_in_as_completed},
-        {"inbox", built_in_inbox},       {"channel", channel_new},
+        {"inbox", built_in_inbox},       {"await", built_in_await},
+        {"current", module_current},     {"channel", channel_new},
         {"select", channel_select},      {"share", shared_share},
         {"copy", shared_copy},           {"store", store_new},
         {"array", module_array},         {"range", built_in_range},

@@ -118,6 +118,11 @@ static int method_when(lua_State *L)
     return with_no_request(L, core_when);
 }
 
+static int method_actor(lua_State *L)
+{
+    return with_no_request(L, core_actor);
+}
+
 static void set_count(lua_State *L, const char *name, uint64_t count)
 {
     lua_pushinteger(L, (lua_Integer)count);
@@ -280,6 +285,8 @@ const struct handle_type pool_type = {
                                   {"after", method_after},
                                   {"every", method_every},
                                   {"when", method_when},
+                                  {"actor", method_actor},
+                                  {"tasks", pool_method_tasks},
                                   {"configure", built_in_configure},
                                   {"options", pool_options},
                                   {"prestart", pool_method_prestart},

@@ -118,7 +118,18 @@ static void pack_batch(lua_State *L, struct pool *pool, struct job *job)
 /* The empty list makes it a task of `when`, which enters the queue even if that is full. */
 static int submit_by_name(lua_State *L)
 {
-    enum { POOL = 1, REQUEST, KIND, NO_INPUTS, FUTURE, MODULE, NAME, TIME_LIMIT };
+    enum {
+        POOL = 1,
+        REQUEST,
+        KIND,
+        ID,
+        EARLIER_ATTEMPTS,
+        NO_INPUTS,
+        FUTURE,
+        MODULE,
+        NAME,
+        TIME_LIMIT
+    };
     enum { CALL, RUN, BATCH };
     struct pool *pool = check_pool(L, POOL);
     int kind = luaL_checkoption(L, KIND, "call", (const char *[]){"call", "run", "batch", NULL});
@@ -131,7 +142,8 @@ static int submit_by_name(lua_State *L)
     job->paths = blob_retain(paths_current(L));
     job->origin =
         blob_create(lua_pushfstring(L, "%s.%s", module, luaL_checkstring(L, NAME)), "", 0);
-    if (!job->origin) {
+    job->id = blob_create("", luaL_checkstring(L, ID), (size_t)lua_rawlen(L, ID));
+    if (!job->origin || !job->id) {
         error_raise_memory(L);
     }
     lua_pop(L, 1);
@@ -147,7 +159,9 @@ static int submit_by_name(lua_State *L)
     }
     pack_for_task(L, pool, lua_gettop(L) - FUTURE, (struct sending){"argument", .module = module},
                   &job->input, NULL);
-    submit_future(L, future, pool, to_request(L, REQUEST), NO_INPUTS);
+    struct task_request request = *to_request(L, REQUEST);
+    request.earlier_attempts = lua_tointeger(L, EARLIER_ATTEMPTS);
+    submit_future(L, future, pool, &request, NO_INPUTS);
     return 1;
 }
 

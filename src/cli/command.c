@@ -26,20 +26,25 @@ static const char usage[] =
     "  -W            turn warnings on\n"
     "  --stats       print a table for each pool on stderr at exit\n"
     "  --trace FILE  record a trace that Perfetto opens\n"
+    "  --profile FILE  sample where the processor time goes, as folded stacks\n"
     "  --grace SECS  after SIGINT or SIGTERM, give accepted work this long to finish\n"
     "  --help        show this text\n"
     "  --            stop reading options\n"
     "  -             read the script from stdin\n"
     "\n"
+    "SIGQUIT (Ctrl-\\) shows where the script and each running task are, and the program goes on.\n"
     "Exit status: 0; 1 if the script raised or a task's failure went unread; 2 for bad usage;\n"
     "128 + the signal after SIGINT, SIGTERM or SIGHUP.\n";
 
 int command_parse(struct command *command)
 {
-    static const struct option long_options[] = {
-        {"help", no_argument, NULL, 'h'},        {"version", no_argument, NULL, 'v'},
-        {"stats", no_argument, NULL, 's'},       {"trace", required_argument, NULL, 't'},
-        {"grace", required_argument, NULL, 'g'}, {0}};
+    static const struct option long_options[] = {{"help", no_argument, NULL, 'h'},
+                                                 {"version", no_argument, NULL, 'v'},
+                                                 {"stats", no_argument, NULL, 's'},
+                                                 {"trace", required_argument, NULL, 't'},
+                                                 {"grace", required_argument, NULL, 'g'},
+                                                 {"profile", required_argument, NULL, 'p'},
+                                                 {0}};
     bool shows_version = false;
     int option;
     while ((option = getopt_long(command->count, command->words, "+e:l:vEWh", long_options, NULL)) >
@@ -54,6 +59,8 @@ int command_parse(struct command *command)
             command->stats = true;
         } else if (option == 't') {
             command->trace = optarg;
+        } else if (option == 'p') {
+            command->profile = optarg;
         } else if (option == 'g') {
             char *end;
             double seconds = strtod(optarg, &end);

@@ -21,8 +21,8 @@ struct command {
     int script; /* its index in `words`; `count` if there is none */
     struct action *actions;
     int action_count;
-    const char *trace;  /* may be NULL */
-    int64_t grace;      /* 0 for none */
+    const char *trace, *profile; /* may be NULL */
+    int64_t grace;               /* 0 for none */
     bool is_subcommand; /* the script's place has `serve` or `status`, and there is no such file */
     bool stats;
     bool ignores_environment;
@@ -41,7 +41,7 @@ void first_process_step_aside(void);
 /* report.c: --stats */
 void report_pools(struct pool_group *group);
 
-/* signals.c: sIGINT, SIGTERM and SIGHUP. The first cancels every task and raises an error in the
+/* signals.c: SIGINT, SIGTERM and SIGHUP. The first cancels every task and raises an error in the
  * script, so that its <close> handlers run; if the script has not ended soon after, the process
  * ends without it. A second ends the process at once.
  *
@@ -54,7 +54,22 @@ bool signals_watch(lua_State *L, struct pool_group *group, int64_t grace,
 /* The state is about to close, and must not get a hook any more. */
 void signals_forget_state(void);
 
+/* For whoever takes off a hook of the script's. */
+void signals_interrupt_again(lua_State *L);
+
 bool signals_are_in_grace(void);
 
 /* 128 + the signal, or 0 if none came. */
 int signals_exit_status(void);
+
+/* inspect.c */
+
+void inspect_watch(lua_State *L); /* the script's, or NULL once it is to close */
+
+/* For SIGQUIT: the first in its handler, and the second on another thread. */
+void inspect_ask_script(void);
+void inspect_report_stacks(void);
+
+/* False, and see errno, if the file cannot be written. */
+bool inspect_start_profile(const char *path);
+bool inspect_finish_profile(void);

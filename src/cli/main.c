@@ -10,6 +10,7 @@
 #include "value/error.h"
 #include "worker/worker.h"
 
+#include <errno.h>
 #include <lualib.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -17,7 +18,8 @@
 
 static struct command command;
 static struct pool_group *script_group;
-static bool has_unread_failures, was_rejected;
+static atomic_bool has_unread_failures;
+static bool was_rejected;
 
 /* Only its own tasks can end the script's waits. It takes two looks to be sure that none will,
  * since one could fall between a task's end and the wake-up that follows from it. */
@@ -40,6 +42,9 @@ static enum park_result wait_and_warn_if_stalled(struct thread *self)
 static void print_stats(struct pool_group *group)
 {
     static atomic_flag printed = ATOMIC_FLAG_INIT;
+    if (!group_inherited(group) && !inspect_finish_profile()) {
+        has_unread_failures = true;
+    }
     if (command.stats && !group_inherited(group) && !atomic_flag_test_and_set(&printed)) {
         report_pools(group);
     }
@@ -236,6 +241,11 @@ static int run(lua_State *L)
     int error = command.trace ? trace_start(command.trace, context->group) : 0;
     if (error) {
         lua_pushfstring(L, "cannot write a trace to %s: %s", command.trace, strerror(error));
+        return 1;
+    }
+    if ((context->config.profiles = command.profile != NULL) &&
+        !inspect_start_profile(command.profile)) {
+        lua_pushfstring(L, "cannot write a profile to %s: %s", command.profile, strerror(errno));
         return 1;
     }
     if (!command.ignores_environment && !run_lua_init(L)) {

@@ -18,7 +18,7 @@
 
 static int64_t grace_span;
 static atomic_int caught;
-static atomic_bool is_in_grace, expects_echo;
+static atomic_bool is_in_grace, expects_echo, is_to_be_interrupted;
 static lua_State *_Atomic script;
 static struct thread *script_thread;
 static sem_t alarm_bell;
@@ -37,8 +37,29 @@ bool signals_are_in_grace(void)
 static void raise_interrupted(lua_State *L, lua_Debug *event)
 {
     (void)event;
+    is_to_be_interrupted = false;
     lua_sethook(L, NULL, 0, 0);
     luaL_error(L, "interrupted by a signal");
+}
+
+void signals_interrupt_again(lua_State *L)
+{
+    if (is_to_be_interrupted && L) {
+        lua_sethook(L, raise_interrupted, LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT, 1);
+    }
+}
+
+/* The thread that watches reports, since the script's may be anywhere. */
+static atomic_bool has_asked_for_stacks;
+
+static void handle_quit(int signal_number)
+{
+    (void)signal_number;
+    int saved_errno = errno;
+    inspect_ask_script();
+    has_asked_for_stacks = true;
+    sem_post(&alarm_bell);
+    errno = saved_errno;
 }
 
 /* Runs on the main thread: every other blocks these signals. */
@@ -52,9 +73,8 @@ static void handle(int signal_number)
     int saved_errno = errno;
     is_in_grace = !is_echo && grace_span > 0 && signal_number != SIGHUP;
     if (!is_in_grace) {
-        if (script) {
-            lua_sethook(script, raise_interrupted, LUA_MASKCALL | LUA_MASKRET | LUA_MASKCOUNT, 1);
-        }
+        is_to_be_interrupted = true;
+        signals_interrupt_again(script);
         thread_note_signal(script_thread);
     }
     sem_post(&alarm_bell);
@@ -95,7 +115,10 @@ static void exit_in_a_second(void)
 static void *watch(void *group)
 {
     platform_name_thread("tidepool-signal");
-    while (sem_wait(&alarm_bell) != 0) {
+    while (sem_wait(&alarm_bell) != 0 || !caught) {
+        if (atomic_exchange(&has_asked_for_stacks, false)) {
+            inspect_report_stacks();
+        }
     }
     if (is_in_grace) {
         wait_out_grace(group);
@@ -124,6 +147,10 @@ bool signals_watch(lua_State *L, struct pool_group *group, int64_t grace,
     if (!thread_start(watch, group, MIN_STACK_SIZE, SIGSEGV)) {
         return false;
     }
+    inspect_watch(L);
+    commands_leave_signal(SIGQUIT);
+    sigaction(SIGQUIT, &(struct sigaction){.sa_handler = handle_quit, .sa_flags = SA_RESTART},
+              NULL);
     static const int handled[] = {SIGINT, SIGTERM, SIGHUP};
     for (size_t i = 0; i < sizeof handled / sizeof *handled; i++) {
         struct sigaction action;
@@ -141,4 +168,5 @@ bool signals_watch(lua_State *L, struct pool_group *group, int64_t grace,
 void signals_forget_state(void)
 {
     script = NULL;
+    inspect_watch(NULL);
 }

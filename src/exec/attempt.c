@@ -80,6 +80,11 @@ void attempt_run(struct attempt *attempt, void **local)
         scheduler_arm_timeout(attempt);
         pool_unlock(pool);
     }
+    attempt->traced = NULL;
+    if (pool_is_observed(pool) && !task->is_warm_up) {
+        const struct worker *worker = worker_of(pool, self);
+        pool->config.observer->attempt_began(attempt, worker ? worker->number : 0);
+    }
     attempt->outcome = task_stop_reason(task);
     if (attempt->outcome == OUTCOME_OK) {
         attempt->outcome = run_and_end_if_forked(task, local);
@@ -91,7 +96,7 @@ void attempt_run(struct attempt *attempt, void **local)
     if (task_stop_reason(task) != OUTCOME_OK) {
         pool_cancel_pending_subtasks(); /* or this very thread might start one of them next */
     }
-    if (pool_is_observed(pool) && !task->is_warm_up) {
+    if (attempt->traced || (pool_is_observed(pool) && !task->is_warm_up)) {
         const struct worker *worker = worker_of(pool, self);
         pool->config.observer->attempt_ended(attempt, worker ? worker->number : 0);
     }
@@ -137,8 +142,9 @@ void attempt_conclude(struct attempt *attempt)
         counters_add_attempt(&task->pool->counters, attempt->waited,
                              attempt->ended - attempt->began);
     }
-    if (task_stop_reason(task) != OUTCOME_OK) {
-        interrupt_flush(thread_current);
+    interrupt_flush(thread_current);
+    if (atomic_load_explicit(&attempt->stop.look.sighting, memory_order_relaxed)) {
+        free(atomic_exchange(&attempt->stop.look.sighting, NULL));
     }
     if (task_finished(task)) {
         return_from_abandoned(task);

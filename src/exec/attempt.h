@@ -8,7 +8,8 @@ struct attempt {
     struct task *task;
     enum outcome outcome;
     int64_t waited, began, ended;
-    bool lacks_worker; /* see attempt_leave_to_other_workers */
+    struct open_event *traced; /* the observer's */
+    bool lacks_worker;         /* see attempt_leave_to_other_workers */
 
     /* Written by the runner, and read by the timers. */
     _Atomic int64_t clock_started; /* FOREVER while a task with a timeout is being prepared */
@@ -50,6 +51,11 @@ bool attempt_leave_to_other_workers(void);
 /* Runs a task that has a pool and a plan, but that no scheduler knows: the real one is in another
  * process. Storing its `stop`, and calling stop_deliver, stops it. Its subtasks are let go. */
 enum outcome attempt_run_unscheduled(struct task *task, void **local, bool *had_subtasks);
+
+/* snapshot.c. Calls `visit` under the pool's lock. False if the task is not running. */
+bool task_visit_attempt(struct task *task, void (*visit)(struct attempt *attempt, void *data),
+                        void *data);
+void attempt_signal(const struct attempt *attempt); /* for such a visit */
 
 /* The rest is for src/exec. */
 

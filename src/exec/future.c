@@ -78,8 +78,10 @@ static enum wait_result help_or_sleep(struct task *task, struct helper *helper, 
     task_watch(task, &sleeper.watcher);
     if (!(deadline == FOREVER && task_help(task, helper) == HELP_GIVEN) && !task_finished(task)) {
         self->awaited = task;
-        result = wait_asleep(deadline_if_external(deadline, pool_is_foreign(task->pool)));
+        self->awaited_name = task_name(task);
+        result = wait_asleep(deadline_if_external(deadline, pool_is_foreign(task->pool)), "task");
         self->awaited = NULL;
+        self->awaited_name = NULL;
     }
     task_unwatch(task, &sleeper.watcher);
     return result;

@@ -20,7 +20,8 @@ enum wait_result pool_wait_once(struct pool *pool, struct list *line, pool_condi
     struct waiter waiter = {.thread = thread_self(), .satisfied = satisfied, .task = task};
     list_append(line, &waiter.link);
     pool_unlock(pool);
-    enum wait_result result = wait_for_wake(deadline_if_external(deadline, pool_is_foreign(pool)));
+    enum wait_result result = wait_for_wake(deadline_if_external(deadline, pool_is_foreign(pool)),
+                                            task ? "room in a pool's queue" : "a pool");
     pool_lock(pool);
     list_remove(&waiter.link);
     return result;

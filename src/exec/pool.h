@@ -50,10 +50,12 @@ struct pool_observer {
     void (*pool_ended)(struct pool *pool);
     void (*pool_freed)(struct pool *pool);
 
-    /* These two are called only while the epoch is odd. `before` is NULL the first time in one. */
+    /* These are called while the epoch is odd, and the last also for an attempt that is `traced`.
+     * `before` is NULL the first time in one. */
     const atomic_uint *epoch;
     void (*counts_changed)(const struct pool *pool, const struct pool_counts *before,
                            const struct pool_counts *now, int64_t time);
+    void (*attempt_began)(struct attempt *attempt, uint64_t worker);
     void (*attempt_ended)(const struct attempt *attempt, uint64_t worker); /* 0 for a caller */
 };
 
@@ -161,6 +163,12 @@ enum wait_result pool_join(struct pool *pool, int64_t deadline);
 void pool_stats(struct pool *pool, struct pool_stats *stats);
 void pool_histograms(struct pool *pool, struct histogram *waits, struct histogram *runs);
 struct progress pool_progress(struct pool *pool);
+
+/* Calls `visit` under the lock, for enough of the tasks with that status to hold the `limit`
+ * oldest. */
+void pool_visit_tasks(struct pool *pool, enum task_status status, size_t limit,
+                      void (*visit)(struct task *task, void *data), void *data);
+
 bool pool_is_open(struct pool *pool); /* to anyone */
 bool pool_has_ended(struct pool *pool);
 

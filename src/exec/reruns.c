@@ -19,6 +19,7 @@ static void retry(struct task *task, int64_t now)
 {
     int64_t delay = retry_delay(task->plan, now);
     task->plan->retries_used++;
+    task->waiting_since = now;
     if (delay > 0) {
         scheduler_delay(task, time_add(now, delay));
     } else {
@@ -32,6 +33,7 @@ static void await_next_period(struct task *task, int64_t now)
     int64_t period = plan->request.delay;
     int64_t last = plan->request.fixed_delay ? now : now - (now - plan->due) % period;
     plan->retries_used = 0;
+    task->waiting_since = now;
     plan->due = time_add(last, period);
     scheduler_pass_key(task);
     scheduler_delay(task, plan->due);

@@ -1,5 +1,6 @@
 /* What a pool looks like at one moment. */
 #include "exec/locking.h"
+#include "sync/interrupt.h"
 
 void pool_stats(struct pool *pool, struct pool_stats *stats)
 {
@@ -106,4 +107,41 @@ size_t pool_unfinished(struct pool *pool, struct label *first)
     }
     pool_unlock(pool);
     return unfinished;
+}
+
+void pool_visit_tasks(struct pool *pool, enum task_status status, size_t limit,
+                      void (*visit)(struct task *task, void *data), void *data)
+{
+    struct tasks *tasks = &pool->tasks;
+    const struct list *queued[] = {&tasks->queue.plain, &tasks->queue.ranked, &tasks->held, NULL};
+    const struct list *others[] = {status == TASK_RUNNING ? &tasks->running : &tasks->scheduled,
+                                   NULL};
+    pool_lock(pool);
+    for (const struct list **list = status == TASK_QUEUED ? queued : others; *list; list++) {
+        size_t left = limit;
+        for (struct list *link = (*list)->next; link != *list && left > 0;
+             link = link->next, left--) {
+            visit(CONTAINER_OF(link, struct task, link), data);
+        }
+    }
+    pool_unlock(pool);
+}
+
+/* A task that has been handed to a worker has no attempt for a moment, and is looked at again. */
+bool task_visit_attempt(struct task *task, void (*visit)(struct attempt *attempt, void *data),
+                        void *data)
+{
+    pool_lock(task->pool);
+    bool is_running = task_status(task) == TASK_RUNNING;
+    struct attempt *attempt = is_running ? atomic_load(&task->attempt) : NULL;
+    if (attempt) {
+        visit(attempt, data);
+    }
+    pool_unlock(task->pool);
+    return is_running;
+}
+
+void attempt_signal(const struct attempt *attempt)
+{
+    interrupt_send(attempt->task->runner, attempt->task->pool->config.environment.interrupt_signal);
 }

@@ -14,6 +14,9 @@ static void abandon(struct task *task)
     if (worker) {
         workers_add_abandoned(worker);
     }
+    if (task->kind->note_stuck) {
+        task->kind->note_stuck(task);
+    }
     /* For commands that its <close> handlers started. */
     interrupt_send(task->runner, pool->config.environment.interrupt_signal);
     scheduler_detach(task_retain(task));

@@ -56,6 +56,9 @@ struct task_kind {
     void (*report)(const struct task *task, enum outcome outcome, struct buffer *text);
     void (*destroy)(struct task *task);
     bool runs_lua; /* it is a `struct job`, and calls attempt_start_clock */
+    /* May be NULL. Called under the pool's lock, just before a running task is given up. */
+    void (*note_stuck)(struct task *task);
+    bool is_a_call; /* of an actor */
 };
 
 /* An `on_error` or a `retry_if`. It is called with no lock held, and must not block. In its own
@@ -76,6 +79,7 @@ struct task_request {
     struct task_gate *gate;           /* may be NULL */
     struct failure_handler *retry_if; /* NULL for the pool's */
     int64_t delay;
+    int64_t earlier_attempts; /* that were made elsewhere */
     bool delayed;
     bool repeats; /* every `delay` */
     bool fixed_delay;
@@ -104,6 +108,7 @@ struct task_plan {
     uint8_t run_outcome; /* while it is paused */
     bool asks_to_retry;  /* likewise */
     bool ended_unwatched;
+    bool is_final;                  /* set by its runner: a retry could not succeed */
     atomic_bool is_being_completed; /* with no runner, it goes to whoever sets this first */
     atomic_bool timed_out_preparing;
     char text[]; /* its name and its key */
@@ -205,9 +210,15 @@ static inline struct task_settings task_settings(const struct task *task)
     return task->plan ? task->plan->request.settings : PLAIN_SETTINGS;
 }
 
+/* From 1. For its runner, or under the pool's lock. */
+static inline int64_t task_attempt(const struct task *task)
+{
+    return task->plan ? task->plan->request.earlier_attempts + task->plan->retries_used + 1 : 1;
+}
+
 static inline bool task_may_retry(const struct task *task, enum outcome outcome)
 {
-    return outcome_is_retried(outcome) &&
+    return outcome_is_retried(outcome) && !task->plan->is_final &&
            task->plan->retries_used < task->plan->request.settings.retries;
 }
 

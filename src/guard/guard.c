@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "guard/commands.h"
+#include "guard/profile.h"
 #include "value/error.h"
 
 #include <signal.h>
@@ -29,9 +30,34 @@ static void kill_commands(struct guard *guard)
     }
 }
 
+bool guard_borrow_hook(void)
+{
+    struct guard *guard = guard_current;
+    lua_State *L = guard && guard->may_look ? running(guard) : NULL;
+    if (L) {
+        hook_borrow(&guard->displaced, L, hook);
+    }
+    return L != NULL;
+}
+
+/* Also for the tasks beneath this one, which cannot answer until it ends. */
+static void answer_looks(bool only_borrows)
+{
+    for (const struct guard *guard = guard_current; guard; guard = guard->outer) {
+        if (guard->look && guard->look->is_wanted && running(guard)) {
+            if (only_borrows) {
+                guard_borrow_hook();
+            } else {
+                look_answer(guard->look, sighting_of(running(guard), ""));
+            }
+        }
+    }
+}
+
 void guard_interrupt(void)
 {
     struct guard *guard = guard_current;
+    answer_looks(true);
     if (!guard || !guard_is_stopping(guard)) {
         return;
     }
@@ -63,7 +89,9 @@ void guard_enter(struct guard *guard, struct stop_token *stop)
 {
     if (stop) {
         stop->locate = locate;
+        atomic_store_explicit(&stop->look.running, &guard->running, memory_order_relaxed);
     }
+    guard->look = stop ? &stop->look : NULL;
     guard->stop = stop;
     guard->outer = guard_current;
     guard->memory_due = false;
@@ -102,12 +130,8 @@ static void on_pressure(void)
     struct guard *guard = guard_current;
     lua_State *L = running(guard);
     guard->memory_due = true;
-    if (L && lua_gethook(L) != hook) {
-        guard->displaced.owner = L;
-        guard->displaced.function = lua_gethook(L);
-        guard->displaced.mask = lua_gethookmask(L);
-        guard->displaced.count = lua_gethookcount(L);
-        set_hook(L, 1);
+    if (L) {
+        hook_borrow(&guard->displaced, L, hook);
     }
 }
 
@@ -142,18 +166,22 @@ void guard_settle_memory(lua_State *L)
 
 static void hook(lua_State *L, lua_Debug *event)
 {
-    (void)event;
     struct guard *guard = guard_current;
-    guard_settle_memory(L);
-    if (guard->displaced.owner == L) {
-        guard->displaced.owner = NULL;
-        lua_sethook(L, guard->displaced.function, guard->displaced.mask, guard->displaced.count);
-    } else {
-        lua_sethook(L, NULL, 0, 0);
+    struct borrowed_hook was = guard->displaced;
+    if (event->event == LUA_HOOKCOUNT) {
+        guard_settle_memory(L);
     }
+    profile_record(L, guard->pool_name);
+    answer_looks(false);
+    if (event->event == LUA_HOOKCOUNT || !guard->memory_due) {
+        hook_give_back(&guard->displaced, L);
+    }
+    hook_pass_on(&was, L, event);
     /* Looked at last: a signal may have set the hook that was just taken off. */
     atomic_signal_fence(memory_order_seq_cst);
-    if (guard_is_stopping(guard)) {
+    if (guard_is_stopping(guard) && event->event != LUA_HOOKCOUNT) {
+        set_hook(L, 1);
+    } else if (guard_is_stopping(guard)) {
         set_hook(L, CLEANUP_HOOK_COUNT);
         if (stop_is_due(guard->stop)) {
             guard_raise(L);

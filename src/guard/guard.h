@@ -6,6 +6,7 @@
 #pragma once
 
 #include "guard/arena.h"
+#include "guard/look.h"
 #include "sync/stop.h"
 
 #include <lua.h>
@@ -27,12 +28,10 @@ struct guard {
     bool closing;    /* the state's last finalizers are running */
     bool memory_due; /* the hook is to weigh the live data */
 
-    /* A debugger's hook, while ours stands in for a memory check. */
-    struct {
-        lua_State *owner;
-        lua_Hook function;
-        int mask, count;
-    } displaced;
+    atomic_bool may_look;  /* the task's own code runs, and not a preparation that has a hook */
+    struct look *look;     /* its stop token's, unless a worker process has its own */
+    const char *pool_name; /* for a profile */
+    struct borrowed_hook displaced;
 };
 
 extern THREAD_LOCAL struct guard *guard_current;
@@ -58,7 +57,11 @@ void guard_leave(struct guard *guard);
 /* Says which coroutine runs from now on, and returns the one that did. */
 lua_State *guard_switch(struct guard *guard, lua_State *L);
 
-/* Sets the hook, and ends child processes, if the task is to stop. Safe in a signal handler. */
+/* Has the hook called soon. False if no task's own code runs. Safe in a signal handler. */
+bool guard_borrow_hook(void);
+
+/* Sets the hook, and ends child processes, if the task is to stop. It also borrows the hook if a
+ * look is wanted. Safe in a signal handler. */
 void guard_interrupt(void);
 
 static inline void guard_on_interrupt(struct guard *guard, void (*wake)(void *), void *data)

@@ -190,9 +190,9 @@ static void add_member(struct pool_group *group, struct group_member *member, st
 struct pool *group_create_pool(struct pool_group *group, struct pool_config config,
                                const struct pool_settings *settings)
 {
-    static const struct pool_observer observer = {unread_add,    unread_report_run, unread_drop,
-                                                  on_pool_ended, on_pool_freed,     &trace_epoch,
-                                                  trace_counts,  trace_attempt};
+    static const struct pool_observer observer = {
+        unread_add,   unread_report_run, unread_drop,         on_pool_ended, on_pool_freed,
+        &trace_epoch, trace_counts,      trace_begin_attempt, trace_attempt};
     config.environment = group->environment;
     config.observer = &observer;
     config.group = group;

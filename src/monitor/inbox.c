@@ -135,7 +135,7 @@ static enum wait_result await_news(struct inbox *inbox, int64_t deadline, size_t
         inbox->sleeper = thread_self();
         inbox->awaited = batch;
         lock_release(&inbox->lock);
-        result = batch > 1 ? wait_asleep(deadline) : wait_for_wake(deadline);
+        result = (batch > 1 ? wait_asleep : wait_for_wake)(deadline, "other tasks");
         try_blocked_again(inbox, &helper);
         lock_acquire(&inbox->lock);
         inbox->sleeper = NULL;

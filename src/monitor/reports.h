@@ -29,6 +29,8 @@ void trace_unlock(void);
 /* trace.c: a pool's observer. */
 void trace_counts(const struct pool *pool, const struct pool_counts *before,
                   const struct pool_counts *now, int64_t time);
+void trace_begin_attempt(struct attempt *attempt, uint64_t worker);
+void trace_put_unfinished(struct buffer *out, int64_t began); /* under the lock */
 void trace_attempt(const struct attempt *attempt, uint64_t worker);
 
 /* unread.c: failures that nobody has read. Each is reported once: when its task is freed, or at

@@ -1,7 +1,10 @@
 /* The trace's events. A pool is shown as a process, and a worker as a thread of it. */
 #include "monitor/reports.h"
 
+#include "base/process.h"
+
 #include <inttypes.h>
+#include <stdlib.h>
 
 /* A byte that is not UTF-8 is written as the Latin-1 character of that number. */
 static void put_string(struct buffer *out, const char *next)
@@ -94,18 +97,67 @@ static uint64_t named_track(struct buffer *out, const struct pool *pool, uint64_
     return worker;
 }
 
+static void put_attempt(struct buffer *out, const struct attempt *attempt, uint64_t track,
+                        int64_t began, int64_t ended, const char *outcome)
+{
+    open_event(out, 'X', attempt->task->pool, track, task_name(attempt->task));
+    put_time(out, "ts", attempt->began - began);
+    put_time(out, "dur", ended - time_max(attempt->began, began));
+    buffer_format(out, ",\"args\":{\"outcome\":\"%s\"}}", outcome);
+}
+
+/* An attempt that has begun, and may never end. */
+struct open_event {
+    struct list link;
+    const struct attempt *attempt;
+    uint64_t track;
+};
+
+static struct list open_events = {&open_events, &open_events}; /* under LOCK_TRACE */
+
+void trace_begin_attempt(struct attempt *attempt, uint64_t worker)
+{
+    struct open_event *event = malloc(sizeof *event);
+    struct buffer *out = event ? trace_lock(&(int64_t){0}) : NULL;
+    if (!out) {
+        free(event);
+        return;
+    }
+    *event = (struct open_event){.attempt = attempt,
+                                 .track = named_track(out, attempt->task->pool, worker)};
+    list_append(&open_events, &event->link);
+    attempt->traced = event;
+    trace_unlock();
+}
+
+void trace_put_unfinished(struct buffer *out, int64_t began)
+{
+    int64_t now = clock_now();
+    LIST_EACH(link, &open_events) {
+        const struct open_event *event = CONTAINER_OF(link, struct open_event, link);
+        if (!pool_inherited(event->attempt->task->pool)) {
+            put_attempt(out, event->attempt, event->track, began, now, "unfinished");
+        }
+    }
+}
+
 void trace_attempt(const struct attempt *attempt, uint64_t worker)
 {
-    const struct task *task = attempt->task;
-    enum outcome stop = task_stop_reason(task);
+    enum outcome stop = task_stop_reason(attempt->task);
     int64_t began;
     struct buffer *out = trace_lock(&began);
-    if (out) {
-        open_event(out, 'X', task->pool, named_track(out, task->pool, worker), task_name(task));
-        put_time(out, "ts", attempt->began - began);
-        put_time(out, "dur", attempt->ended - time_max(attempt->began, began));
-        buffer_format(out, ",\"args\":{\"outcome\":\"%s\"}}",
-                      outcome_name(stop != OUTCOME_OK ? stop : attempt->outcome));
-        trace_unlock();
+    if (!out) {
+        process_lock(LOCK_TRACE);
     }
+    if (attempt->traced) {
+        list_remove(&attempt->traced->link);
+    }
+    if (out) {
+        put_attempt(out, attempt, named_track(out, attempt->task->pool, worker), began,
+                    attempt->ended, outcome_name(stop != OUTCOME_OK ? stop : attempt->outcome));
+        trace_unlock();
+    } else {
+        process_unlock(LOCK_TRACE);
+    }
+    free(attempt->traced);
 }

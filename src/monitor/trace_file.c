@@ -1,16 +1,23 @@
 /* The trace's file. Events gather in memory under the lock; one thread at a time takes the file and
  * writes them, with no lock held and without blocking. No FILE is used, since the child of a fork
- * would flush it a second time. */
+ * would flush it a second time.
+ *
+ * A regular file is always whole, in case the process is killed: each write ends with the
+ * unfinished tasks and the closing brackets, and the next one writes over those. */
 #include "base/console.h"
 #include "base/process.h"
 #include "monitor/reports.h"
+#include "sync/spawn.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+#include <signal.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { WRITE_FROM = 32 << 10, MOST_UNWRITTEN = 64 << 20 };
+#define REFRESH_EVERY (200 * MILLISECOND)
 #define READER_PATIENCE (5 * SECOND) /* once that much is unwritten */
 
 atomic_uint trace_epoch;
@@ -28,6 +35,8 @@ static struct {
     int file;
     struct buffer outgoing;
     size_t written;
+    bool is_regular;
+    size_t ending_size; /* at the end of `outgoing` */
 } trace;
 
 static bool is_open(void)
@@ -80,6 +89,12 @@ static bool write_outgoing(int64_t deadline)
     return true;
 }
 
+static void put_ending(struct buffer *out)
+{
+    trace_put_unfinished(out, trace.began);
+    buffer_format(out, "\n]}\n");
+}
+
 static bool write_events(int64_t deadline)
 {
     if (!write_outgoing(deadline)) {
@@ -90,7 +105,19 @@ static bool write_events(int64_t deadline)
     process_lock(LOCK_TRACE);
     trace.outgoing = trace.events;
     trace.events = spare;
+    size_t lasting_size = trace.outgoing.size;
+    if (trace.is_regular && is_open()) {
+        put_ending(&trace.outgoing);
+    }
     process_unlock(LOCK_TRACE);
+    if (trace.ending_size > 0) {
+        lseek(trace.file, -(off_t)trace.ending_size, SEEK_CUR);
+    }
+    /* Spaces cover what is left of a longer ending, in the same write. */
+    while (trace.outgoing.size < trace.ending_size && !trace.outgoing.failed) {
+        buffer_append(&trace.outgoing, " ", 1);
+    }
+    trace.ending_size = trace.outgoing.size - lasting_size;
     if (trace.outgoing.failed) {
         trace.error = ENOMEM;
     }
@@ -124,14 +151,29 @@ void trace_unlock(void)
     }
 }
 
+static atomic_uint refresher_bell = 2; /* 0 while it runs, 1 to end it, and 2 once it has ended */
+static struct exited_thread refresher;
+
+static void end_refresher(void)
+{
+    if (atomic_compare_exchange_strong(&refresher_bell, &(unsigned){0}, 1)) {
+        platform_wake(&refresher_bell);
+        while (refresher_bell != 2) {
+            platform_sleep(&refresher_bell, 1, FOREVER);
+        }
+        thread_join(refresher);
+    }
+}
+
 static int finish(int64_t deadline)
 {
     if (!is_open()) {
         return 0;
     }
+    end_refresher();
     process_lock(LOCK_TRACE);
     trace_epoch++;
-    buffer_format(&trace.events, "\n]}\n");
+    put_ending(&trace.events);
     process_unlock(LOCK_TRACE);
     int error = write_events(deadline) ? trace.error : ETIMEDOUT;
     if (close(trace.file) != 0 && !error) {
@@ -142,6 +184,24 @@ static int finish(int64_t deadline)
     return error;
 }
 
+/* A task that hangs writes no event, so a thread keeps the file up to date. */
+static void *refresh(void *unused)
+{
+    platform_name_thread("tidepool-trace");
+    for (bool goes_on = true; goes_on;) {
+        platform_sleep(&refresher_bell, 0, deadline_after(REFRESH_EVERY));
+        goes_on = refresher_bell == 0;
+        if (goes_on && take_file(0)) {
+            write_events(0);
+            give_back_file();
+        }
+    }
+    refresher = thread_take_self();
+    refresher_bell = 2;
+    platform_wake(&refresher_bell);
+    return unused;
+}
+
 static int open_file(const char *path, const struct pool_group *owner)
 {
     static char storage[2][256];
@@ -150,6 +210,9 @@ static int open_file(const char *path, const struct pool_group *owner)
         return errno;
     }
     fcntl(trace.file, F_SETFL, O_NONBLOCK);
+    struct stat about;
+    trace.is_regular = fstat(trace.file, &about) == 0 && S_ISREG(about.st_mode);
+    trace.written = trace.ending_size = 0;
     trace.outgoing = BUFFER_OVER(storage[0]);
     process_lock(LOCK_TRACE);
     trace.events = BUFFER_OVER(storage[1]);
@@ -160,6 +223,13 @@ static int open_file(const char *path, const struct pool_group *owner)
                                  "\"name\":\"process_name\",\"args\":{\"name\":\"tidepool\"}}");
     trace_epoch++;
     process_unlock(LOCK_TRACE);
+    refresher_bell = trace.is_regular ? 0 : 2;
+    if (trace.is_regular && !thread_start(refresh, NULL, MIN_STACK_SIZE, SIGSEGV)) {
+        refresher_bell = 2;
+    }
+    if (trace.is_regular) {
+        write_events(0);
+    }
     return 0;
 }
 

@@ -29,6 +29,7 @@ static struct region *open_region(int descriptor, struct region_form form)
                                      : mmap(NULL, mapped_size(region), PROT_READ | PROT_WRITE,
                                             MAP_SHARED, descriptor, 0);
         region->bytes = bytes == MAP_FAILED ? NULL : bytes;
+        region->is_mapped = descriptor >= 0;
     }
     if (!region || (form.kind != REGION_FILE && !region->bytes)) {
         free(region);
@@ -87,6 +88,18 @@ struct region *region_adopt(int descriptor, struct region_form form)
     return open_region(descriptor, form);
 }
 
+void region_drop_descriptor(struct region *region)
+{
+    if (region->descriptor >= 0) {
+        process_lock(LOCK_REGIONS);
+        hash_table_remove(&by_identity, &region->node);
+        process_unlock(LOCK_REGIONS);
+        close(region->descriptor);
+        region->descriptor = -1;
+        external_add_descriptors(-1);
+    }
+}
+
 void region_retain(void *region)
 {
     refcount_add(&((struct region *)region)->references);
@@ -99,17 +112,11 @@ void region_release(void *object)
         return;
     }
     external_add(region->bytes ? -(ptrdiff_t)region->form.size : 0);
-    if (region->descriptor < 0) {
-        free(region->bytes);
+    region_drop_descriptor(region);
+    if (region->is_mapped) {
+        munmap(region->bytes, mapped_size(region));
     } else {
-        process_lock(LOCK_REGIONS);
-        hash_table_remove(&by_identity, &region->node);
-        process_unlock(LOCK_REGIONS);
-        if (region->bytes) {
-            munmap(region->bytes, mapped_size(region));
-        }
-        close(region->descriptor);
-        external_add_descriptors(-1);
+        free(region->bytes);
     }
     free(region);
 }

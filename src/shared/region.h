@@ -27,6 +27,7 @@ struct region {
     atomic_uint references;
     int descriptor; /* -1 for memory that cannot cross, since descriptors were short */
     char *bytes;    /* NULL for a file */
+    bool is_mapped;
     struct region_form form;
     struct hash_node node; /* under LOCK_REGIONS, if it has a descriptor */
 };
@@ -37,6 +38,8 @@ struct region *region_create(enum region_kind kind, size_t size);
 /* These two take the descriptor over, even if they give NULL for lack of memory or a bad form. */
 struct region *region_of_file(int descriptor, uint64_t size);
 struct region *region_adopt(int descriptor, struct region_form form);
+
+void region_drop_descriptor(struct region *region); /* for memory that need not cross again */
 
 void region_retain(void *region);
 void region_release(void *region); /* NULL is harmless */

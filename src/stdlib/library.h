@@ -24,7 +24,7 @@ struct library {
     uint64_t pool_serial; /* tells its pool's notes there from others' */
     struct load_report *report;
     struct buffer reported; /* hashes of the modules that it has told of */
-    bool is_kept;           /* under reuse_state */
+    bool is_kept;           /* under reuse_state, or as an actor's */
     bool has_setup;         /* an application's own code prepares the state */
     bool owns_process;      /* it is a worker process's */
     enum library_phase phase;

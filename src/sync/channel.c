@@ -173,7 +173,8 @@ static enum wait_result await_acceptance(struct channel *channel, struct offer *
     rouse_listener(channel);
     while (offer->message && !channel->closed && result == WAIT_DONE) {
         unlock(channel);
-        result = wait_for_wake(deadline_if_external(deadline, channel->outsiders > 0));
+        result = wait_for_wake(deadline_if_external(deadline, channel->outsiders > 0),
+                               "room in a channel");
         lock_acquire(&channel->lock);
     }
     /* However short the timeout, a receiver that was already waiting gets its turn. */
@@ -304,7 +305,8 @@ static enum wait_result channel_receive(struct listener *listeners, size_t count
     const struct stop_token *stop = stop_current();
     enum wait_result result = stop && stop_is_due(stop) ? WAIT_STOPPED : WAIT_DONE;
     while (result == WAIT_DONE && !look_at_all(listeners, count, true, message, index)) {
-        result = wait_for_wake(deadline_if_external(deadline, has_unseen_sender(listeners, count)));
+        result = wait_for_wake(deadline_if_external(deadline, has_unseen_sender(listeners, count)),
+                               "a value from a channel");
     }
     if (result == WAIT_TIMED_OUT && look_at_all(listeners, count, false, message, index)) {
         result = WAIT_DONE;

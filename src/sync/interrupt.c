@@ -41,7 +41,10 @@ static void handle(int signal_number, siginfo_t *info, void *context)
         return;
     }
     int saved_errno = errno;
-    stop_deliver(stop_current());
+    const struct stop_token *stop = stop_current();
+    if (stop && stop->interrupt) { /* it may also be asked for a look */
+        stop->interrupt();
+    }
     errno = saved_errno;
 }
 

@@ -73,10 +73,14 @@ static struct exited_thread exchange_exited(struct exited_thread next)
     return previous;
 }
 
+struct exited_thread thread_take_self(void)
+{
+    return (struct exited_thread){pthread_self(), process_generation(), true, own_stack};
+}
+
 struct exited_thread thread_announce_exit(void)
 {
-    return exchange_exited(
-        (struct exited_thread){pthread_self(), process_generation(), true, own_stack});
+    return exchange_exited(thread_take_self());
 }
 
 void thread_join(struct exited_thread exited)

@@ -15,6 +15,7 @@ struct exited_thread {
     bool present;
     void *stack;
 };
+struct exited_thread thread_take_self(void); /* for one that someone else is sure to join */
 struct exited_thread thread_announce_exit(void);
 void thread_join(struct exited_thread exited);
 void thread_join_last(void);

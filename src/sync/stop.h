@@ -1,4 +1,5 @@
-/* How the code that runs a task learns that it must stop. Only its own thread uses a token.
+/* How the code that runs a task learns that it must stop. Only its own thread uses a token, but for
+ * its `look`.
  *
  * A stop is delivered once. The task then has CLEANUP_TIME of ordinary running, after which it must
  * stop again, for good. */
@@ -18,6 +19,21 @@ struct stop_source {
     void (*explain)(const struct stop_token *token, struct buffer *text);
 };
 
+/* Where running code was seen to be. */
+struct sighting {
+    char *waiting_for; /* empty if it was in no wait of ours */
+    char traceback[];
+};
+
+struct lua_State;
+
+/* How another thread asks for one. See guard/look.h. */
+struct look {
+    atomic_bool is_wanted;
+    struct sighting *_Atomic sighting;                /* the answer, for whoever takes it */
+    struct lua_State *_Atomic const *_Atomic running; /* NULL until it runs Lua on this thread */
+};
+
 struct stop_token {
     const struct stop_source *source;
     const _Atomic uint8_t *reason; /* the outcome that the task must end with, or OUTCOME_OK */
@@ -31,6 +47,7 @@ struct stop_token {
      * again with `must_kill`, instead of being given up. */
     atomic_bool can_kill, must_kill;
 
+    struct look look;
     void (*locate)(struct buffer *text); /* may be NULL; writes the line that the code is at */
 };
 

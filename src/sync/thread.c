@@ -1,5 +1,6 @@
 #include "sync/thread.h"
 
+#include "base/text.h"
 #include "sync/spin.h"
 
 enum {
@@ -133,4 +134,12 @@ bool thread_spin(struct thread *self, int64_t deadline)
         }
     }
     return true;
+}
+
+void thread_describe_wait(const struct thread *thread, char *text, size_t size)
+{
+    const char *what = thread->waiting_for;
+    const char *name = what ? thread->awaited_name : NULL;
+    snprintf(text, size, name ? "%s '%s'" : "%s", what ? what : "",
+             name ? label_of(name).text : "");
 }

@@ -30,6 +30,8 @@ struct thread {
     struct stop_token *_Atomic stop; /* of the innermost task that it runs */
     atomic_bool signalled;           /* see thread_note_signal */
     uintptr_t stack_limit;           /* no Lua state starts below it; 0 until it is needed */
+    const char *waiting_for;         /* while it is in a wait: in a few words */
+    const char *awaited_name;        /* and the name, if that is a task */
     const struct task *awaited;      /* while it sleeps for one task; for a warning */
     int depth;                       /* tasks on its stack */
 
@@ -50,6 +52,9 @@ static inline struct thread *thread_self(void)
 {
     return thread_current ? thread_current : thread_adopt();
 }
+
+/* What it waits for, or "". For the thread itself, or for platform_call_apart. */
+void thread_describe_wait(const struct thread *thread, char *text, size_t size);
 
 /* Call it before an application's thread runs a task, when it is in none yet. */
 void thread_borrow_stack(struct thread *self);

@@ -12,7 +12,7 @@ static enum park_result park(struct thread *self, int64_t limit)
     return result == PARK_TIMED_OUT ? self->wait_long(self) : result;
 }
 
-enum wait_result wait_asleep(int64_t deadline)
+enum wait_result wait_asleep(int64_t deadline, const char *what)
 {
     struct thread *self = thread_self();
     const struct stop_token *stop = stop_current();
@@ -21,7 +21,9 @@ enum wait_result wait_asleep(int64_t deadline)
     }
     int64_t limit = stop ? time_min(deadline, stop->cleanup_deadline) : deadline;
     atomic_store_explicit(&self->waits_untimed, limit == FOREVER, memory_order_relaxed);
+    self->waiting_for = what;
     enum park_result result = park(self, limit);
+    self->waiting_for = NULL;
     if (stop && (stop_is_due(stop) || (result == PARK_TIMED_OUT && limit < deadline))) {
         return WAIT_STOPPED;
     }
@@ -31,10 +33,10 @@ enum wait_result wait_asleep(int64_t deadline)
     return result == PARK_TIMED_OUT ? WAIT_TIMED_OUT : WAIT_DONE;
 }
 
-enum wait_result wait_for_wake(int64_t deadline)
+enum wait_result wait_for_wake(int64_t deadline, const char *what)
 {
     thread_spin(thread_self(), deadline);
-    return wait_asleep(deadline);
+    return wait_asleep(deadline, what);
 }
 
 enum wait_result wait_until(int64_t deadline)
@@ -42,7 +44,7 @@ enum wait_result wait_until(int64_t deadline)
     enum wait_result result;
     do {
         /* A script may well sleep until a signal comes. */
-        result = wait_asleep(deadline_if_external(deadline, !stop_current()));
+        result = wait_asleep(deadline_if_external(deadline, !stop_current()), "the end of a sleep");
     } while (result == WAIT_DONE);
     return result == WAIT_TIMED_OUT ? WAIT_DONE : result;
 }

@@ -17,11 +17,12 @@ static inline int64_t deadline_if_external(int64_t deadline, bool is_external)
     return deadline == FOREVER && is_external ? FOREVER - 1 : deadline;
 }
 
-/* WAIT_DONE means only that the caller should look at its condition again. */
-enum wait_result wait_for_wake(int64_t deadline);
+/* WAIT_DONE means only that the caller should look at its condition again. `what` is shown to
+ * users. */
+enum wait_result wait_for_wake(int64_t deadline, const char *what);
 
 /* The same, for a caller that has spun already. */
-enum wait_result wait_asleep(int64_t deadline);
+enum wait_result wait_asleep(int64_t deadline, const char *what);
 
 /* WAIT_DONE once the deadline has passed. */
 enum wait_result wait_until(int64_t deadline);

@@ -6,7 +6,7 @@
 #include <ctype.h>
 #include <lauxlib.h>
 
-enum { MAX_FRAMES = 24, DEEP_STACK = 2000, SHOWN_FIELDS = 5, CONSIDERED_FIELDS = 100 };
+enum { DEEP_STACK = 2000, SHOWN_FIELDS = 5, CONSIDERED_FIELDS = 100 };
 
 static const char metatable_key, stop_key;
 
@@ -268,18 +268,23 @@ const char *error_push_text(lua_State *L, int index)
     return lua_tostring(L, -1);
 }
 
-static void push_frame(lua_State *L, const lua_Debug *frame)
+void error_describe_frame(const lua_Debug *frame, char line[FRAME_SIZE])
 {
+    const char *source = frame->short_src;
+    int number = frame->currentline;
+    *line = '\0';
+    if (is_built_in(frame->source) || (*frame->what == 'C' && !frame->name)) {
+        return;
+    }
     if (*frame->what == 'C') {
-        lua_pushfstring(L, "\n\t[C]: in function '%s'", frame->name);
+        snprintf(line, FRAME_SIZE, "\n\t[C]: in function '%.200s'", frame->name);
     } else if (*frame->what == 'm') {
-        lua_pushfstring(L, "\n\t%s:%d: in main chunk", frame->short_src, frame->currentline);
+        snprintf(line, FRAME_SIZE, "\n\t%s:%d: in main chunk", source, number);
     } else if (frame->name) {
-        lua_pushfstring(L, "\n\t%s:%d: in function '%s'", frame->short_src, frame->currentline,
-                        frame->name);
+        snprintf(line, FRAME_SIZE, "\n\t%s:%d: in function '%.200s'", source, number, frame->name);
     } else {
-        lua_pushfstring(L, "\n\t%s:%d: in function <%s:%d>", frame->short_src, frame->currentline,
-                        frame->short_src, frame->linedefined);
+        snprintf(line, FRAME_SIZE, "\n\t%s:%d: in function <%s:%d>", source, number, source,
+                 frame->linedefined);
     }
 }
 
@@ -295,8 +300,10 @@ void error_push_traceback(lua_State *L, int level)
             return;
         }
         lua_getinfo(L, "Sln", &frame);
-        if (!is_built_in(frame.source) && (*frame.what != 'C' || frame.name)) {
-            push_frame(L, &frame);
+        char line[FRAME_SIZE];
+        error_describe_frame(&frame, line);
+        if (*line) {
+            lua_pushstring(L, line);
             lua_concat(L, 2);
         }
     }

@@ -43,6 +43,10 @@ bool error_is_interruption(lua_State *L, int index);
 /* Pushes the text of anything that may have been raised. May call __tostring. */
 const char *error_push_text(lua_State *L, int index);
 
+/* A line of a traceback, from lua_getinfo's "Sln". Empty for a frame that is not shown. */
+enum { MAX_FRAMES = 24, FRAME_SIZE = 2 * LUA_IDSIZE + 256 };
+void error_describe_frame(const lua_Debug *frame, char line[FRAME_SIZE]);
+
 /* Pushes the frames from `level` up, without tidepool's own. */
 void error_push_traceback(lua_State *L, int level);
 

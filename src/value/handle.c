@@ -107,6 +107,13 @@ static void push_metatable(lua_State *L, const struct handle_type *type)
     if (type->methods) {
         lua_createtable(L, 0, 8);
         luaL_setfuncs(L, type->methods, 0);
+        if (type->unlisted) {
+            lua_createtable(L, 0, 2);
+            luaL_setfuncs(L, type->unlisted, 0);
+            lua_pushvalue(L, -1);
+            lua_setfield(L, -2, "__index");
+            lua_setmetatable(L, -2);
+        }
         lua_setfield(L, -2, "__index");
     }
     lua_pushvalue(L, -1);

@@ -19,6 +19,7 @@ struct handle_type {
     const char *name; /* as "tidepool.channel"; a type is known by this very pointer */
     const luaL_Reg *methods;
     const luaL_Reg *metamethods;
+    const luaL_Reg *unlisted; /* methods that are there only to explain a mistake */
     void (*retain)(void *object);
     void (*release)(void *object);
     void (*push_proxy)(lua_State *L, void *object, bool borrows); /* if its handles are proxies */

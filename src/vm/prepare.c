@@ -395,7 +395,7 @@ enum outcome state_prepare(struct state *state, bool *has_function)
     const struct run_request *request = state->request;
     state->own_image = NULL;
     state->library.missed_chunks = NULL;
-    if (state->config->reuse_state || !arena_frees_in_bulk) {
+    if (state->library.is_kept || !arena_frees_in_bulk) {
         return prepare_without_images(state);
     }
     state->images.clock++;

@@ -10,21 +10,35 @@ static enum outcome run_in(struct state *state)
     struct guard *guard = &state->library.guard;
     bool has_function = false;
     guard_enter(guard, request->stop);
+    guard->pool_name = request->pool_name;
+    if (config->on_running) {
+        config->on_running(guard);
+    }
     state->library.phase = BEFORE_TASK;
     enum outcome outcome = state_prepare(state, &has_function);
     state->library.phase = IN_TASK;
     if (outcome == OUTCOME_OK && !request->only_prepares) {
         state_limit_memory(state, true);
+        atomic_store_explicit(&guard->may_look, true, memory_order_relaxed);
         outcome = state_call(state, request->body, request->argument,
                              has_function ? FUNCTION_SLOT : 0, false);
     }
-    bool is_sound = state->stage == STAGE_READY && !state->library.is_spoiled &&
-                    !guard_is_stopping(guard) &&
-                    (config->discards_on_error ? outcome == OUTCOME_OK : outcome != OUTCOME_MEMORY);
-    if (state->stage != STAGE_NONE && !(config->reuse_state && is_sound)) {
+    bool has_run_out = outcome == OUTCOME_MEMORY && (!request->has_lost_state || !*state->failure);
+    bool is_sound =
+        state->stage == STAGE_READY && !state->library.is_spoiled && !guard_is_stopping(guard) &&
+        !has_run_out &&
+        (outcome == OUTCOME_OK || !config->discards_on_error || request->has_lost_state);
+    if (request->has_lost_state) {
+        *request->has_lost_state = !is_sound;
+    }
+    if (state->stage != STAGE_NONE && !(state->library.is_kept && is_sound)) {
         state_close(state);
     }
     state_limit_memory(state, false);
+    atomic_store_explicit(&guard->may_look, false, memory_order_relaxed);
+    if (config->on_running) {
+        config->on_running(NULL);
+    }
     state->library.is_spoiled = false;
     state_learn_chunks(state);
     library_end_task(&state->library);
@@ -32,8 +46,9 @@ static enum outcome run_in(struct state *state)
     return outcome;
 }
 
-static struct state *create_state(struct state_config *config)
+static struct state *create_state(const struct run_request *request)
 {
+    struct state_config *config = request->config;
     struct state *state = calloc(1, sizeof *state);
     if (!state || !(state->arena = arena_create())) {
         free(state);
@@ -44,7 +59,7 @@ static struct state *create_state(struct state_config *config)
     state->library.left_behind = config->host.left_behind;
     state->library.pool_serial = config->serial;
     state->library.report = &config->loads;
-    state->library.is_kept = config->reuse_state;
+    state->library.is_kept = config->reuse_state || request->has_lost_state;
     state->library.has_setup = config->host.setup.function != NULL;
     state->library.owns_process = config->after_init != NULL;
     state->library.guard.generation = process_generation();
@@ -60,7 +75,7 @@ enum outcome state_run(const struct run_request *request, void **local, struct f
     while (*link && (*link)->busy) {
         link = &(*link)->inner;
     }
-    if (!*link && !(*link = create_state(request->config))) {
+    if (!*link && !(*link = create_state(request))) {
         return OUTCOME_MEMORY;
     }
     struct state *state = *link;
@@ -102,7 +117,7 @@ void states_idle(void *chain)
 void states_rest(void *chain)
 {
     struct state *state = chain;
-    if (state && !state->config->reuse_state) {
+    if (state && !state->library.is_kept) {
         states_destroy(state->inner);
         state->inner = NULL;
         if (images_drop_spent(&state->images)) {

@@ -18,7 +18,9 @@ struct run_request {
     /* Gets `argument` as light userdata, and then the function of `needs`, or nil. */
     lua_CFunction body;
     void *argument;
-    bool only_prepares; /* there is no body: it makes the base image, for the tasks to come */
+    const char *pool_name;
+    bool *has_lost_state; /* only for an actor, whose state is kept: set if it could not be */
+    bool only_prepares;   /* there is no body: it makes the base image, for the tasks to come */
 };
 
 /* Runs the body in protected mode, in a ready state, and then the state's finalizers. Sets

@@ -195,7 +195,7 @@ enum outcome state_run_init(struct state *state)
     if (outcome == OUTCOME_OK) {
         state->stage = STAGE_READY;
         library->guard.sandboxed = state->config->sandbox;
-        if (state->request->memory_limit != SIZE_MAX || state->config->reuse_state) {
+        if (state->request->memory_limit != SIZE_MAX || state->library.is_kept) {
             lua_gc(state->L, LUA_GCCOLLECT);
         }
         state->baseline = library->guard.meter->used;
@@ -208,7 +208,7 @@ static int apply_paths(lua_State *L)
 {
     struct state *state = current_state();
     paths_apply(L, state->request->needs.paths, state->stage == STAGE_READY ? state->paths : NULL);
-    if (state->config->reuse_state) {
+    if (state->library.is_kept) {
         keep_paths(state, state->request->needs.paths);
     }
     return 0;

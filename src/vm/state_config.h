@@ -5,6 +5,8 @@
 #include "stdlib/left_behind.h"
 #include "stdlib/load_report.h"
 
+struct guard;
+
 /* An application's own preparation, run before init. */
 struct setup {
     void (*function)(lua_State *L, void *data);
@@ -17,7 +19,8 @@ struct host_config {
     struct setup setup;
     struct left_behind *left_behind; /* a reference; NULL for a pool that is to have its own */
     bool measures;                   /* for --stats, at a small cost for each task */
-    bool shows_warnings;             /* as after warn "@on" */
+    bool profiles;
+    bool shows_warnings; /* as after warn "@on" */
 };
 
 struct state_config {
@@ -27,7 +30,10 @@ struct state_config {
     bool reuse_state;
     bool discards_on_error; /* a reused state */
     bool sandbox;
-    void (*after_init)(void); /* set only in a worker process */
+
+    /* Set only in a worker process. The second gets NULL when the task is over. */
+    void (*after_init)(void);
+    void (*on_running)(struct guard *guard);
 
     atomic_bool init_per_task; /* set once init has left something that no image may hold */
     struct load_report loads;

@@ -55,6 +55,8 @@ static const char *const allowed[] = {
     "rt_sigaction",
     "rt_sigprocmask",
     "rt_sigreturn",
+    "rt_sigtimedwait",
+    "rt_sigtimedwait_time64",
     "sigreturn",
     "sigaltstack",
     "restart_syscall",

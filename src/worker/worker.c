@@ -4,6 +4,7 @@
 #include "bind/bind.h"
 #include "guard/commands.h"
 #include "guard/guard.h"
+#include "guard/profile.h"
 #include "monitor/dependencies.h"
 #include "monitor/drain.h"
 #include "monitor/reports.h"
@@ -58,6 +59,7 @@ static void handle_stop(int signal_number, siginfo_t *info, void *context)
     }
     if (thread_current == main_thread) {
         apply_stop();
+        guard_interrupt(); /* for a look */
     } else {
         pthread_kill(main_thread->id, signal_number);
     }
@@ -127,6 +129,12 @@ static void set_up(struct frame *order, bool is_sandboxed)
     config = &backend->config;
     config->sandbox = is_sandboxed;
     config->reuse_state = frame_take(order);
+    if (frame_take(order)) { /* an actor's process has no thread of its own in the pool */
+        platform_outlive_starting_thread();
+    }
+    if ((config->host.profiles = frame_take(order))) {
+        profile_start(NULL);
+    }
     config->discards_on_error = frame_take(order);
     config->host.shows_warnings = frame_take(order);
     config->host.measures = frame_take(order);
@@ -140,6 +148,12 @@ static void set_up(struct frame *order, bool is_sandboxed)
         or_exit(group_create()), (struct pool_config){name, .hooks = &backend->hooks}, &settings));
     surroundings_note(is_sandboxed, frame_take(order) ? frame_take_descriptor(order) : -1);
     surroundings_restore();
+    static struct region *notes;
+    if (frame_take(order) && (notes = codec_take_region(order))) {
+        region_drop_descriptor(notes);
+        lookout_start((struct worker_notes *)notes->bytes, is_sandboxed);
+        config->on_running = lookout_follow;
+    }
     if (is_sandboxed) {
         close(STDIN_FILENO);
     }
@@ -222,7 +236,14 @@ static void take_task(struct frame *order, struct job *job, struct task_plan *pl
     *request = (struct task_request){
         {.timeout = fields.timeout, .memory_limit = (size_t)fields.memory_limit},
         .name = frame_take_text(order),
+        .earlier_attempts = fields.earlier_attempts,
         .repeats = fields.repeats};
+    if (frame_take(order)) {
+        bytes = frame_take_bytes(order, &size);
+        job->id = or_exit(blob_create("", bytes, size));
+    }
+    job->body = (uint8_t)body;
+    job->index = fields.index;
     job->task.waiting_since = fields.submitted_at;
     job->task.is_warm_up = fields.is_warm_up;
     if (fields.is_item) {
@@ -262,6 +283,12 @@ static void report_end(struct job *job, enum outcome outcome, bool is_spent)
         put_failure(&report, failure);
     }
     frame_put(&report, is_spent);
+    if (config->host.profiles) {
+        struct buffer lines = {0};
+        profile_take_lines(&lines);
+        frame_put_text(&report, buffer_text(&lines));
+        buffer_free(&lines);
+    }
     for (struct verdict verdict; load_report_get(&config->loads, verdicts_sent, &verdict);
          verdicts_sent++) {
         frame_put(&report, true);
@@ -303,6 +330,7 @@ static void run_task(struct frame *order)
     enum outcome outcome = attempt_run_unscheduled(&job.task, &states, &had_subtasks);
     bool used_pools = had_subtasks || group_has_remote_pools(pool_config(pool)->group);
     bool is_spent = used_pools && end_own_pools(&job.task);
+    is_spent |= body >= BODY_MAKE && job.has_lost_state;
     /* Init may need what the kernel now refuses. */
     is_spent |= is_confined && state_config_has_init(config) && !states_are_past_init(states);
     parcel_clear(&job.input);
@@ -338,7 +366,7 @@ static void leave_to_script(int signal_number, siginfo_t *info, void *context)
 
 void worker_outlast_signals(void)
 {
-    static const int signals[] = {SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2};
+    static const int signals[] = {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2};
     struct sigaction ours = {.sa_sigaction = leave_to_script, .sa_flags = SA_SIGINFO | SA_RESTART};
     own_id = getpid();
     for (size_t i = 0; i < sizeof signals / sizeof *signals; i++) {

@@ -26,6 +26,11 @@ void proxies_install(void);
 void surroundings_note(bool is_sandboxed, int folder); /* a descriptor, or -1 */
 void surroundings_restore(void);
 
+/* lookout.c */
+struct guard;
+void lookout_start(struct worker_notes *shared, bool is_sandboxed);
+void lookout_follow(struct guard *guard); /* of the task, or NULL */
+
 /* seccomp.c: NULL, or why the kernel cannot guard this process. */
 const char *seccomp_confine(void);
 

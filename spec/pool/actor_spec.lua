@@ -1,0 +1,231 @@
+local helpers = require "spec.helpers"
+local tidepool = require "tidepool"
+local contains, failure = helpers.contains, helpers.failure
+
+local Account = {}
+Account.__index = Account
+
+function Account.new(balance, log)
+  local on_close = log and setmetatable({}, { __gc = function() log:send "closed" end })
+  return setmetatable({ balance = balance, on_close = on_close }, Account)
+end
+
+function Account:deposit(amount)
+  self.balance = self.balance + amount
+  return self.balance
+end
+
+function Account.run(_, fn, ...) return fn(...) end
+
+for _, isolation in ipairs { "state", "process", "none" } do
+  describe(("an actor, under isolation = %s, #needs_own_executor"):format(isolation), function()
+    local pool
+    before_each(function() pool = tidepool.new { isolation = isolation, max_workers = 2 } end)
+    after_each(function() pool:close(0) end)
+
+    it("keeps its object, and runs its calls in order", function()
+      local one <close>, futures = pool:actor(Account.new, 100), {}
+      local other <close> = pool:actor(Account.new, 0)
+      for i = 1, 50 do
+        futures[i] = one:call("deposit", 1)
+        other:call("deposit", 2)
+      end
+      assert.same({ 101, 150 }, { futures[1]:get(), futures[50]:get() })
+      assert.equal(100, other:call("deposit", 0):get())
+    end)
+
+    it("goes on after a method's error, and names a method that it lacks", function()
+      local account <close> = pool:with({ name = "savings" }):actor(Account.new, 1)
+      assert.equal("error", failure(account:call("deposit", {})).kind)
+      local line = debug.getinfo(1, "l").currentline + 1
+      local err = failure(account:call "withdraw")
+      contains(
+        err.message,
+        ("actor_spec.lua:%d: actor 'savings' has no method 'withdraw'"):format(line)
+      )
+      helpers.refuses("actor 'savings' takes a method's name first", account.call, account)
+      assert.equal(2, account:call("deposit", 1):get())
+    end)
+
+    it("has ended if it could not be made, and is not made again", function()
+      local tries = tidepool.store()
+      local account <close> = pool:with({ name = "savings", retries = 3 }):actor(
+        function() return nil, "no database, try " .. tries:add "n" end
+      )
+      for _ = 1, 2 do
+        local err = failure(account:call "deposit")
+        assert.equal("closed", err.kind)
+        assert.matches(
+          "actor_spec.lua:%d+: actor 'savings' has ended: .*no database, try 1",
+          err.message
+        )
+      end
+    end)
+
+    it("finishes what it has accepted when it is closed, and then refuses", function()
+      local account = pool:with({ name = "savings" }):actor(Account.new, 0)
+      local future = account:call("deposit", 5)
+      account:close()
+      assert.equal(5, future:get(0))
+      local err = helpers.raised(function() account:call("deposit", 1) end)
+      assert.equal("closed", err.kind)
+      assert.matches("actor_spec.lua:%d+: actor 'savings' is closed", err.message)
+      helpers.has_counts(pool, { submitted = 2, completed = 2 })
+    end)
+
+    it("gives its calls the options of its view", function()
+      local account <close> = pool:with({ name = "savings", retries = 2 }):actor(Account.new, 0)
+      local function third_time()
+        return assert(tidepool.current().attempt == 3 and tidepool.current().name)
+      end
+      contains(account:call("run", third_time):get(), "savings")
+      helpers.refuses(
+        "'key' cannot go with an actor",
+        function() pool:with({ key = 1 }):actor(print) end
+      )
+    end)
+
+    if isolation == "none" then return end
+
+    it("outlasts the workers, and runs init first", function()
+      pool =
+        tidepool.new { isolation = isolation, keep_alive = 0, init = function() _G.start = 7 end }
+      local account <close> = pool:actor(function() return Account.new(_G.start) end)
+      for expected = 8, 10 do
+        assert.equal(expected, account:call("deposit", 1):get())
+        helpers.eventually(function() return pool:stats().workers == 0 end)
+      end
+    end)
+
+    it("ends when a running call is stopped, but not when a waiting one is", function()
+      local gate <close> = helpers.gate()
+      local account <close> = pool:with({ retries = 1 }):actor(Account.new, 0)
+      local running, dropped, next_one =
+        account:call("run", gate.pass), account:call "deposit", account:call("deposit", 1)
+      gate.await_arrivals(1)
+      dropped:cancel()
+      gate.let_one_through()
+      assert.equal(1, next_one:get())
+      running = running:wait() and account:call("run", gate.pass)
+      local waiting = account:call("deposit", 1)
+      gate.await_arrivals(1)
+      running:cancel()
+      local err = failure(waiting)
+      assert.equal("closed", err.kind)
+      assert.matches("has ended: task '.*:run' of pool .* was cancelled", err.message)
+    end)
+
+    it("ends at its timeout or its memory limit, which no retry hides", function()
+      for kind, options in pairs { timeout = { timeout = 0.3 }, memory = { memory_limit = 1 << 20 } } do
+        local account <close> = pool:with(options):with({ retries = 1 }):actor(Account.new, 0)
+        assert.equal(kind, failure(account:call("run", require("jobs").misbehave, kind)).kind)
+        assert.equal("closed", failure(account:call("deposit", 1)).kind)
+      end
+    end)
+
+    it("has its state closed by close, by its collection, and by the pool's end", function()
+      local log = tidepool.channel()
+      pool:actor(Account.new, 0, log):close()
+      assert.equal("closed", log:receive(0))
+      local function use_once() return pool:actor(Account.new, 0, log):call("deposit", 3) end
+      local future = use_once()
+      collectgarbage()
+      assert.same({ 3, "closed" }, { future:get(), (log:receive(60)) })
+      local kept = pool:actor(Account.new, 0, log)
+      pool:close()
+      assert.same({ "closed" }, helpers.drain(log))
+      assert.equal("closed", helpers.raised(kept.call, kept, "deposit").kind)
+    end)
+  end)
+end
+
+describe("an actor in a worker process #needs_own_executor", function()
+  it("has a process of its own, and ends with it", function()
+    local pool <close>, native = tidepool.single { isolation = "process" }, require "native"
+    local one, other = pool:actor(Account.new, 0), pool:actor(Account.new, 0)
+    local id = one:call("run", native.id):get()
+    assert.is_true(id ~= other:call("run", native.id):get() and id ~= pool:submit(native.id):get())
+    os.execute("kill -KILL " .. id)
+    assert.equal("crashed", failure(one:call("deposit", 1)).kind)
+    contains(failure(one:call("deposit", 1)).message, "SIGKILL")
+    assert.equal(1, other:call("deposit", 1):get())
+    assert.equal("transfer", helpers.raised(pool.submit, pool, print, other).kind)
+  end)
+end)
+
+describe("actors on threads #needs_pool_in_task", function()
+  it("travel, and call each other on one worker", function()
+    local pool <close> = tidepool.single()
+    local bank, client = pool:actor(Account.new, 0), pool:actor(Account.new, 0)
+    local function pay(actor) return actor:call("deposit", 5):get() end
+    assert.equal(5, client:call("run", pay, bank):get())
+    assert.same({ 10, 15 }, pool:map(pay, { bank, bank }))
+    assert.is_true(client:call("run", function() return bank end):get() == bank)
+  end)
+
+  for _, workers in ipairs { 1, 3 } do
+    it(("that wait for each other are told at once, on %d worker(s)"):format(workers), function()
+      local pool <close> = tidepool.new { max_workers = workers }
+      local ping, pong =
+        pool:with({ name = "ping" }):actor(Account.new),
+        pool:with({ name = "pong" }):actor(Account.new)
+      local function call_ping() return ping:call("run", type, 1):get() end
+      local err = failure(ping:call("run", function() return pong:call("run", call_ping):get() end))
+      assert.matches(
+        "actor_spec.lua:%d+: this wait can never end: it is for actor 'p.ng', which waits for actor 'p.ng'",
+        err.message
+      )
+      contains(
+        failure(ping:call("run", call_ping)),
+        "it is for actor 'ping', which is waiting here"
+      )
+      contains(
+        failure(ping:call("run", function() pool:submit(call_ping):get() end)),
+        "can never end"
+      )
+      contains(
+        failure(ping:call("run", function() tidepool.all { ping:call("run", type, 1) } end)),
+        "can never end"
+      )
+      assert.equal("number", pong:call("run", call_ping):get())
+      ping:call("run", function() ping:close() end):get()
+    end)
+  end
+
+  it("are not ended by the cancel of a caller", function()
+    local pool <close> = tidepool.new()
+    local gate <close> = helpers.gate()
+    local account = pool:actor(Account.new, 0)
+    local caller = tidepool.single():submit(function() account:call("run", gate.pass):get() end)
+    gate.await_arrivals(1)
+    caller:cancel()
+    caller:wait()
+    gate.open()
+    assert.equal(1, account:call("deposit", 1):get())
+  end)
+
+  it("work in a sandbox, and are freed down a long chain", function()
+    local sandbox <close> = tidepool.new { sandbox = true }
+    contains(
+      failure(sandbox:actor(Account.new):call("run", function() return io.open "README.md" end)),
+      "io"
+    )
+    local pool <close>, log = tidepool.new(), tidepool.channel()
+    local head = pool:actor(Account.new, 0, log)
+    for _ = 1, 1000 do
+      head = pool:actor(Account.new, head)
+    end
+    pool:wait_idle()
+    collectgarbage()
+    head:close()
+    assert.equal("closed", log:receive(60))
+  end)
+
+  it("whose call nothing can end do not hold up the script's end", function()
+    local run = helpers.script [[
+      local actor = tidepool.new():actor(function() return { wait = function() tidepool.channel():receive() end } end)
+      actor:call "wait"
+    ]]
+    contains(run.err, "left in a wait that nothing can end")
+  end)
+end)

@@ -1,0 +1,299 @@
+#include "backend/actor.h"
+
+#include "backend/listing.h"
+#include "base/external.h"
+#include "base/process.h"
+#include "guard/guard.h"
+
+#include <stdlib.h>
+
+enum { KEY_OF_AN_ACTOR = -1 }; /* no script's key is of this kind */
+enum { BARE_STATE = 32 << 10 };
+
+struct call {
+    struct job job;
+    struct actor *actor; /* a reference */
+    enum call_kind kind;
+    struct call_site site;
+};
+
+atomic_uint actors_alive;
+
+static struct call *call_of(const struct task *task)
+{
+    return CONTAINER_OF(task, struct call, job.task);
+}
+
+struct actor *actor_of(const struct task *task)
+{
+    return task->kind->is_a_call ? call_of(task)->actor : NULL;
+}
+
+/* ---- An actor's life ---- */
+
+struct actor *actor_create(struct pool *pool, const char *name)
+{
+    struct actor *actor = malloc(sizeof *actor + strlen(name) + 1);
+    if (!actor) {
+        return NULL;
+    }
+    *actor = (struct actor){.references = 2, .uses = 1, .pool = pool_retain(pool)};
+    memcpy(actor->name, name, strlen(name) + 1);
+    pool_own(pool);
+    actors_alive++;
+    external_add(BARE_STATE);
+    process_lock(LOCK_ACTORS);
+    list_append(&backend_of(pool)->actors, &actor->link);
+    process_unlock(LOCK_ACTORS);
+    return actor;
+}
+
+static void release(struct actor *actor)
+{
+    if (refcount_drop(&actor->references)) {
+        failure_release(actor->end);
+        pool_release(actor->pool);
+        free(actor);
+    }
+}
+
+static void drop_state(struct actor *actor)
+{
+    void *local = actor->local;
+    actor->local = NULL;
+    if (local) {
+        backend_of(actor->pool)->hooks.leave(local);
+        stop_deliver(stop_current()); /* this thread's own task could not be stopped meanwhile */
+    }
+}
+
+/* A state may hold the last handle of another actor, and so on down a long chain. */
+static void finish(struct actor *actor)
+{
+    static THREAD_LOCAL struct list *gathering;
+    struct list ended;
+    list_init(&ended);
+    list_append(gathering ? gathering : &ended, &actor->link);
+    if (gathering) {
+        return;
+    }
+    gathering = &ended;
+    for (struct list *link; (link = list_pop(&ended));) {
+        actor = CONTAINER_OF(link, struct actor, link);
+        drop_state(actor);
+        if (actor->making) {
+            task_release(actor->making);
+        }
+        external_add(-BARE_STATE);
+        actors_alive--;
+        pool_disown(actor->pool);
+        release(actor);
+    }
+    gathering = NULL;
+}
+
+static void drop_use(struct actor *actor)
+{
+    if (refcount_drop(&actor->uses)) {
+        finish(actor);
+    }
+}
+
+void actor_close(struct actor *actor)
+{
+    if (pool_inherited(actor->pool)) {
+        return;
+    }
+    process_lock(LOCK_ACTORS);
+    bool was_open = !atomic_exchange(&actor->is_closed, true);
+    if (was_open) {
+        list_remove(&actor->link);
+    }
+    process_unlock(LOCK_ACTORS);
+    if (was_open) {
+        drop_use(actor);
+    }
+}
+
+void actors_close_all(struct backend *backend)
+{
+    for (;;) {
+        process_lock(LOCK_ACTORS);
+        struct list *link = list_pop(&backend->actors);
+        struct actor *actor = link ? CONTAINER_OF(link, struct actor, link) : NULL;
+        if (actor) {
+            actor->is_closed = true;
+        }
+        process_unlock(LOCK_ACTORS);
+        if (!actor) {
+            return;
+        }
+        drop_use(actor);
+    }
+}
+
+void actor_release(struct actor *actor)
+{
+    actor_close(actor);
+    release(actor);
+}
+
+/* ---- Its calls ---- */
+
+static void end(struct actor *actor, const struct job *job, enum outcome outcome)
+{
+    char storage[1024];
+    struct buffer text = BUFFER_OVER(storage);
+    const struct failure *failure =
+        job && job->failure && !job->failure->is_stop ? job->failure : NULL;
+    buffer_format(&text, "actor '%s' has ended: ", label_of(actor->name).text);
+    if (!job) {
+        buffer_format(&text, "the task that was to make it was cancelled or refused");
+    } else {
+        task_explain(&job->task, outcome, &text);
+    }
+    if (failure) {
+        buffer_format(&text, ": %s", failure->message);
+    }
+    actor->end = failure_create(OUTCOME_CLOSED, buffer_text(&text), text.size,
+                                failure ? failure->traceback : "", "");
+    actor->is_made = false;
+    buffer_free(&text);
+    drop_state(actor);
+}
+
+/* Puts the caller's line before a message that is about the call, and not from its method. */
+static void blame_caller(struct call *call, enum outcome kind, const char *subject,
+                         const struct failure *cause)
+{
+    char storage[1024];
+    struct buffer text = BUFFER_OVER(storage);
+    if (call->site.line > 0) {
+        buffer_format(&text, "%s:%d: ", call->site.source, call->site.line);
+    }
+    buffer_format(&text, subject ? "actor '%s' " : "", subject ? label_of(subject).text : "");
+    buffer_append(&text, cause->message, cause->message_size);
+    struct failure *failure =
+        failure_create(kind, buffer_text(&text), text.size, cause->traceback, "");
+    failure_release(call->job.failure);
+    call->job.failure = failure;
+    buffer_free(&text);
+}
+
+static enum outcome fail_as_ended(struct call *call)
+{
+    struct actor *actor = call->actor;
+    if (!actor->end) {
+        end(actor, NULL, OUTCOME_CANCELLED);
+    }
+    if (actor->making) {
+        task_mark_read(actor->making);
+    }
+    if (actor->end) {
+        blame_caller(call, OUTCOME_CLOSED, NULL, actor->end);
+    }
+    return OUTCOME_CLOSED;
+}
+
+static enum outcome run_in_turn(struct call *call)
+{
+    struct actor *actor = call->actor;
+    struct job *job = &call->job;
+    if (call->kind == CALL_CLOSE) {
+        drop_state(actor);
+        actor->is_made = false;
+        return OUTCOME_OK;
+    }
+    if (call->kind == CALL_METHOD && !actor->is_made) {
+        return fail_as_ended(call);
+    }
+    enum outcome outcome = job_run(job, &actor->local, job->body);
+    enum outcome stop = task_stop_reason(&job->task);
+    if (current_attempt()->lacks_worker) {
+        return outcome;
+    }
+    if (job->has_lost_state ||
+        (call->kind == CALL_MAKE && (outcome != OUTCOME_OK || stop != OUTCOME_OK))) {
+        job->task.plan->is_final = true;
+        end(actor, job, stop != OUTCOME_OK ? stop : outcome);
+        return outcome;
+    }
+    actor->is_made = true;
+    if (outcome == OUTCOME_ERROR && job->failure &&
+        strncmp(job->failure->message, NO_SUCH_METHOD, sizeof NO_SUCH_METHOD - 1) == 0) {
+        job->task.plan->is_final = true;
+        blame_caller(call, outcome, actor->name, job->failure);
+    }
+    return outcome;
+}
+
+/* It has a use of its own, since the call may be given up while it is still in the state. */
+static enum outcome run(struct task *task, void **local)
+{
+    (void)local;
+    struct call *call = call_of(task);
+    struct actor *actor = call->actor;
+    if (!refcount_add_if_alive(&actor->uses)) {
+        return OUTCOME_CANCELLED;
+    }
+    enum outcome outcome = run_in_turn(call);
+    drop_use(actor);
+    return outcome;
+}
+
+static void settled(struct task *task)
+{
+    job_settled(task);
+    drop_use(call_of(task)->actor);
+}
+
+static void destroy(struct task *task)
+{
+    struct call *call = call_of(task);
+    job_clear(&call->job);
+    release(call->actor);
+    free(call);
+}
+
+struct job *actor_create_call(struct actor *actor, enum call_kind kind,
+                              const struct call_site *site)
+{
+    static const struct task_kind task_kind = {run,       guard_interrupt, settled,
+                                               job_label, job_report,      destroy,
+                                               true,      job_note_stuck,  .is_a_call = true};
+    struct call *call = malloc(sizeof *call);
+    if (call) {
+        *call = (struct call){.job.body = kind == CALL_MAKE ? BODY_MAKE : BODY_METHOD,
+                              .actor = actor,
+                              .kind = kind,
+                              .site = *site};
+        task_init(&call->job.task, &task_kind);
+        call->job.task.is_warm_up = kind == CALL_CLOSE;
+        refcount_add(&actor->references);
+    }
+    return call ? &call->job : NULL;
+}
+
+struct key actor_key(struct actor *const *actor)
+{
+    return key_of(KEY_OF_AN_ACTOR, actor, sizeof(struct actor *));
+}
+
+bool actor_begin_submit(struct job *job)
+{
+    struct call *call = call_of(&job->task);
+    if (call->actor->is_closed || !refcount_add_if_alive(&call->actor->uses)) {
+        return false;
+    }
+    if (call->kind == CALL_MAKE && !call->actor->making) {
+        call->actor->making = task_retain(&job->task);
+    }
+    return true;
+}
+
+void actor_end_submit(struct job *job, bool was_accepted)
+{
+    if (!was_accepted) {
+        drop_use(call_of(&job->task)->actor);
+    }
+}
