@@ -117,6 +117,29 @@ function future:cancel() end
 ---@return string? id of a queue's job
 function future:id() end
 
+---@class tidepool.Actor
+local actor = {}
+
+---Runs `object[method](object, ...)` as a task, in turn with the actor's other calls.
+---@param method string
+---@param ... any
+---@return tidepool.Future
+function actor:call(method, ...) end
+
+function actor:close() end
+
+---@class tidepool.CurrentTask
+---@field name string
+---@field attempt integer from 1
+---@field index? integer in its map
+---@field id? string of a queue's job
+
+---@class tidepool.ListedTask: tidepool.CurrentTask
+---@field status tidepool.Status
+---@field elapsed number in that status
+---@field traceback? string
+---@field waiting_for? string
+
 ---@class tidepool.Pool
 local pool = {}
 
@@ -171,6 +194,17 @@ function pool:every(period, fn, ...) end
 ---@param ... any
 ---@return tidepool.Future
 function pool:when(futures, fn, ...) end
+
+---Keeps the object that `make(...)` gives, in a state of its own.
+---@param make fun(...): any
+---@param ... any
+---@return tidepool.Actor
+function pool:actor(make, ...) end
+
+---@param status? "running"|"queued"|"scheduled"
+---@param limit? integer
+---@return tidepool.ListedTask[]
+function pool:tasks(status, limit) end
 
 ---@param settings tidepool.Settings
 function pool:configure(settings) end
@@ -337,6 +371,15 @@ function tidepool.any(futures, timeout) end
 ---@param timeout? number
 ---@return fun(): tidepool.Future, integer
 function tidepool.as_completed(futures, timeout) end
+
+---As `get` or `receive`, but under cqueues or luv it suspends only this coroutine.
+---@param x tidepool.Future|tidepool.Channel
+---@param timeout? number
+---@return any ...
+function tidepool.await(x, timeout) end
+
+---@return tidepool.CurrentTask?
+function tidepool.current() end
 
 ---@return tidepool.Inbox
 function tidepool.inbox() end

@@ -225,6 +225,16 @@ static double new_states(size_t count)
     return since(began, count);
 }
 
+/* They are kept, as actors are. */
+static double bare_states(size_t count)
+{
+    int64_t began = clock_now();
+    for (size_t i = 0; i < count; i++) {
+        luaL_openlibs(luaL_newstate());
+    }
+    return (double)(clock_now() - began) / SECOND / (double)count;
+}
+
 int main(int argc, char **argv)
 {
 #define CASE(name)                                                                                 \
@@ -236,7 +246,7 @@ int main(int argc, char **argv)
         double (*run)(size_t count);
     } cases[] = {CASE(tidepool_tasks),  CASE(libuv_tasks), CASE(glib_tasks),
                  CASE(bare_sleepers),   CASE(glib_stream), CASE(signal_round_trip),
-                 CASE(glib_round_trip), CASE(new_states)};
+                 CASE(glib_round_trip), CASE(new_states),  CASE(bare_states)};
     for (size_t i = 0; argc == 3 && i < sizeof cases / sizeof *cases; i++) {
         if (strcmp(argv[1], cases[i].name) == 0) {
             size_t count = strtoul(argv[2], NULL, 10);

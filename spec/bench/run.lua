@@ -357,6 +357,30 @@ keeps("left after 1,000,000 keys", 10, "MB", memory "after_keys 1000000")
 keeps("the error of `rate = 1000` over five seconds", 2, "%", ours "rate 5")
 keeps("starts that come early after a pause", 0, "starts", ours "rate 0.2 burst")
 
+group "Actors and inspection"
+costs("an actor's call and reply; submit and wait", 1.25, ours "actor_round_trip 20000", round_trip)
+keeps("an idle actor", 48, "KB", ours "new_actors 5000 weigh")
+costs(
+  "making an actor; `luaL_newstate` and `luaL_openlibs`",
+  2,
+  ours "new_actors 5000",
+  native "bare_states 5000"
+)
+costs(
+  "calls spread over 100,000 actors; 10,000",
+  2,
+  ours "many_actors 100000",
+  ours "many_actors 10000",
+  { rounds = 1 }
+)
+costs("10,000 coroutines in `await`; 1,000", 1.5, ours "awaiting 10000", ours "awaiting 1000")
+costs(
+  "arithmetic under `--profile`; without",
+  1.05,
+  build .. "/bin/tidepool --profile /dev/null spec/bench/speed.lua heavy arithmetic 2>/dev/null",
+  ours "heavy arithmetic"
+)
+
 group "Worker processes"
 faster("submit and wait; Python's", 4, process_round_trip, python .. "wait 2000")
 costs("submit and wait; a bare socket pair", 2, process_round_trip, echo .. "10000 1")

@@ -57,6 +57,71 @@ function cases.subtasks(count)
   return timed(count, submit_all, pool, count, split)
 end
 
+local function new_counter()
+  local count = 0
+  local function add(_, amount)
+    count = count + amount
+    return count
+  end
+  return { add = add }
+end
+
+function cases.actor_round_trip(count)
+  local counter = tidepool.new({ max_workers = 2 }):actor(new_counter)
+  return timed(count, function()
+    for i = 1, count do
+      assert(counter:call("add", 1):get() == i)
+    end
+  end)
+end
+
+local function make_actors(pool, count)
+  local actors = {}
+  for i = 1, count do
+    actors[i] = pool:actor(new_counter)
+  end
+  pool:wait_idle()
+  return actors
+end
+
+-- With "weigh", KB for each.
+function cases.new_actors(count, weigh)
+  local pool, before = tidepool.single(), measure.memory "VmRSS"
+  local began = now()
+  local actors = make_actors(pool, count)
+  return (weigh and 1.024 * (measure.memory "VmRSS" - before) or now() - began) / #actors
+end
+
+function cases.many_actors(count)
+  local actors, calls = make_actors(tidepool.new { max_workers = 2 }, count), 200000
+  return timed(calls, function()
+    for round = 0, calls // 1000 - 1 do
+      local futures = {}
+      for i = 1, 1000 do
+        futures[i] = actors[(round * 1000 + i) * 7919 % count + 1]:call("add", 1)
+      end
+      assert(#tidepool.all(futures) == 1000)
+    end
+  end)
+end
+
+function cases.awaiting(count)
+  local pool, loop, sum = tidepool.new { max_workers = 2 }, require("cqueues").new(), 0
+  local function wait_for(i)
+    local value = tidepool.await(pool:submit(increment, i))
+    sum = sum + value - i
+  end
+  return timed(100000, function()
+    for _ = 1, 100000 // count do
+      for i = 1, count do
+        loop:wrap(wait_for, i)
+      end
+      assert(loop:loop())
+    end
+    assert(sum == 100000)
+  end)
+end
+
 function cases.map(count)
   local pool, items = tidepool.new { max_workers = 2 }, {}
   for i = 1, count do

@@ -298,6 +298,7 @@ SCENARIO(timers)
 SCENARIO(maps)
 SCENARIO(batches)
 SCENARIO(reduce)
+SCENARIO(actors)
 SCENARIO(workflows)
 SCENARIO(callbacks)
 SCENARIO(services)
@@ -342,6 +343,7 @@ int main(int argc, char **argv)
         TEST(survives_in_maps),
         TEST(survives_in_batches),
         TEST(survives_in_reduce),
+        TEST(survives_in_actors),
         TEST(survives_in_workflows),
         TEST(survives_in_callbacks),
         TEST(survives_in_services),

@@ -2,10 +2,12 @@
  * threads. The linker puts the wrappers below around every lock, wait and wake-up of the real pool:
  * they delay at seeded points, and check the invariants each time that the pool is unlocked. */
 #include "api/api.h"
+#include "bind/bind.h"
 #include "c/api.h"
 #include "exec/pool_state.h"
 #include "monitor/dependencies.h"
 
+#include <lualib.h>
 #include <sched.h>
 
 enum { DRIVERS = 3, STEPS = 60, MOST_WORKERS = 4, KEYS = 2 };
@@ -13,6 +15,7 @@ enum { DRIVERS = 3, STEPS = 60, MOST_WORKERS = 4, KEYS = 2 };
 static struct pool *_Atomic watched;
 static uint64_t spawned_before; /* under its lock */
 static bool disturbs;
+static bool has_uncounted_tasks; /* as the call that closes an actor is */
 static _Atomic uint64_t thread_seeds;
 
 static void disturb(void)
@@ -45,7 +48,8 @@ static void check_invariants(const struct pool *pool)
     CHECK(now->queued == length(&pool->tasks.queue.plain) + length(&pool->tasks.queue.ranked));
     CHECK(pool->tasks.unfinished ==
           now->queued + now->held + length(&pool->tasks.running) + length(&pool->tasks.scheduled));
-    CHECK(pool->counters.submitted == pool->tasks.unfinished + pool->counters.completed +
+    CHECK(has_uncounted_tasks ||
+          pool->counters.submitted == pool->tasks.unfinished + pool->counters.completed +
                                           pool->counters.failed + pool->counters.cancelled);
     CHECK(pool->workers.spawned == now->workers + pool->workers.retired);
 
@@ -401,9 +405,35 @@ static void keeps_its_invariants_under_seeded_delays(void)
     race_all_seeds();
 }
 
+static int watch_pool(lua_State *L)
+{
+    spawned_before = lua_isnone(L, 1) ? spawned_before : 0;
+    watched = handle_test(L, 1, pool_type_name);
+    return 0;
+}
+
+static void keeps_each_actor_whole_under_seeded_delays(void)
+{
+    const char *asked = getenv("SEEDS");
+    disturbs = has_uncounted_tasks = true;
+    for (long seed = 1; seed <= (asked ? strtol(asked, NULL, 10) : 100); seed++) {
+        lua_State *L = luaL_newstate();
+        luaL_openlibs(L);
+        luaL_requiref(L, "tidepool", luaopen_tidepool, false);
+        CHECK(luaL_loadfile(L, "spec/fixtures/actor_race.lua") == LUA_OK);
+        lua_pushinteger(L, seed);
+        lua_pushcfunction(L, watch_pool);
+        if (lua_pcall(L, 2, 0, 0) != LUA_OK) {
+            check_failed(luaL_tolstring(L, -1, NULL), "seed", (int)seed);
+        }
+        lua_close(L);
+    }
+}
+
 int main(int argc, char **argv)
 {
     static const struct test tests[] = {TEST(ends_every_task_once_at_full_speed),
+                                        TEST(keeps_each_actor_whole_under_seeded_delays),
                                         TEST(keeps_its_invariants_under_seeded_delays)};
     return run_tests(tests, COUNT_OF(tests), argv[argc > 0]);
 }

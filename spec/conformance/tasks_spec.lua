@@ -87,6 +87,17 @@ executors.describe("a task", function(it)
     assert.same({ 2, "bad" }, { err.index, err.value })
   end, { needs = "`when`" })
 
+  it("is a call of an actor, which keeps its object", function(pool)
+    local counter <close> = pool:actor(jobs.new_counter)
+    counter:call "add"
+    assert.equal(2, counter:call("add"):get())
+  end, { needs = "actors" })
+
+  it("can tell its name and its attempt", function(pool)
+    local current = pool:with({ name = "mine", retries = 1 }):submit(jobs.current_at, 2)
+    assert.same({ name = "mine", attempt = 2, id = current:id() }, current:get())
+  end)
+
   it("repeats until it is cancelled", function(pool)
     local folder <close> = helpers.folder()
     local future = pool:every(0.001, jobs.mark, folder "runs")

@@ -70,6 +70,7 @@ describe("everything that is exported #needs_own_executor", function()
       ["future:"] = pool:submit(type, 1),
       ["channel:"] = tidepool.channel(),
       ["store:"] = tidepool.store(),
+      ["actor:"] = pool:actor(table.pack),
       ["inbox:"] = tidepool.inbox(),
     } do
       for name in pairs(object == tidepool and object or debug.getmetatable(object).__index) do

@@ -96,6 +96,23 @@ describe("the recipe for #needs_own_executor", function()
     assert.is_true(service:close())
   end)
 
+  it("finding a hang names the item and its line, and the profile its function #plain", function()
+    local folder <close> = folder_of_recipes()
+    local command = "env -C %s %s --profile digits.folded digits.lua"
+    local job <close> = require("programs").start(command:format(folder.path, helpers.host))
+    helpers.eventually(function() return lfs.attributes(folder "digits.folded") end)
+    helpers.eventually(function()
+      job:signal "QUIT"
+      tidepool.sleep(0.1)
+      return job
+        :output()
+        :find "task 'digits.lua:2', item 3, attempt 1, running for %d+ ms\nstack traceback:\n\tdigits.lua:4: in function <"
+    end)
+    job:signal "INT"
+    job:wait()
+    assert.matches("profile: .-%%  function %(digits.lua:2%)", job:output())
+  end)
+
   it("testing passes under busted, and a line hook like luacov's sees the task #plain", function()
     local folder <close> = folder_of_recipes()
     helpers.write(folder "mail.lua", 'return { send = function() error "really sent" end }')

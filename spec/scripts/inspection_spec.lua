@@ -25,7 +25,7 @@ for _, isolation in ipairs { "state", "process" } do
           -- stylua: ignore
           repeat until item ~= 37
         end
-        local step, _, _, closer <close> = pool
+        local step, _, _, _ <close> = pool
           :with({ name = "items", batch = batch, ordered = false })
           :imap(work, helpers.range(40))
         step()
@@ -34,8 +34,7 @@ for _, isolation in ipairs { "state", "process" } do
         )
         assert.same({ "items", "running", 1 }, { task.name, task.status, task.attempt })
         assert.is_true(task.elapsed > 0 and task.waiting_for == nil)
-        assert.equal(batch and isolation == "process" and task.index or 37, task.index)
-        assert.is_true(task.index > 30 and task.index <= 37 and closer ~= nil)
+        assert.equal(37, task.index)
       end
     end)
 

@@ -1,4 +1,4 @@
--- `make soak`: mixed tasks with failures, timeouts, cancels, keys, inputs and resizes, until the count is reached.
+-- `make soak`: mixed tasks with failures, timeouts, cancels, keys, inputs, actors, batches and resizes, until the count is reached.
 local lfs = require "lfs"
 local tidepool = require "tidepool"
 
@@ -54,6 +54,18 @@ local function attend_in_turn(key, id)
   return attend(id)
 end
 
+local function new_attendant()
+  local latest = 0
+  local function attend_next(_, id)
+    assert(id > latest, "an actor's order was broken")
+    latest = id
+    return attend(id)
+  end
+  return { attend = attend_next }
+end
+
+local attendants -- of the present round, and left to the collector after it
+
 local function spin()
   repeat
   until false
@@ -68,6 +80,9 @@ local function submit(id, previous, previous_outcome)
   if choice <= 60 then return pool:after(math.random() / 1000, attend, id), "ok", 1 end
   if choice <= 90 then return pool:submit(attend_and_fail, id), "error", 1 end
   if choice > 998 then return fussy:submit(attend_and_fail, id), "error", id % 2 == 0 and 6 or 1 end
+  if choice > 850 and choice <= 900 then
+    return attendants[id % 4 + 1]:call("attend", id), "ok", 1
+  end
   if choice > 950 then
     return pool:with({ key = id % 5 }):submit(attend_in_turn, id % 5, id), "ok", 1
   end
@@ -82,6 +97,7 @@ end
 
 local function round()
   local futures, outcomes, expected, runs = {}, {}, {}, {}
+  attendants = pool:map(function() return pool:actor(new_attendant) end, tidepool.range(1, 4))
   for id = 1, ROUND do
     futures[id], outcomes[id], expected[id] = submit(id, futures[id - 1], outcomes[id - 1])
     if id % 1000 == 0 then
@@ -99,6 +115,12 @@ local function round()
       "a wrong outcome"
     )
   end
+  attendants[1]:close()
+  attendants = nil
+  pool:with({ batch = true }):map(attend, tidepool.range(ROUND + 1, ROUND + 200))
+  for id = ROUND + 1, ROUND + 200 do
+    expected[id] = 1
+  end
   for key = 0, 4 do
     counts:set(key, nil)
   end
@@ -106,7 +128,7 @@ local function round()
     local id = witness:receive()
     runs[id] = (runs[id] or 0) + 1
   end
-  for id = 1, ROUND do
+  for id = 1, ROUND + 200 do
     local count = runs[id] or 0
     assert(count == expected[id] or not expected[id] and count <= 1, "a task was lost or ran twice")
   end

@@ -53,7 +53,11 @@ struct sighting *child_look(const struct child *child)
     if (thread_current->waiting_for) { /* this thread does the task's waits on channels */
         thread_describe_wait(thread_current, waiting_for, sizeof waiting_for);
     }
-    return sighting_create(traceback, waiting_for);
+    struct sighting *sighting = sighting_create(traceback, waiting_for);
+    if (sighting) {
+        sighting->items_done = notes->items_done;
+    }
+    return sighting;
 }
 
 int child_end(struct child *child, struct child *_Atomic *running)

@@ -100,6 +100,11 @@ static void look_at_all(struct listed_task *entries, size_t count)
         }
         poll(NULL, 0, is_any_left ? 1 : 0);
     }
+    for (struct listed_task *entry = entries; entry < entries + count; entry++) {
+        if (entry->index > 0 && entry->sighting && entry->sighting->items_done > 0) {
+            entry->index = job_of(entry->task)->index + entry->sighting->items_done;
+        }
+    }
 }
 
 void listing_make(struct pool *pool, enum task_status status, size_t limit, struct buffer *list)

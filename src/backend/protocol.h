@@ -49,6 +49,7 @@ struct task_order {
 #define LOOK_SIGNAL SIGVTALRM
 struct worker_notes {
     atomic_uint is_listening, answers;
+    atomic_uint items_done; /* of its present batch */
     char waiting_for[256];
     char traceback[TRACEBACK_SIZE];
 };

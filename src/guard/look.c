@@ -63,6 +63,7 @@ struct sighting *sighting_create(const char *traceback, const char *waiting_for)
     struct sighting *sighting =
         malloc(sizeof *sighting + strlen(traceback) + strlen(waiting_for) + 2);
     if (sighting) {
+        sighting->items_done = 0;
         sighting->waiting_for = stpcpy(sighting->traceback, traceback) + 1;
         stpcpy(sighting->waiting_for, waiting_for);
     }

@@ -21,7 +21,8 @@ struct stop_source {
 
 /* Where running code was seen to be. */
 struct sighting {
-    char *waiting_for; /* empty if it was in no wait of ours */
+    int64_t items_done; /* of a batch in a worker process, which the pool has yet to read */
+    char *waiting_for;  /* empty if it was in no wait of ours */
     char traceback[];
 };
 

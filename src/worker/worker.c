@@ -24,7 +24,7 @@ static struct pool *pool;
 static struct state_config *config;
 static void *states;
 static struct map_function *maps[MAP_SLOTS];
-static struct region *journal;
+static struct region *journal, *notes;
 static size_t verdicts_sent;
 static bool is_confined;
 static pid_t own_id;
@@ -100,8 +100,17 @@ static void put_failure(struct frame *report, const struct failure *failure)
     codec_put_parcel(&parent_codec, report, is_allowed ? &failure->value : &(struct parcel){0});
 }
 
+static void note_items_done(size_t count)
+{
+    if (notes) {
+        atomic_store_explicit(&((struct worker_notes *)notes->bytes)->items_done, (unsigned)count,
+                              memory_order_relaxed);
+    }
+}
+
 static void after_item(struct batch_slot *slot)
 {
+    note_items_done((size_t)(slot - job_of(current)->batch->slots) + 1);
     if (slot->failure || !journal ||
         !journal_append((struct journal *)journal->bytes, &slot->value)) {
         struct frame report;
@@ -148,7 +157,6 @@ static void set_up(struct frame *order, bool is_sandboxed)
         or_exit(group_create()), (struct pool_config){name, .hooks = &backend->hooks}, &settings));
     surroundings_note(is_sandboxed, frame_take(order) ? frame_take_descriptor(order) : -1);
     surroundings_restore();
-    static struct region *notes;
     if (frame_take(order) && (notes = codec_take_region(order))) {
         region_drop_descriptor(notes);
         lookout_start((struct worker_notes *)notes->bytes, is_sandboxed);
@@ -326,6 +334,7 @@ static void run_task(struct frame *order)
     struct job job = {0};
     struct task_plan plan = {.task = &job.task};
     take_task(order, &job, &plan);
+    note_items_done(0);
     bool had_subtasks;
     enum outcome outcome = attempt_run_unscheduled(&job.task, &states, &had_subtasks);
     bool used_pools = had_subtasks || group_has_remote_pools(pool_config(pool)->group);
