@@ -12,6 +12,7 @@ local tidepool = require "tidepool"
 ---@field watch tidepool.redis.Watch
 ---@field place string with its futures, so that any state can reach the queue
 ---@field listener? tidepool.Future
+---@field sweeps_at integer open futures
 ---@field made integer ids so far
 ---@field is_closed? boolean
 local Client = {}
@@ -21,17 +22,24 @@ Client.__index = Client
 ---@type table<string, tidepool.redis.Client>
 local clients = setmetatable({}, { __mode = "v" })
 
+---@type table<tidepool.redis.Client, true>
+local all = setmetatable({}, { __mode = "k" })
+
+local FEW_FUTURES = 2000
+
 ---@param url string
 ---@param name string
+---@param files { ca: string?, cert: string?, key: string? }
 ---@return tidepool.redis.Client
-function Client.new(url, name)
-  local address = import "address"(url)
+function Client.new(url, name, files)
+  local address = import "address"(url, files)
   local self = setmetatable({
     name = name,
     keys = Keys.new(name),
     server = Server.new(address),
     pool = core.remote_pool(name, "tidepool.redis"),
-    place = ("s4s4"):pack(url, name),
+    place = native.encode(url, name, address.tls or {}),
+    sweeps_at = FEW_FUTURES,
     made = 0,
     watch = {
       address = address,
@@ -43,8 +51,28 @@ function Client.new(url, name)
       control = tidepool.channel(),
     },
   }, Client)
-  clients[self.place] = self
+  clients[self.place], all[self] = self, true
   return self
+end
+
+---Here `key` names a file, so those for TLS are taken out before the options of jobs are checked.
+---@param url string
+---@param given? table
+---@return tidepool.redis.Client, table settings
+function Client.connect(url, given)
+  local options, files, rest = core.import "options", {}, type(given) == "table" and {} or given
+  for name, value in pairs(type(given) == "table" and given or {}) do
+    local is_file = name == "ca" or name == "cert" or name == "key"
+    if is_file and type(value) ~= "string" then
+      core.raise_at_caller(("option '%s' must be a path"):format(name))
+    end
+    (is_file and files or rest)[name] = value
+  end
+  local settings = options.check("connect", rest, nil, import "executor")
+  local client = Client.new(url, settings.name or "default", files)
+  settings.name = nil
+  import "inspection"(client)
+  return client, settings
 end
 
 ---@param place string
@@ -52,8 +80,16 @@ end
 function Client.at(place)
   local known = clients[place]
   if known and not known.is_closed then return known end
-  local url, name = ("s4s4"):unpack(place)
-  return Client.new(url, name)
+  return Client.new(table.unpack(assert(native.decode(place))))
+end
+
+---@return tidepool.redis.Client[]
+function Client.list_open()
+  local list = {}
+  for client in pairs(all) do
+    list[#list + 1] = not client.is_closed and client or nil
+  end
+  return list
 end
 
 function Client:check_open()
@@ -72,14 +108,16 @@ end
 ---In the order of the script's reply.
 Client.STATS = { "workers", "queued", "scheduled", "active", "completed", "failed", "cancelled" }
 
----@return table<string, integer> stats
+---@return table<string, number> stats
 ---@return string[] workers
+---@return boolean has_inputs_to_pass_on
 function Client:stats()
   local figures, stats = self:run("stats", {}), {}
   for place, name in ipairs(Client.STATS) do
     stats[name] = name == "workers" and #figures[place] or figures[place]
   end
-  return stats, figures[1]
+  stats.oldest = tonumber(figures[8]) / 1000
+  return stats, figures[1], figures[9] > 0
 end
 
 ---@param script string
@@ -129,14 +167,31 @@ function Client:new_key(id)
   return self.made
 end
 
----The id may mean another job after this, so the future of the present one gets its outcome first.
----@param script "retry"|"forget"
+---The id may mean another job after it is retried or forgotten, so the future of the present one gets
+---its outcome first.
 ---@param id string
----@return boolean
-function Client:replace(script, id)
+function Client:settle_future(id)
   local future = self:open_future(id)
   if future then future:status() end
-  return self:run(script, { id }) == 1
+end
+
+---Passes the outcomes of jobs that have ended to some of those that wait for them.
+---@return boolean may_have_more
+function Client:pass_on_inputs()
+  local ids, positions = {}, {}
+  for place, edge in ipairs(self:run("edges", {})) do
+    ids[2 * place - 1], positions[place], ids[2 * place] = table.unpack(edge)
+  end
+  return #ids > 0 and self:run("settle", ids, positions) == 1
+end
+
+---Nobody could read the outcome of a future that only this client still holds.
+function Client:drop_unused_futures()
+  local futures = self.watch.futures
+  for key, future in pairs(futures:snapshot()) do
+    if core.abandon_if_unused(future) then futures:set(key, nil) end
+  end
+  self.sweeps_at = 2 * #futures + FEW_FUTURES
 end
 
 ---Runs `submit` or `watch` for these jobs. Their futures exist first, since an outcome may come before
@@ -155,6 +210,7 @@ function Client:follow(script, name, ids, arguments, are_fresh)
     -- As a subtask, it would end with a task that is cancelled.
     self.listener = core.submit_apart(self.pool, listen, watch, self.pool)
   end
+  if #watch.futures > self.sweeps_at then self:drop_unused_futures() end
   for place, id in ipairs(ids) do
     if not are_fresh then
       futures[place], keys[place] = self:open_future(id)

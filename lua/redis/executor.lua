@@ -4,6 +4,7 @@ local core, native, import = ...
 local outcomes = import "outcomes"
 
 local A_DAY, LONGEST = 86400, 1e12 -- seconds
+local MOST_INPUTS, PAGE = 100000, 200
 
 ---@param fn any
 ---@return string
@@ -25,50 +26,138 @@ end
 ---@return integer
 local function milliseconds(seconds) return math.ceil(math.min(seconds, LONGEST) * 1000) end
 
+---@class tidepool.redis.Submission
+---@field name string of the function
+---@field delay? number
+---@field kind? "item"|"run"|"batch"
+---@field period? number
+---@field inputs? integer
+---@field restarts? boolean a stored job with its id is replaced if it has failed or was cancelled
+
+---@param key any
+---@return string?
+local function stored_key(key)
+  if type(key) == "number" then return "n" .. (math.tointeger(key) or ("%a"):format(key)) end
+  return type(key) == "string" and "s" .. key or nil
+end
+
+---What a job has beside its usual fields. Released workers leave alone a job that has any.
+---@param settings table
+---@param submission tidepool.redis.Submission
+---@param is_new boolean it has options that they would not know
+---@param key any
+---@return string
+local function further_fields(settings, submission, is_new, key)
+  local period, inputs = submission.period, submission.inputs ~= 0 and submission.inputs or nil
+  local list = { submission.restarts or false }
+  for name, value in pairs {
+    key = stored_key(key),
+    priority = settings.priority ~= 0 and math.tointeger(settings.priority) or nil,
+    period = period and milliseconds(period),
+    keep_going = period and settings.keep_going and 1 or nil,
+    fixed_delay = period and settings.fixed_delay and 1 or nil,
+    inputs = inputs,
+    waits = inputs,
+  } do
+    list[#list + 1], list[#list + 2] = name, tostring(value)
+  end
+  if #list > 1 or is_new then
+    list[#list + 1], list[#list + 2] = "version", "2"
+  end
+  return native.encode(table.unpack(list)) --[[@as string]]
+end
+
 ---@param client tidepool.redis.Client
 ---@param settings table
----@param name string
----@param delay number
----@param kind? "item"|"run"|"batch"
----@return fun(ids: string[], encoded: string[]): tidepool.Future[]
-local function submitter(client, settings, name, delay, kind)
-  local stored = outcomes.stored_options(settings)
-  -- Released workers must leave alone what they would take for a plain call.
-  local version = (kind == "run" or kind == "batch") and 2 or 1
-  stored.is_item, stored.kind = kind == "item" or nil, version > 1 and kind or nil
-  if kind == "batch" then stored.retries = nil end -- each item has its own
+---@param submission tidepool.redis.Submission
+---@return fun(ids: string[], encoded: string[], key: any): tidepool.Future[]
+local function submitter(client, settings, submission)
+  local stored, kind = outcomes.stored_options(settings), submission.kind
+  stored.is_item, stored.kind = kind == "item" or nil, kind ~= "item" and kind or nil
+  stored.retry_if = settings.retry_if and name_of(settings.retry_if)
+  if kind == "batch" then
+    stored.retries, stored.retry_if = nil, nil -- each item has its own
+  end
   local keep, encoded_options = settings.keep_results or A_DAY, native.encode(stored)
-  return function(ids, encoded)
+  local is_new = (stored.kind or stored.retry_if) ~= nil
+  local usual_fields = further_fields(settings, submission, is_new, settings.key)
+  return function(ids, encoded, key)
     local arguments = {
       client.watch.client,
-      name,
+      submission.name,
       encoded_options,
       keep < LONGEST and milliseconds(keep) or "",
-      milliseconds(delay),
-      version,
+      milliseconds(submission.delay or 0),
+      key and further_fields(settings, submission, is_new, key) or usual_fields,
     }
+    table.move(encoded, 1, #encoded, #arguments + 1, arguments)
     return client:follow(
       "submit",
-      settings.name or name,
+      settings.name or submission.name,
       ids,
-      table.move(encoded, 1, #encoded, #arguments + 1, arguments),
+      arguments,
       settings.id == nil
     )
   end
 end
 
+---@param client tidepool.redis.Client
+---@param settings table
+---@param submission tidepool.redis.Submission
+---@param ... any
+---@return tidepool.Future
+local function submit_one(client, settings, submission, ...)
+  if type(settings.id) == "function" then
+    core.raise_at_caller "option 'id' may be a function only for a map"
+  end
+  local encoded = outcomes.check_encoded("argument", outcomes.encode(...))
+  local id = tostring(settings.id or client:new_id())
+  return submitter(client, settings, submission)({ id }, { encoded })[1]
+end
+
 local function after(client, settings, delay, fn, ...)
   core.check_delay(delay)
-  local submit = submitter(client, settings, name_of(fn), delay)
-  local encoded = outcomes.check_encoded("argument", native.encode(...))
-  return submit({ tostring(settings.id or client:new_id()) }, { encoded })[1]
+  return submit_one(client, settings, { name = name_of(fn), delay = delay }, ...)
+end
+
+local function every(client, settings, period, fn, ...)
+  if type(period) ~= "number" or period ~= period or period <= 0 then
+    core.raise_at_caller "the period must be a number of seconds, more than 0"
+  elseif not settings.id then
+    core.raise_at_caller "queue:every needs the option 'id', by which it is replaced or ended"
+  end
+  local submission = { name = name_of(fn), delay = period, period = period, restarts = true }
+  return submit_one(client, settings, submission, ...)
+end
+
+local function when(client, settings, futures, fn, ...)
+  local ids = {}
+  for place, future in ipairs(core.import("combinators").check_futures("queue:when", futures)) do
+    local url, name = table.unpack(native.decode(core.place_of(future) or "") or {})
+    if name ~= client.name or not url then
+      local what = ("queue:when on [%d]"):format(place)
+      core.refuse(what, "on a queue", "that future is not a job of this queue", "pool:when")
+    end
+    ids[place] = future:id()
+  end
+  if #ids > MOST_INPUTS then core.raise_at_caller "queue:when takes at most 100,000 futures" end
+  local future = submit_one(client, settings, { name = name_of(fn), inputs = #ids }, ...)
+  for first = 1, #ids, PAGE do
+    local page = table.move(ids, first, math.min(first + PAGE - 1, #ids), 2, { future:id() })
+    client:run("link", page, { first })
+  end
+  return future
 end
 
 local function open_map(client, settings, fn, shape)
-  if settings.id then core.raise_at_caller "option 'id' is for one job, not for a map" end
-  local name = name_of(fn)
+  local name, id_of = name_of(fn), settings.id
+  if id_of and (type(id_of) ~= "function" or shape.batch or shape.is_reduce) then
+    core.raise_at_caller "option 'id' is not for a map, except as a function and with no batch"
+  end
   local function open_jobs(kind, window)
-    return import "map_jobs"(client, submitter(client, settings, name, 0, kind), window)
+    local submit =
+      submitter(client, settings, { name = name, kind = kind, restarts = id_of ~= nil })
+    return import "map_jobs"(client, submit, window, id_of)
   end
   if not shape.batch then return open_jobs(shape.is_reduce and "run" or "item", shape.window) end
   -- An item that has failed in its batch has used one attempt.
@@ -77,14 +166,19 @@ local function open_map(client, settings, fn, shape)
     retry_delay = settings.retry_delay and 2 * settings.retry_delay,
   }, { __index = settings })
   local delay = math.min(settings.retry_delay or 0, settings.max_retry_delay or math.huge)
-  local retry = (settings.retries or 0) > 0 and submitter(client, later, name, delay, "item")
-  return import "map_batches"(open_jobs "batch", retry or nil, shape)
+  local retry = (settings.retries or 0) > 0
+    and submitter(client, later, { name = name, delay = delay, kind = "item" })
+  local retry_if = settings.retry_if
+  return import "map_batches"(
+    open_jobs "batch",
+    retry or nil,
+    type(retry_if) == "function" and retry_if or nil,
+    shape
+  )
 end
 
-local FIRST_COME = "jobs start in the order in which they came"
 local NO_WORKERS = "its workers belong to other programs"
 local OUTLIVES = "its jobs outlive this script"
-local NO_REPEATS = { "a stored job runs once", "pool:every, with a task that submits the job" }
 
 ---@type tidepool.Executor
 return {
@@ -92,30 +186,22 @@ return {
   prepare = function(_, settings) return settings end,
   submit = function(client, settings, ...) return after(client, settings, 0, ...) end,
   after = after,
+  every = every,
+  when = when,
   open_map = open_map,
   reach = function()
     return { workers = 16, window = 64, shares_lists = false, reads_files = false }
   end,
   pool_of = function(client) return client.pool end,
   lacks = {
-    every = NO_REPEATS,
     actor = { "a job may run on any worker, and more than once", "a pool's actor, or a database" },
-    tasks = { "its jobs are not listed", "queue:stats and queue:failed" },
-    when = { "a stored job cannot wait for others", "pool:when, which takes a queue's futures" },
-    configure = { NO_WORKERS, "the flags of `tidepool serve`" },
-    options = { NO_WORKERS, "the options of the pool that serves it" },
     prestart = { NO_WORKERS, "prestart on the pool that serves it" },
-    wait_idle = { "other scripts may submit too", "tidepool.all on your own futures" },
     shutdown = { OUTLIVES, "queue:close" },
-    shutdown_now = { OUTLIVES, "future:cancel, and then queue:close" },
-    join = { NO_WORKERS, "queue:close" },
+    shutdown_now = { OUTLIVES, "queue:purge" },
+    join = { NO_WORKERS, "queue:wait_idle" },
   },
   lacks_options = {
-    priority = { FIRST_COME, "a second queue with workers of its own" },
-    key = { "jobs on different machines do not wait for each other", "a queue with one worker" },
-    retry_if = { "code never travels to a queue", "pcall in the job" },
     sandbox = { NO_WORKERS, "a sandboxed pool to serve it" },
-    keep_going = NO_REPEATS,
-    fixed_delay = NO_REPEATS,
+    max_workers = { NO_WORKERS, "the flag --max-workers of `tidepool serve`" },
   },
 }

@@ -13,12 +13,14 @@ return function(client)
   local info = server:try { "INFO" } or ""
   if tonumber(info:match "redis_version:(%d+)" or 7) < 7 then
     server:check(nil, "tidepool needs Redis 7.0 or later, or Valkey")
-  elseif info:find "cluster_enabled:1" or info:find "_mode:sentinel" then
-    server:check(nil, "Cluster and Sentinel are not supported")
+  elseif info:find "_mode:sentinel" then
+    server:check(nil, "it is a Sentinel, so its URL starts with redis+sentinel://")
   end
   local risks = {}
   if info:find "aof_enabled:0" then risks[1] = "has appendonly off, so a crash loses jobs" end
-  if info:find "maxmemory_policy:allkeys" then
+  if info:find "maxmemory_policy:volatile" and not info:find "\nmaxmemory:0" then
+    risks[#risks + 1] = "may evict results: set its maxmemory-policy to noeviction"
+  elseif info:find "maxmemory_policy:allkeys" then
     risks[#risks + 1] = "may evict jobs: set its maxmemory-policy to noeviction"
   end
   local shown = server.address.shown

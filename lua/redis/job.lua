@@ -12,11 +12,52 @@ local options, outcomes = core.import "options", import "outcomes"
 ---@field retries_used integer
 ---@field started_at number
 ---@field name string of its function
----@field action? "done"|"failed"|"retry"|"release"
+---@field losses integer of workers
+---@field stored { arguments: string, options: string, input_count: integer, inputs: string[] }
+---@field ask? fun(err: table) starts the task of its retry_if
+---@field doubted? table the error that retry_if is being asked about
+---@field action? "done"|"failed"|"retry"|"release"|"decline"
 ---@field failure? { kind: string, message: string }
 ---@field detail? string|integer the outcome, or a delay in milliseconds
 
 local job = {}
+
+---@param id string
+---@param entry string
+---@param fields table from the script `claim`
+---@return tidepool.redis.Job
+function job.new(id, entry, fields)
+  local name, arguments, stored_options, retries_used, losses, input_count = table.unpack(fields)
+  return {
+    id = id,
+    entry = entry,
+    name = name,
+    retries_used = retries_used,
+    losses = losses,
+    started_at = core.now(),
+    settings = {},
+    stored = {
+      arguments = arguments,
+      options = stored_options,
+      input_count = input_count,
+      inputs = {},
+    },
+  }
+end
+
+---For a job of `when`. There may be too many for one reply.
+---@param self tidepool.redis.Job
+---@param client tidepool.redis.Client
+function job.read_inputs(self, client)
+  local inputs, count = self.stored.inputs, math.min(self.stored.input_count, 100000)
+  while #inputs < count do
+    local words = { "HMGET", client.keys:job(self.id) }
+    for position = #inputs + 1, math.min(#inputs + 1000, count) do
+      words[#words + 1] = "input:" .. position
+    end
+    table.move(client:call(words), 1, #words - 2, #inputs + 1, inputs)
+  end
+end
 
 ---@param kind string
 ---@param message string
@@ -28,6 +69,27 @@ local function refuse(kind, message, ...) error(core.make_error(kind, message:fo
 local function fail(self, err)
   local index = self.settings and self.settings.kind == "run" and rawget(err, "index") or nil
   self.action, self.detail, self.failure = "failed", outcomes.encode_failure(err, index), err
+end
+
+---Another worker may have the module or the function, as in the middle of a deploy.
+---@param self tidepool.redis.Job
+---@param err { kind: string, message: string }
+local function decline(self, err)
+  fail(self, err)
+  self.action = "decline"
+end
+
+---@param self tidepool.redis.Job
+---@param err table
+---@return boolean
+local function is_fault_of_this_worker(self, err)
+  local module, field = self.name:match "^(.+)%.([^.]+)$"
+  if err.kind == "rejected" then return err.message:find "worker pro" ~= nil end
+  return err.kind == "error"
+    and (
+      err.message:find(("module '%s' has no function '%s'"):format(module, field), 1, true) ~= nil
+      or err.message:find(("module '%s' not found"):format(module), 1, true) ~= nil
+    )
 end
 
 ---Ctrl-C is meant for the worker, and not for the job at hand.
@@ -51,7 +113,8 @@ local function options_reader(pool)
       ---@cast stored table
       local known = outcomes.stored_options(stored)
       settings = options.check("queue:with", known, nil, import "executor")
-      settings.is_item, settings.kind = stored.is_item, stored.kind
+      settings.is_item, settings.kind, settings.retry_if =
+        stored.is_item, stored.kind, stored.retry_if
       -- The queue does the retries, so that they outlive this worker.
       local own = {
         name = known.name,
@@ -65,46 +128,57 @@ local function options_reader(pool)
   end
 end
 
+---@param self tidepool.redis.Job
+---@return table values with a field `n`
+local function arguments_of(self)
+  local stored, all = self.stored, {}
+  local values, problem = outcomes.decode(stored.arguments)
+  if not values then refuse("transfer", "the job's arguments cannot be read: %s", problem) end
+  ---@cast values table
+  if #stored.inputs == 0 then return values end
+  for position, bytes in ipairs(stored.inputs) do
+    all[position] = (outcomes.decode(bytes) or refuse(
+      "transfer",
+      "input %d has no result",
+      position
+    ))[1]
+  end
+  all.n = #stored.inputs + values.n
+  return table.move(values, 1, values.n, #stored.inputs + 1, all)
+end
+
 ---Gives a function that starts a job, or else gives it its report.
 ---@param pool tidepool.Pool
 ---@param allow string[]
----@return fun(self: tidepool.redis.Job, name: string, arguments: string, stored_options: string)
+---@return fun(self: tidepool.redis.Job)
 function job.starter(pool, allow)
   local read_options, is_allowed = options_reader(pool), {}
   for _, module in ipairs(allow) do
     is_allowed[module] = true
   end
 
-  local function start(self, name, arguments, stored_options)
+  local function submit(self, request, kind, name, ...)
     local module, field = name:match "^(.+)%.([^.\0]+)$"
     if not is_allowed[module] then
-      refuse(
-        "rejected",
-        "the job's function '%s' is not in a module that this worker allows",
-        core.label(name)
-      )
+      local message = "the job's function '%s' is not in a module that this worker allows"
+      refuse("rejected", message, core.label(name))
     end
-    local values, problem = outcomes.decode(arguments)
-    if not values then refuse("transfer", "the job's arguments cannot be read: %s", problem) end
-    ---@cast values table
-    local request
-    self.settings, request = read_options(stored_options)
-    local kind = self.settings.kind
-    self.size = kind == "batch" and #values[2] or nil
-    self.future = core.submit_by_name(
-      pool,
-      request,
-      kind,
-      self.id,
-      self.retries_used,
-      module,
-      field,
-      table.unpack(values, 1, values.n)
-    )
+    self.future =
+      core.submit_by_name(pool, request, kind, self.id, self.retries_used, module, field, ...)
   end
 
-  return function(self, ...)
-    local ok, err = pcall(start, self, ...)
+  local function start(self)
+    local values = arguments_of(self)
+    local request
+    self.settings, request = read_options(self.stored.options)
+    local kind, retry_if = self.settings.kind, self.settings.retry_if
+    self.size = kind == "batch" and #values[2] or nil
+    self.ask = retry_if and function(err) submit(self, request, nil, retry_if, err) end
+    submit(self, request, kind, self.name, table.unpack(values, 1, values.n))
+  end
+
+  return function(self)
+    local ok, err = pcall(start, self)
     if ok then return end
     raise_if_interrupt(err)
     if not core.is_open(pool) then
@@ -113,7 +187,8 @@ function job.starter(pool, allow)
     end
     local failure = type(err) == "table" and err
       or { kind = "transfer", message = "the job is malformed: " .. err }
-    fail(self, { kind = failure.kind, message = failure.message })
+    local report = failure.kind == "rejected" and decline or fail
+    report(self, { kind = failure.kind, message = failure.message })
   end
 end
 
@@ -144,9 +219,9 @@ local function encode_results(self, ok, ...)
   end
   local bytes, place, problem
   if self.settings.is_item then
-    bytes, place, problem = native.encode(first)
+    bytes, place, problem = outcomes.encode(first)
   else
-    bytes, place, problem = native.encode(...)
+    bytes, place, problem = outcomes.encode(...)
   end
   return bytes,
     not bytes and select(2, pcall(outcomes.check_encoded, "result", nil, place, problem)) or nil
@@ -170,24 +245,41 @@ local function encode_batch(self, future)
   for place = count + 1, has_ended and 0 or self.size do
     list[place] = place == count + 1 and outcomes.encode_failure(batch_error) or list[place - 1]
   end
-  local bytes = native.encode(seconds, list)
+  local bytes = outcomes.encode(seconds, list)
   if bytes then return bytes end
   -- Something cannot be stored, so each result is tried by itself, with its share of the room.
   for place, result in ipairs(list) do
-    local alone, _, problem = native.encode(nil, { result })
+    local alone, _, problem = outcomes.encode(nil, { result })
     if type(result) == "table" and (not alone or #alone > native.most_bytes // #list - 256) then
       problem = problem or "past its share of a batch's 16 MiB: use a smaller batch"
       local err = select(2, pcall(outcomes.check_encoded, "result", nil, 1, problem))
       list[place] = outcomes.encode_failure { kind = "transfer", message = tostring(err) }
     end
   end
-  return outcomes.check_encoded("result", native.encode(seconds, list))
+  return outcomes.check_encoded("result", outcomes.encode(seconds, list))
 end
 
----For a job whose task has ended. One that was cancelled here is handed back.
+---@param self tidepool.redis.Job
+---@param err table
+local function retry_if_wanted(self, err)
+  self.doubted = self.ask and err
+  if not self.ask then
+    self.action, self.detail = "retry", retry_delay(self)
+  elseif not pcall(self.ask, err) then
+    fail(self, err)
+  end
+end
+
+---For a job whose task has ended. It gets an action, or the task of its retry_if. One that was cancelled
+---here is handed back.
 ---@param self tidepool.redis.Job
 function job.conclude(self)
   local future = self.future --[[@as tidepool.Future]]
+  if self.doubted and future:status() ~= "cancelled" then
+    local has_answered, is_wanted = future:result()
+    self.ask = nil
+    return (has_answered and is_wanted and retry_if_wanted or fail)(self, self.doubted)
+  end
   local ok, bytes, err = pcall(function()
     if self.settings.kind == "batch" then return encode_batch(self, future) end
     return encode_results(self, future:result())
@@ -202,8 +294,10 @@ function job.conclude(self)
     self.action, self.detail = "done", bytes
   elseif future:status() == "cancelled" then
     self.action, self.detail = "release", 0
+  elseif is_fault_of_this_worker(self, err) then
+    decline(self, err)
   elseif outcomes.RETRIED[err.kind] and self.retries_used < (self.settings.retries or 0) then
-    self.action, self.detail = "retry", retry_delay(self)
+    retry_if_wanted(self, err)
   else
     fail(self, err)
   end

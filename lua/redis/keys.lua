@@ -1,6 +1,11 @@
 -- The names of a queue's keys.
 
+-- In the order in which script_common.lua takes them.
+local OWN =
+  "ready delayed failed counts workers settings ranked returned taken lines held edges ended none"
+
 ---@class tidepool.redis.Keys
+---@field own string[]
 ---@field prefix string
 ---@field ready string
 ---@field failed string
@@ -13,10 +18,11 @@ Keys.__index = Keys
 function Keys.new(name)
   local escaped = name:gsub("[%%{}]", function(byte) return ("%%%02X"):format(byte:byte()) end)
   local prefix = "tidepool:{" .. escaped .. "}:"
-  return setmetatable(
-    { prefix = prefix, ready = prefix .. "ready", failed = prefix .. "failed" },
-    Keys
-  )
+  local own = {}
+  for word in OWN:gmatch "%S+" do
+    own[#own + 1] = prefix .. word
+  end
+  return setmetatable({ prefix = prefix, own = own, ready = own[1], failed = own[3] }, Keys)
 end
 
 ---@param id string
@@ -27,11 +33,9 @@ function Keys:job(id) return self.prefix .. "job:" .. id end
 ---@param ids string[]
 ---@return string[]
 function Keys:with(ids)
-  local prefix = self.prefix
-  local keys =
-    { self.ready, prefix .. "delayed", self.failed, prefix .. "counts", prefix .. "workers" }
+  local keys = table.move(self.own, 1, #self.own, 1, {})
   for place, id in ipairs(ids) do
-    keys[5 + place] = prefix .. "job:" .. id
+    keys[#self.own + place] = self.prefix .. "job:" .. id
   end
   return keys
 end

@@ -3,12 +3,14 @@
 ---@type tidepool.Core, tidepool.redis.Native
 local core, native = ...
 
-local PAGE = 200
+-- The random part of a worker's name is one digit longer than in release 0.2.0, which tells the two apart.
+local RANDOM_DIGITS = 9
 
 ---@class tidepool.redis.Lease
 ---@field client tidepool.redis.Client
 ---@field seconds number
 ---@field worker string its name, which ends in its lease, in milliseconds
+---@field given_up string[] ids of jobs that have lost their workers too often
 ---@field next_beat number
 ---@field next_sweep number
 ---@field beat_at number
@@ -22,13 +24,14 @@ Lease.__index = Lease
 function Lease.new(client, seconds)
   local worker = ("%s:%s:%d"):format(
     native.process_name(),
-    native.random_name():sub(1, 8),
+    native.random_name():sub(1, RANDOM_DIGITS),
     math.ceil(seconds * 1000)
   )
   return setmetatable({
     client = client,
     seconds = seconds,
     worker = worker,
+    given_up = {},
     next_beat = 0,
     next_sweep = 0,
     beat_at = -math.huge,
@@ -36,13 +39,19 @@ function Lease.new(client, seconds)
   }, Lease)
 end
 
----Splits the entries of a reply to XREADGROUP.
----@param reply table|false
+---@param worker string
+---@return string shown, boolean is_too_old for version 2 of the format
+function Lease.shown_name(worker)
+  local process, random = worker:match "^(.*):(%x+):%d+$"
+  return core.label(process or worker), #(random or "") < RANDOM_DIGITS
+end
+
+---@param items table[] entries of a stream
 ---@return string[] ids
 ---@return string[] entries one for each id, and then those that have no job
-function Lease.split(reply)
+function Lease.split(items)
   local ids, entries, others = {}, {}, {}
-  for _, item in ipairs(reply and reply[1] and reply[1][2] or {}) do
+  for _, item in ipairs(items) do
     local id = item[2] and item[2][1] == "job" and item[2][2]
     table.insert(id and entries or others, item[1])
     ids[#ids + 1] = id or nil
@@ -50,52 +59,53 @@ function Lease.split(reply)
   return ids, table.move(others, 1, #others, #entries + 1, entries)
 end
 
----The entries that have been delivered to a worker and not ended, after the entry `after`.
+---Gives the entries that have been delivered to a worker and not ended, some at a time.
 ---@param worker string
----@param after? string
----@return table
-function Lease:delivered_to(worker, after)
-  return self.client:call {
-    "XREADGROUP",
-    "GROUP",
-    "workers",
-    worker,
-    "COUNT",
-    PAGE,
-    "STREAMS",
-    self.client.keys.ready,
-    after or 0,
-  }
+---@return fun(): table[]?
+function Lease:delivered_to(worker)
+  local arguments = { worker, 0, 0 }
+  return function()
+    local items = self.client:run("delivered", {}, arguments)
+    for _, item in ipairs(items) do
+      local taken = item[1]:match "^t(.*)"
+      arguments[taken and 3 or 2] = taken or item[1]
+    end
+    return #items > 0 and items or nil
+  end
 end
 
 ---@param worker string this one, when it leaves, or one that seems dead
 function Lease:take_back_from(worker)
+  local next_items = self:delivered_to(worker)
   repeat
-    local ids, entries = Lease.split(self:delivered_to(worker))
+    local ids, entries = Lease.split(next_items() or {})
     local arguments =
       table.move(entries, 1, #entries, 3, { worker, worker == self.worker and 1 or 0 })
-  until self.client:run("recover", ids, arguments) == 0 or #entries < PAGE
+    local failed = self.client:run("recover", ids, arguments)
+    table.move(failed or {}, 1, #(failed or {}), #self.given_up + 1, self.given_up)
+  until not failed or #entries == 0
 end
 
 ---Renews the lease.
 ---@param jobs tidepool.redis.Job[] those that it holds
 ---@return tidepool.redis.Job[] lost
+---@return boolean is_managed see the script `pull`
 function Lease:beat(jobs)
   local client, now, longest_pause = self.client, core.now(), math.min(self.seconds / 3, 6)
-  local sweeps, connections = now >= self.next_sweep, client.server.connections
+  local sweeps, restarts = now >= self.next_sweep, client.server.restarts
   local ids, arguments, lost =
     {}, { self.worker, math.ceil(self.seconds * 1000), sweeps and 1 or 0 }, {}
   for place, job in ipairs(jobs) do
     ids[place], arguments[place + 3] = job.id, job.entry
   end
-  local places, until_due, dead = table.unpack(client:run("beat", ids, arguments))
+  local places, until_due, dead, is_managed = table.unpack(client:run("beat", ids, arguments))
   for index, place in ipairs(places) do
     lost[index] = jobs[place]
   end
 
   -- Leases run out while the server is away too. Their workers get a whole one to come back.
   now = core.now()
-  if now - self.beat_at > 2 * longest_pause or connections ~= client.server.connections then
+  if now - self.beat_at > 2 * longest_pause or restarts ~= client.server.restarts then
     self.steady_since = now
   end
   for _, worker in ipairs(dead) do
@@ -106,7 +116,7 @@ function Lease:beat(jobs)
   if until_due == 0 then client:run("promote", client:run("due", {})) end
   self.beat_at, self.next_sweep = now, sweeps and now + longest_pause or self.next_sweep
   self.next_beat = math.min(self.next_sweep, now + (until_due or math.huge) / 1000)
-  return lost
+  return lost, is_managed == 1 or until_due == 0 or #dead > 0
 end
 
 return Lease

@@ -28,8 +28,9 @@ end
 ---@param watch tidepool.redis.Watch
 ---@param server tidepool.redis.Server
 ---@param keys (string|integer)[]
+---@param notified? table<string, string[]> the state and the outcome of jobs that have just ended
 ---@return boolean answered
-local function ask_about(watch, server, keys)
+local function ask_about(watch, server, keys, notified)
   for first = 1, #keys, PAGE do
     local ids, asked = {}, {}
     for place = first, math.min(#keys, first + PAGE - 1) do
@@ -46,8 +47,9 @@ local function ask_about(watch, server, keys)
       if found[place] then
         resolve(watch, job.key, found[place][1], found[place][2])
       elseif job.was_sent then
-        local message = "the server no longer has job '%s': it has expired, or the server lost it"
-        core.fail(job.future, "unavailable", message:format(core.label(ids[place])))
+        local last = notified and notified[ids[place]] -- a job that is not kept is gone at once
+        if last then outcomes.resolve(job.future, last[1], last[2]) end
+        outcomes.fail_as_gone(job.future, ids[place])
         watch.futures:set(job.key, nil)
       end
     end
@@ -71,18 +73,19 @@ end
 ---@param message string an id, a state and an outcome for each job; false for a large outcome
 ---@return boolean is_complete
 local function read_notice(watch, server, message)
-  local list, to_ask = native.decode(message) or { n = 0 }, {}
+  local list, to_ask, notified = native.decode(message) or { n = 0 }, {}, {}
   for at = 1, list.n - 2, 3 do
     local id, state, bytes = tostring(list[at]), list[at + 1], list[at + 2]
     if type(bytes) == "string" then
       resolve(watch, id, state, bytes)
+      notified[id] = watch.keys:get(id) and { state, bytes }
     else
       to_ask[#to_ask + 1] = id
     end
     -- For a future with a key of its own, the notice may be of an earlier job with that id.
     to_ask[#to_ask + 1] = watch.keys:get(id)
   end
-  return ask_about(watch, server, to_ask)
+  return ask_about(watch, server, to_ask, notified)
 end
 
 ---@param watch tidepool.redis.Watch
@@ -120,8 +123,9 @@ local function listen_once(watch, server, pool)
   while socket and is_sound and is_needed(watch) do
     local kind, reply = socket:receive(0)
     if kind == "nothing" and core.now() - heard_at < (has_pinged and 2 * QUIET or QUIET) then
+      is_sound = not subscriber:has_moved()
       native.await(
-        QUIET / 5,
+        QUIET / 10,
         socket:descriptor(),
         #watch.control == 0 and watch.control:pollfd() or nil
       )

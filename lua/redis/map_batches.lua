@@ -1,7 +1,7 @@
 -- A queue's side of a map with the option `batch`: each job has several items. job.lua describes its
 -- outcome.
 ---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
-local core, native, import = ...
+local core, _, import = ...
 local outcomes = import "outcomes"
 
 local IN_FLIGHT = 32 -- batches
@@ -11,9 +11,10 @@ local TARGET, TIME_LIMIT = 0.02, 0.1
 
 ---@param jobs tidepool.redis.MapJobs
 ---@param retry? function submits items as jobs of their own
+---@param retry_if? function which the caller asks, for an item's first retry
 ---@param shape tidepool.MapShape
 ---@return tidepool.MapTasks
-return function(jobs, retry, shape)
+return function(jobs, retry, retry_if, shape)
   local batches, is_adaptive = { close = jobs.close }, shape.batch == true
   local size = is_adaptive and 1 or math.tointeger(shape.batch) --[[@as integer]]
   local filling, filling_from, filling_since = {}, 0, 0
@@ -27,10 +28,10 @@ return function(jobs, retry, shape)
 
   ---Halves the items for as long as they cannot be stored together.
   local function submit(first, items)
-    local bytes, _, problem = native.encode(is_adaptive and TIME_LIMIT or math.huge, items)
+    local bytes, _, problem = outcomes.encode(is_adaptive and TIME_LIMIT or math.huge, items)
     if bytes then
       items_of[first] = items
-      return jobs:add_encoded(first, { bytes })
+      return jobs:add_encoded(first, bytes)
     elseif #items == 1 then
       return add_ready(first, pcall(outcomes.check_encoded, "argument", nil, 1, problem))
     end
@@ -56,7 +57,7 @@ return function(jobs, retry, shape)
     end
     -- The caller may change a table before the batch is full, or before an item is submitted again.
     if type(item) == "table" then
-      local ok, bytes = pcall(outcomes.check_encoded, "argument", native.encode(item))
+      local ok, bytes = pcall(outcomes.check_encoded, "argument", outcomes.encode(item))
       if not ok then
         flush()
         return bytes
@@ -78,8 +79,8 @@ return function(jobs, retry, shape)
   end
 
   local function fail(index, item, err)
-    if retry and outcomes.RETRIED[err.kind] then
-      return jobs:add_encoded(index, { (native.encode(item)) }, retry)
+    if retry and outcomes.RETRIED[err.kind] and (not retry_if or retry_if(err)) then
+      return jobs:add_encoded(index, outcomes.encode(item), retry)
     end
     add_ready(index, false, err)
   end

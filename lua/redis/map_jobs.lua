@@ -1,19 +1,20 @@
 -- A queue's side of a map: see tidepool.MapTasks.
 ---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
-local core, native, import = ...
+local core, _, import = ...
 local outcomes = import "outcomes"
 
 ---@class tidepool.redis.MapJobs: tidepool.MapTasks
----@field add_encoded fun(self: tidepool.redis.MapJobs, first: integer, encoded: string[], submit: function?)
+---@field add_encoded fun(self: tidepool.redis.MapJobs, index: integer, bytes: string, submit: function?)
 ---@field take fun(self: tidepool.redis.MapJobs, timeout: number?): integer?, boolean?, any, any
 
 local DEFAULT_WINDOW, MOST_AT_ONCE, BYTES_AT_ONCE = 512, 128, 1 << 20
 
 ---@param client tidepool.redis.Client
----@param submit fun(ids: string[], encoded: string[]): tidepool.Future[]
+---@param submit fun(ids: string[], encoded: string[], key: any): tidepool.Future[]
 ---@param window? integer
+---@param id_of? function of an item. Such jobs are kept, and go on after the map
 ---@return tidepool.redis.MapJobs
-return function(client, submit, window)
+return function(client, submit, window, id_of)
   local inbox, jobs = core.inbox(), {}
   local in_flight, ids_of, delivered_ids = {}, {}, {}
   window = window or DEFAULT_WINDOW
@@ -31,44 +32,59 @@ return function(client, submit, window)
   -- A round trip is worth a fair number of items.
   function jobs.shape() return window, math.min(MOST_AT_ONCE, window // 4) end
 
-  ---Submits what has been encoded, as the items from `first` on.
-  function jobs.add_encoded(_, first, encoded, other_submit)
-    local ids = {}
-    for place = 1, #encoded do
-      ids[place] = client:new_id()
-    end
-    for place, future in ipairs(#ids > 0 and (other_submit or submit)(ids, encoded) or {}) do
+  local function follow(first, ids, futures)
+    for place, future in ipairs(futures) do
       local index = first + place - 1
       in_flight[index], ids_of[index] = future, ids[place]
       inbox:add(future, index)
     end
   end
 
-  function jobs.add_list(self, list, first, last)
-    local index, encoded, bytes, failure = first - 1, {}, 0, nil
-    last = math.min(last, first + MOST_AT_ONCE - 1)
+  local function new_id(item)
+    if not id_of then return client:new_id() end
+    local id = id_of(item)
+    if not (type(id) == "string" and #id <= 1024 or math.type(id) == "integer") then
+      core.raise_at_caller(
+        ("the function of option 'id' must return a string or an integer (got %s)"):format(type(id))
+      )
+    end
+    return tostring(id)
+  end
+
+  function jobs.add_encoded(_, index, bytes, other_submit)
+    local ids = { client:new_id() }
+    follow(index, ids, (other_submit or submit)(ids, { bytes }))
+  end
+
+  local function add_items(list, first, last, key)
+    local index, ids, encoded, bytes, failure = first - 1, {}, {}, 0, nil
     while index < last and bytes < BYTES_AT_ONCE and not failure do
       index = index + 1
-      local ok, value = pcall(outcomes.check_encoded, "argument", native.encode(list[index]))
+      local item = list[index]
+      local ok, value = pcall(outcomes.check_encoded, "argument", outcomes.encode(item))
       if ok then
-        encoded[#encoded + 1], bytes = value, bytes + #value
+        ids[#ids + 1], encoded[#ids + 1], bytes = new_id(item), value, bytes + #value
       else
         failure = value
       end
     end
-    self:add_encoded(first, encoded)
+    if #ids > 0 then follow(first, ids, submit(ids, encoded, key)) end
     return index, failure
   end
 
-  function jobs.add(self, index, item)
-    return select(2, self:add_list({ [index] = item }, index, index))
+  function jobs.add_list(_, list, first, last)
+    return add_items(list, first, math.min(last, first + MOST_AT_ONCE - 1))
+  end
+
+  function jobs.add(_, index, item, key)
+    return select(2, add_items({ [index] = item }, index, index, key))
   end
 
   function jobs.take(_, timeout)
     local index = inbox:take(core.deadline(timeout))
     if not index then return end
     local ok, value, second = in_flight[index]:result()
-    if ok then delivered_ids[#delivered_ids + 1] = ids_of[index] end
+    if ok and not id_of then delivered_ids[#delivered_ids + 1] = ids_of[index] end
     if #delivered_ids >= MOST_AT_ONCE then forget_delivered() end
     in_flight[index], ids_of[index] = nil, nil
     return index, ok, value, second
@@ -78,7 +94,7 @@ return function(client, submit, window)
     inbox:close()
     local is_reachable = not client.is_closed
     local indices = {}
-    for index in pairs(in_flight) do
+    for index in pairs(id_of and {} or in_flight) do
       indices[#indices + 1] = index
     end
     table.sort(indices)

@@ -1,10 +1,10 @@
 -- A job's outcome, between its stored bytes and futures or errors.
----@type tidepool.Core, tidepool.redis.Native
-local core, native = ...
+---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
+local core, native, import = ...
 
 local MOST_VALUES = 100000
 
-local outcomes = {}
+local outcomes = { encode = import "plain" }
 
 ---@param bytes string|false
 ---@return table? values with a field `n`
@@ -22,6 +22,10 @@ local function decode_failure(bytes)
   if not fields or type(fields[1]) ~= "string" or type(fields[2]) ~= "string" then
     return "transfer", "the job's stored error cannot be read: " .. (problem or "it has no kind")
   end
+  if fields[1] == "input" then -- the message is that input's own stored error
+    local kind, message, traceback, value = decode_failure(fields[2])
+    return kind, message, traceback, value, math.tointeger(fields[5])
+  end
   local traceback = type(fields[3]) == "string" and fields[3] or nil
   return fields[1],
     fields[2],
@@ -33,9 +37,9 @@ end
 ---@param bytes string|false
 ---@return tidepool.Error
 function outcomes.to_error(bytes)
-  local kind, message, traceback, value = decode_failure(bytes)
+  local kind, message, traceback, value, index = decode_failure(bytes)
   local err = core.make_error(kind, message)
-  err.traceback, err.value = traceback or "stack traceback:", value
+  err.traceback, err.value, err.index = traceback or "stack traceback:", value, index
   return err
 end
 
@@ -59,6 +63,13 @@ function outcomes.resolve(future, state, bytes)
     return false
   end
   return true
+end
+
+---@param future tidepool.Future
+---@param id string
+function outcomes.fail_as_gone(future, id)
+  local message = "the server no longer has job '%s': it has expired, or the server lost it"
+  core.fail(future, "unavailable", message:format(core.label(id)))
 end
 
 ---@param err { kind: string, message: string, traceback: string?, value: any }
@@ -87,7 +98,7 @@ function outcomes.check_encoded(what, bytes, place, problem)
   error(core.make_error("transfer", message:format(what, place, problem)))
 end
 
-outcomes.RETRIED = { error = true, timeout = true, crashed = true }
+outcomes.RETRIED = { error = true, timeout = true, crashed = true, unavailable = true }
 
 local STORED = "name timeout memory_limit retries retry_delay max_retry_delay retry_jitter"
 

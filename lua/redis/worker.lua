@@ -1,16 +1,26 @@
--- queue:serve. This loop only moves jobs between the server and the pool, and runs none itself, so no
--- job can keep it from renewing its lease.
+-- Moves the jobs of one queue between its server and a pool. serve.lua gives it its steps.
 ---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
 local core, native, import = ...
 local Lease, Server, jobs = import "lease", import "server", import "job"
 
-local LOOK_EVERY = 0.1 -- at the pool, and at a server that is away
+local LOOK_EVERY = 0.1 -- at the pool
 local BLOCK, SILENCE = 10, 15 -- how long a read waits for jobs, and when it is given up
 local CANCEL_WITHIN = 1 -- how soon it hears that a running job was cancelled
 local AHEAD, MOST_AHEAD, MOST_WAIT = 0.01, 200, 0.1 -- see Worker:room
 local MOST_AT_ONCE, BYTES_AT_ONCE = 200, 1 << 20
 
+---@alias tidepool.redis.ServeSettings { allow: string[], lease: number?, signals: tidepool.Channel?, grace: number?, logs: boolean? }
+
 ---@class tidepool.redis.Worker
+---@field busy_elsewhere integer jobs of other queues on its pool
+---@field has_turn boolean
+---@field takes_jobs? boolean
+---@field is_managed? boolean it must pull its jobs, and cannot just read them
+---@field pulls_at number
+---@field has_inputs_to_pass_on? boolean
+---@field was_dry? boolean at its last pull
+---@field shares_process boolean a job that crashes takes the others with it
+---@field suspect? tidepool.redis.Job it has lost a worker, and so runs alone
 ---@field client tidepool.redis.Client
 ---@field pool tidepool.Pool
 ---@field lease tidepool.redis.Lease
@@ -38,44 +48,87 @@ function Worker:say(message)
   core.warn(self.pool, ("queue '%s': %s"):format(core.label(self.client.name), message))
 end
 
----@param reply table|false to XREADGROUP
-function Worker:claim(reply)
-  local listed, entries = Lease.split(reply)
-  local ids, arguments = {}, { self.lease.worker, native.most_bytes }
+---@param client tidepool.redis.Client
+---@param pool tidepool.Pool
+---@param settings tidepool.redis.ServeSettings
+---@return tidepool.redis.Worker
+function Worker.new(client, pool, settings)
+  client:check_open()
+  return setmetatable({
+    client = client,
+    pool = pool,
+    lease = Lease.new(client, settings.lease or 30),
+    reader = Server.new(client.server.address),
+    start = jobs.starter(pool, settings.allow),
+    inbox = core.inbox(),
+    running = {},
+    held = {},
+    reports = {},
+    said = {},
+    logs = settings.logs,
+    shares_process = pool:options().isolation ~= "process",
+    has_turn = true,
+    ended = 0,
+    started = 0,
+    busy = 0,
+    busy_elsewhere = 0,
+    slots = 0,
+    ahead = 0,
+    pulls_at = 0,
+    looked_at = -math.huge,
+  }, Worker)
+end
+
+---For a job that has a task, or else its report.
+---@param job tidepool.redis.Job
+function Worker:follow(job)
+  if job.action then return table.insert(self.reports, job) end
+  self.started, self.busy = self.started + 1, self.busy + 1
+  self.running[self.started] = job
+  self.inbox:add(job.future --[[@as tidepool.Future]], self.started)
+end
+
+---@param job tidepool.redis.Job
+function Worker:begin(job)
+  if self.suspect then
+    job.action, job.detail = "release", 0
+  elseif job.losses > 0 and self.shares_process then
+    self.suspect = job
+    return
+  else
+    self.start(job)
+  end
+  self:follow(job)
+end
+
+---@param items table[] entries of a stream
+---@param is_pulled? boolean
+function Worker:claim(items, is_pulled)
+  local listed, entries = Lease.split(items)
+  local ids, arguments = {}, { self.lease.worker, native.most_bytes, is_pulled and 1 or 0 }
   for place, entry in ipairs(entries) do
     if not self.held[entry] then
       ids[#ids + 1], arguments[#arguments + 1] = listed[place], entry
     end
   end
-  if #arguments == 2 then return end
-  if #entries > #listed then self.lease.next_beat = 0 end -- a delay has been set
-  for place, fields in ipairs(self.client:run("claim", ids, arguments)) do
+  if #arguments == 3 then return end
+  if #entries > #listed then self.lease.next_beat = 0 end -- a delay may have been set
+  local claimed, is_managed = table.unpack(self.client:run("claim", ids, arguments))
+  self.is_managed = is_managed == 1
+  local begun = {}
+  for place, fields in ipairs(claimed) do
     if type(fields) == "table" then
-      local job = {
-        id = ids[place],
-        entry = arguments[place + 2],
-        name = fields[1],
-        retries_used = fields[4],
-        started_at = core.now(),
-      }
-      self.held[job.entry] = job
-      self.start(job, fields[1], fields[2], fields[3])
-      if job.future then
-        self.started, self.busy = self.started + 1, self.busy + 1
-        self.running[self.started] = job
-        self.inbox:add(job.future, self.started)
-      else
-        table.insert(self.reports, job)
-      end
+      begun[#begun + 1] = jobs.new(ids[place], arguments[place + 3], fields)
+      jobs.read_inputs(begun[#begun], self.client)
     elseif fields and not self.said[fields] then
       self.said[fields] = true
-      self:say(
-        ("job '%s' is of format version %d, and is left for a newer worker"):format(
-          core.label(ids[place]),
-          fields
-        )
-      )
+      local message = "job '%s' is of format version %d, and is left for a newer worker"
+      self:say(message:format(core.label(ids[place]), fields))
     end
+  end
+  for _, job in ipairs(begun) do
+    self.held[job.entry] = job
+    self:begin(job)
   end
 end
 
@@ -84,7 +137,19 @@ function Worker:collect()
     local job = self.running[tag]
     self.running[tag], self.busy, self.ended = nil, self.busy - 1, self.ended + 1
     jobs.conclude(job)
-    table.insert(self.reports, job)
+    self:follow(job)
+  end
+  local suspect = self.suspect
+  if suspect and suspect.action then
+    self.suspect = nil
+  elseif
+    suspect
+    and not suspect.future
+    and self.busy + self.busy_elsewhere == 0
+    and #self.reports == 0
+  then
+    self.start(suspect)
+    self:follow(suspect)
   end
 end
 
@@ -104,11 +169,15 @@ function Worker:report()
       arguments[last + 1], arguments[last + 2], arguments[last + 3] =
         job.entry, job.action, tostring(job.detail)
     end
-    self.client:run("report", ids, arguments)
+    local given_up, is_managed = table.unpack(self.client:run("report", ids, arguments))
+    self.is_managed, self.pulls_at = is_managed == 1, self.was_dry and 0 or self.pulls_at
+    for _, place in ipairs(given_up) do
+      reports[place].action = "failed"
+    end
     for place = 1, #ids do
       local job = reports[place]
       self.held[job.entry] = nil
-      if job.failure and self.logs then self:log_failure(job) end
+      if job.action == "failed" and self.logs then self:log_failure(job) end
     end
     self.reports = table.move(reports, #ids + 1, #reports, 1, {})
   end
@@ -135,7 +204,8 @@ function Worker:room()
     self.ended, self.looked_at = 0, now
     if self.busy > self.slots then self:hand_back_waiting(now - MOST_WAIT) end
   end
-  local room = self.slots + self.ahead - self.busy
+  local room = self.slots + self.ahead - self.busy - self.busy_elsewhere
+  if self.suspect or not self.has_turn then return 0 end
   return room > self.ahead // 2 and math.min(room, MOST_AT_ONCE) or 0
 end
 
@@ -144,49 +214,76 @@ function Worker:beat()
   for _, job in pairs(self.running) do
     held[#held + 1] = job
   end
-  for _, job in ipairs(self.lease:beat(held)) do
+  local lost, is_managed = self.lease:beat(held)
+  self.is_managed = is_managed
+  for _, job in ipairs(lost) do
     assert(job.future):cancel()
   end
+  for _, id in ipairs(self.logs and self.lease.given_up or {}) do
+    self:say(
+      ("job '%s' failed: crashed: it has lost its worker three times"):format(core.label(id))
+    )
+  end
+  self.lease.given_up = {}
 end
 
 ---A reply to a read may have been lost, with the entries in it.
 function Worker:catch_up()
-  local reply = self.lease:delivered_to(self.lease.worker)
-  while #reply[1][2] > 0 do
-    local items = reply[1][2]
-    self:claim(reply)
-    reply = self.lease:delivered_to(self.lease.worker, items[#items][1])
+  for items in self.lease:delivered_to(self.lease.worker) do
+    self:claim(items)
   end
   self.is_in_step = true
 end
 
+---A server may close a connection that is idle, which is no outage. The other connection will tell.
+function Worker:finish_reading()
+  local kind, reply = assert(self.reader.socket):receive(0)
+  if kind == "nothing" and core.now() - self.read_at < SILENCE then return end
+  self.read_at = nil
+  if kind == "reply" then return self:claim(reply and reply[1] and reply[1][2] or {}) end
+  self.reader:close()
+  self.is_in_step, self.lease.next_beat, self.lease.next_sweep = false, 0, 0
+  self.pulls_at = core.now() + (kind == "error" and LOOK_EVERY or 0)
+end
+
+---@param room integer
+function Worker:pull(room)
+  local items, is_managed, wait, has_inputs =
+    table.unpack(self.client:run("pull", {}, { self.lease.worker, room }))
+  self.is_managed, self.has_inputs_to_pass_on = is_managed == 1, has_inputs == 1
+  self.was_dry, self.pulls_at = #items < room, core.now() + (self.is_managed and wait / 1000 or 0)
+  self:claim(items, true)
+end
+
 function Worker:read()
-  local reader = self.reader
-  if self.read_at then
-    local kind, reply = assert(reader.socket):receive(0)
-    if kind == "nothing" and core.now() - self.read_at < SILENCE then return end
-    self.read_at = nil
-    if kind ~= "reply" then reader:check(reader:drop(reply or "it has stopped answering")) end
-    self:claim(reply)
+  if self.read_at then self:finish_reading() end
+  if self.has_inputs_to_pass_on then
+    self.has_inputs_to_pass_on, self.pulls_at = self.client:pass_on_inputs(), 0
   end
-  local room = self:room()
-  if room > 0 then
-    local words = {
-      "XREADGROUP",
-      "GROUP",
-      "workers",
-      self.lease.worker,
-      "COUNT",
-      room,
-      "BLOCK",
-      BLOCK * 1000,
-      "STREAMS",
-      self.client.keys.ready,
-      ">",
-    }
+  local room = self.is_in_step and core.now() >= self.pulls_at and self:room() or 0
+  if room > 0 and self.is_managed then
+    self:pull(room)
+  elseif room > 0 and not self.read_at then
+    local reader, words =
+      self.reader, { "XREADGROUP", "GROUP", "workers", self.lease.worker, "COUNT", room }
+    table.move(
+      { "BLOCK", BLOCK * 1000, "STREAMS", self.client.keys.ready, ">" },
+      1,
+      5,
+      #words + 1,
+      words
+    )
+    if not reader.socket then reader.node = self.client.server.node end
     reader:check(reader:check(reader:open()):send(words))
     self.read_at = core.now()
   end
+end
+
+---Whether the queue had no job for it just now.
+---@return boolean
+function Worker:is_dry()
+  if self.is_managed then return self.was_dry == true end
+  return self.said.away or self.read_at ~= nil and core.now() - self.read_at > 0.002
 end
 
 function Worker:stop_reading()
@@ -202,27 +299,46 @@ function Worker:next_beat()
   )
 end
 
+---When it has something to do even if nothing happens.
+---@return number
+function Worker:next_step()
+  if
+    #self.reports > 0 or self.takes_jobs and (self.has_inputs_to_pass_on or not self.is_in_step)
+  then
+    return 0
+  end
+  local wants_jobs = self.takes_jobs and (self.is_managed or not self.read_at) and self:room() > 0
+  return math.min(self:next_beat(), wants_jobs and self.pulls_at or math.huge)
+end
+
 ---Raises `unavailable` if the server fails it.
 ---@param takes_jobs boolean
 function Worker:exchange(takes_jobs)
+  if self.reader:has_moved() then
+    self.client.server:close()
+    self:lose_touch()
+  end
   if core.now() >= self:next_beat() then self:beat() end
   self:report()
   if takes_jobs and not self.is_in_step then self:catch_up() end
   if takes_jobs then self:read() end
 end
 
+function Worker:lose_touch()
+  self:stop_reading()
+  self.reader.node, self.is_in_step = nil, false
+  self.lease.next_beat, self.lease.next_sweep, self.lease.beat_at = 0, 0, -math.huge
+end
+
 ---@param takes_jobs boolean
 ---@return boolean is_reachable
 function Worker:step(takes_jobs)
+  self.takes_jobs = takes_jobs
   self:collect()
   ---@type boolean, any
   local ok, err = pcall(self.exchange, self, takes_jobs)
   if not ok and err.kind ~= "unavailable" then error(err, 0) end
-  if not ok then
-    self:stop_reading()
-    self.is_in_step, self.lease.next_beat, self.lease.next_sweep, self.lease.beat_at =
-      false, 0, 0, -math.huge
-  end
+  if not ok then self:lose_touch() end
   if ok == (self.said.away or false) then
     self.said.away = not ok
     self:say(ok and "the server is back" or err.message .. "; trying again")
@@ -230,8 +346,13 @@ function Worker:step(takes_jobs)
   return ok
 end
 
+function Worker:stop_taking_jobs()
+  self:stop_reading()
+  self:hand_back_waiting(math.huge)
+end
+
 ---Whatever ends the loop, its jobs go back at once if the server is there, and else after the lease.
-function Worker:__close()
+function Worker:close()
   self:stop_reading()
   for _, job in pairs(self.running) do
     assert(job.future):cancel()
@@ -244,60 +365,4 @@ function Worker:__close()
   self.inbox:close()
 end
 
----@param client tidepool.redis.Client
----@param pool tidepool.Pool
----@param settings { allow: string[], lease: number?, signals: tidepool.Channel?, grace: number?, logs: boolean? }
-return function(client, pool, settings)
-  client:check_open()
-  if not core.is_pool(pool) or pool:options().isolation == "none" then
-    core.raise_at_caller 'queue:serve takes a pool itself, whose isolation is not "none"'
-  end
-  local self <close> = setmetatable({
-    client = client,
-    pool = pool,
-    lease = Lease.new(client, settings.lease or 30),
-    reader = Server.new(client.server.address),
-    start = jobs.starter(pool, settings.allow),
-    inbox = core.inbox(),
-    running = {},
-    held = {},
-    reports = {},
-    said = {},
-    logs = settings.logs,
-    ended = 0,
-    started = 0,
-    busy = 0,
-    slots = 0,
-    ahead = 0,
-    looked_at = -math.huge,
-  }, Worker)
-  local signals, was_open, cancel_at, give_up_at = settings.signals, true, math.huge, math.huge
-  while true do
-    if signals and signals:receive(0) then
-      pool:shutdown()
-      cancel_at = was_open and core.now() + settings.grace or 0
-    end
-    if core.now() >= cancel_at then pool:shutdown_now() end
-    if was_open and not core.is_open(pool) then
-      was_open = false
-      self:stop_reading()
-      self:hand_back_waiting(math.huge)
-      if signals and self.busy > 0 then self:say "stopping once the running jobs have ended" end
-    end
-    local is_reachable = self:step(was_open)
-    if not was_open and self.busy == 0 then
-      -- Its outcomes are worth waiting for the server, until others may have its jobs anyway.
-      give_up_at = math.min(give_up_at, core.now() + self.lease.seconds, cancel_at + 1)
-      if #self.reports == 0 or core.now() >= give_up_at then return end
-    end
-    local pause = is_reachable and math.min(LOOK_EVERY, self:next_beat() - core.now()) or LOOK_EVERY
-    if not is_reachable or #self.reports == 0 then
-      native.await(
-        pause,
-        self.inbox:descriptor(),
-        self.read_at and self.reader.socket:descriptor(),
-        signals and signals:pollfd()
-      )
-    end
-  end
-end
+return Worker

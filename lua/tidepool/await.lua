@@ -130,7 +130,7 @@ local function await_future(loop, future, timeout)
     inbox, of_futures =
       opened, { descriptor = opened:pollfd(), deliver = deliver_futures, waiting = {} }
   end
-  if not timeout then core.check_wait(future) end
+  if not timeout then local _ <close> = core.note_wait(future) end
   if not waiters_of[future] then waiters_of[inbox:add(future)] = {} end
   local waiter, waiters = {}, waiters_of[future]
   waiters[waiter] = true

@@ -28,11 +28,20 @@ local function check_futures(caller, futures)
   return list
 end
 
----The last first, or the pool would start each as the one before it is cancelled.
+---The last first, or the pool would start each as the one before it is cancelled. A queue's jobs are
+---to outlive a script that is told to end, and a server that hangs must not prolong a timeout.
 ---@param futures tidepool.Future[]
-local function cancel_all(futures)
+---@param err any that left the loop
+local function cancel_all(futures, err)
+  local spares_jobs, is_late =
+    core.is_interruption(err), type(err) == "table" and err.kind == "pending"
   for index = #futures, 1, -1 do
-    futures[index]:cancel()
+    local future = futures[index]
+    if is_late and not spares_jobs then
+      spares_jobs = not core.cancel_soon(future)
+    elseif not (spares_jobs and future:id()) then
+      future:cancel()
+    end
   end
 end
 
@@ -46,31 +55,42 @@ end
 local function finishing(futures, timeout, decider)
   local deadline, left, inbox = core.deadline(timeout), #futures, core.inbox(decider)
   for index, future in ipairs(futures) do
-    if decider == "failure" and not timeout then core.check_wait(future) end
     if decider then core.mark_read(future) end
     inbox:add(future, index)
   end
 
+  local first, has_come = 1, {}
+  local function take()
+    while has_come[first] do
+      first = first + 1
+    end
+    -- `all` needs each in turn, so a circle through any of them is found in the end.
+    local needs_first = not timeout and (decider == "failure" or left == 1)
+    local _ <close> = needs_first and core.note_wait(futures[first]) or nil
+    local index = inbox:take(deadline)
+    return index
+  end
+
   local function step()
     if left == 0 then return end
-    local index = inbox:take(deadline)
+    local index = take()
     if not index then
       local message = "%d of %d futures have not finished after %s s"
       core.raise_pending(message:format(left, #futures, timeout))
     end
-    left = left - 1
+    left, has_come[index] = left - 1, true
     return futures[index], index
   end
 
-  local function close()
+  local function close(_, err)
     inbox:close()
-    if decider and left > 0 then cancel_all(futures) end
+    if decider and left > 0 then cancel_all(futures, err) end
   end
 
   return step, nil, nil, setmetatable({}, { __close = close })
 end
 
-local combinators = {}
+local combinators = { check_futures = check_futures }
 
 ---@param futures tidepool.Future[]
 ---@param timeout? number

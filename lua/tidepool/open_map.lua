@@ -17,7 +17,10 @@ OpenMap.__index = OpenMap
 ---@param view tidepool.View
 ---@param closing any
 ---@return tidepool.OpenMap
-function OpenMap.new(view, closing) return setmetatable({ view = view, closing = closing }, OpenMap) end
+function OpenMap.new(view, closing)
+  local map = { view = view, closing = closing }
+  return setmetatable(map, OpenMap)
+end
 
 function OpenMap:__close()
   if self.is_closed then return end

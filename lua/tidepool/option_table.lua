@@ -79,8 +79,12 @@ local RULES = {
     "a string of up to 1,024 bytes, none of them zero",
   },
   ID = {
-    function(value) return is_short(value) or math.type(value) == "integer" end,
-    "an integer, or a string of up to 1,024 bytes",
+    function(id) return is_short(id) or math.type(id) == "integer" or is_function(id) end,
+    "an integer, or a string of up to 1,024 bytes, or for a map a function",
+  },
+  JOB = {
+    function(value) return is_function(value) or is_short(value) end,
+    "a module's function, or its name",
   },
   REUSE = {
     function(value) return is_flag(value) or value == "until_error" end,
@@ -123,31 +127,30 @@ declare("reuse_state", "REUSE", NEW)
 declare("sandbox", "FLAG", NEW)
 declare("isolation", "ISOLATION", NEW)
 declare("on_error", "CALLABLE", NEW)
-declare("retry_if", "CALLABLE", NEW .. WITH)
-declare("key", "KEY", WITH)
-declare("keep_going", "FLAG", WITH)
+declare("retry_if", "CALLABLE", NEW .. WITH .. ON_A_QUEUE, "JOB")
+declare("key", "KEY", WITH .. "queue:with ")
+declare("keep_going", "FLAG", WITH .. ON_A_QUEUE)
 declare("ordered", "FLAG", WITH .. ON_A_QUEUE)
 declare("window", "POSITIVE_COUNT", WITH .. ON_A_QUEUE)
 declare("batch", "BATCH", WITH .. ON_A_QUEUE)
 declare("progress", "PROGRESS", WITH .. ON_A_QUEUE)
-declare("fixed_delay", "FLAG", WITH)
+declare("fixed_delay", "FLAG", WITH .. ON_A_QUEUE)
 declare("input", "TEXT", "tidepool.run ")
 declare("cwd", "NAME", "tidepool.run ")
 declare("env", "TABLE", "tidepool.run ")
 declare("skip", "COUNT", "tidepool.lines ")
-declare("keep_results", "POSITIVE_SPAN", "connect ")
+declare("keep_results", "SPAN", ON_A_QUEUE)
+declare("paused", "FLAG", "queue:configure ")
 declare("id", "ID", "queue:with ")
 declare("allow", "MODULES", "queue:serve ")
 declare("lease", "LEASE", "queue:serve ")
 
 -- Those that the scheduler acts on are declared beside it, since the C API has them too.
 for _, setting in ipairs(core.settings()) do
-  local for_tasks = setting.name == "priority" and WITH or WITH .. ON_A_QUEUE
-  declare(
-    setting.name,
-    setting.rule,
-    NEW .. CONFIGURE .. (setting.is_for_tasks and for_tasks or "")
-  )
+  local more = setting.is_for_tasks and WITH .. ON_A_QUEUE
+    or setting.name == "rate" and "queue:configure "
+    or ""
+  declare(setting.name, setting.rule, NEW .. CONFIGURE .. more)
 end
 
 return options

@@ -50,7 +50,10 @@ function Range:__call(_, previous)
   if has_room then return previous + step end
 end
 
-function Range:__transfer() return require("tidepool").range, self[FIRST], self[LAST], self[STEP] end
+function Range:__transfer()
+  local range = require("tidepool").range
+  return range, self[FIRST], self[LAST], self[STEP]
+end
 
 function Range:__tostring()
   return ("tidepool.range: %d, %d, %d"):format(self[FIRST], self[LAST], self[STEP])

@@ -45,7 +45,7 @@
 ---@field when function
 ---@field actor function
 ---@field check_object fun(object: any, reason: any): any for an actor
----@field check_wait fun(future: tidepool.Future) raises if actors keep it from ever ending
+---@field note_wait fun(future: tidepool.Future): any until that is closed. Raises for a circle of actors
 ---@field leave_scope fun(pool: tidepool.Pool, err: any)
 ---@field run fun(words: string[], input: string?, cwd: string?, env: table?): tidepool.RunResult
 ---@field check_delay fun(delay: any)
@@ -57,6 +57,7 @@
 ---@field poll_lines fun(lines: userdata): string?, "timeout"?
 ---@field describe_lines fun(value: any): tidepool.LinesDescription?
 ---@field lines_of_part fun(file: userdata, name: string, first: integer, last: integer, is_first: boolean): function
+---@field cancel_soon fun(future: tidepool.Future): boolean false if a queue's server does not answer at once
 ---@field mark_read fun(future: tidepool.Future)
 ---@field inbox fun(decider: "success"|"failure"|nil): tidepool.Collector
 ---@field open_map fun(pool: tidepool.Pool, request: userdata?, fn: any, map: tidepool.MapShape): tidepool.MapTasks
@@ -67,11 +68,14 @@
 ---@field succeed fun(future: tidepool.Future, ...)
 ---@field fail fun(future: tidepool.Future, kind: string, message: string, traceback: string?, value: any, index: integer?)
 ---@field abandon fun(future: tidepool.Future) ends it as cancelled, here alone
+---@field abandon_if_unused fun(future: tidepool.Future): boolean the handle is unusable afterwards
+---@field place_of fun(future: tidepool.Future): string? of the client of its job
 ---@field make_error fun(kind: string, message: string): tidepool.Error
 ---@field submit_by_name fun(pool: tidepool.Pool, request: userdata?, kind: "run"|"batch"|nil, id: string, earlier_attempts: integer, module: string, name: string, ...): tidepool.Future
 ---@field finished_items fun(batch: tidepool.Future): integer, number how many, and in how many seconds
 ---@field item_result fun(batch: tidepool.Future, place: integer): boolean, any
 ---@field submit_apart fun(pool: tidepool.Pool, fn: function, ...): tidepool.Future not as a subtask
+---@field add_metrics fun(give: fun(): string) for the end of tidepool.metrics
 ---@field field_of fun(fn: function): string?, string? its module, and its name there
 ---@field is_open fun(pool: tidepool.Pool): boolean
 ---@field label fun(text: string): string safe on one line of a terminal

@@ -63,6 +63,7 @@ executors.describe("a map", function(it)
 
   it("may be closed by its own key function, iterator, progress or item", function(pool)
     local closer
+    pool:submit(function() end)
     local function close(item)
       local _ <close> = closer
       return item or 1
@@ -80,5 +81,5 @@ executors.describe("a map", function(it)
       assert(ok or err:find "closed during one of its own steps", err)
       assert.is_nil(step() and step()) -- an inline item is not packed, so that map is still open
     end
-  end, { needs = "`key`" })
+  end, { needs = "a function that is in no module" })
 end)

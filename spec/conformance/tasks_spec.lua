@@ -100,7 +100,8 @@ executors.describe("a task", function(it)
 
   it("repeats until it is cancelled", function(pool)
     local folder <close> = helpers.folder()
-    local future = pool:every(0.001, jobs.mark, folder "runs")
+    local future =
+      pool:with(pool.purge and { id = "tick" } or {}):every(0.001, jobs.mark, folder "runs")
     helpers.eventually(function() return jobs.runs(folder "runs") >= 3 end)
     assert.is_true(future:cancel())
     assert.equal("cancelled", failure(future).kind)
@@ -116,18 +117,23 @@ executors.describe("a task", function(it)
 
   it("is retried only if retry_if says so", function(pool)
     local folder <close> = helpers.folder()
-    local view = pool:with { retries = 5, retry_if = function() return false end }
+    local view = pool:with { retries = 5, retry_if = jobs.never }
     failure(view:submit(jobs.fail_until, folder "runs", 2))
     assert.equal(1, jobs.runs(folder "runs"))
   end, { needs = "`retry_if`" })
 
   it("goes ahead of those with a lower priority", function(pool)
     local urgent, folder <close> = pool:with { priority = 1 }, helpers.folder()
-    pool:configure { max_workers = 1 }
     pool:submit(jobs.hold, folder "gate")
-    local late, early =
-      pool:submit(jobs.mark, folder "runs"), urgent:submit(jobs.mark, folder "runs")
+    pool:submit(jobs.hold, folder "other gate")
+    helpers.eventually(
+      function() return jobs.runs(folder "gate") + jobs.runs(folder "other gate") == 2 end
+    )
+    local late = pool:submit(jobs.mark, folder "runs")
+    local early = urgent:submit(jobs.mark, folder "runs")
     jobs.mark(folder "gate.open")
+    late:wait()
+    jobs.mark(folder "other gate.open")
     assert.same({ 2, 1 }, tidepool.all { late, early })
   end, {
     needs = "`priority`",
@@ -160,14 +166,22 @@ executors.describe("a task", function(it)
     assert.equal("error", failure(pool:submit(function() return io.open "README.md" end)).kind)
   end, { needs = "`sandbox`" })
 
+  it("has ended once the pool is idle, at any rate", function(pool)
+    pool:configure { rate = 1000 }
+    local futures = { pool:submit(jobs.echo, 1), pool:submit(jobs.echo, 2) }
+    assert.same(
+      { true, "done", 1000 },
+      { pool:wait_idle(), futures[2]:status(), pool:options().rate }
+    )
+    pool:configure { rate = math.huge }
+    assert.same({}, pool:tasks "queued")
+  end)
+
   it("is refused once the pool is shut down", function(pool)
-    pool:configure { max_workers = 1 }
-    local future = pool:submit(jobs.echo, 1)
-    assert.same({ true, "done" }, { pool:wait_idle(), future:status() })
     pool:shutdown()
     assert.equal("rejected", raised(pool.submit, pool, jobs.echo).kind)
     assert.is_true(pool:join())
-  end, { needs = "`configure`, `wait_idle`, `shutdown`, `join`" })
+  end, { needs = "`shutdown`, `join`" })
 end)
 
 describe("the manual's table of executors #needs_own_executor", function()

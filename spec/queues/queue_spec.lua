@@ -48,7 +48,7 @@ describe("a queue #needs_own_executor", function()
     for part, value in pairs {
       ["a function"] = { print },
       ["holds itself"] = cycle,
-      ["a metatable"] = setmetatable({}, {}),
+      ["a metatable"] = setmetatable({ name = "x" }, { __index = { greet = print } }),
       ["a userdata"] = tidepool.channel(),
       ["a key that"] = { [{}] = 1 },
       ["16 MiB"] = ("x"):rep(1 << 24),
@@ -193,10 +193,10 @@ describe("a queue #needs_own_executor", function()
   end)
 
   it("refuses a bad option by name", function()
-    for name, value in pairs { key = 1, priority = 1, timeout = -1, id = {}, retry_if = print } do
+    for name, value in pairs { key = {}, priority = "x", timeout = -1, id = {}, retry_if = 1 } do
       helpers.refuses("'" .. name .. "'", queue.with, queue, { [name] = value })
     end
-    helpers.refuses("'keep_results'", redis.connect, server.url, { keep_results = 0 })
+    helpers.refuses("'keep_results'", redis.connect, server.url, { keep_results = -1 })
     helpers.refuses("'allow'", queue.serve, queue, tidepool.new(), {})
     helpers.refuses("not for a map", queue.map, queue:with { id = 1 }, jobs.echo, {})
   end)

@@ -200,6 +200,14 @@ static enum outcome run_in_turn(struct call *call)
     struct actor *actor = call->actor;
     struct job *job = &call->job;
     if (call->kind == CALL_CLOSE) {
+        attempt_start_clock();
+        if (!actor->end) { /* for a call that raced with the close */
+            char storage[256];
+            struct buffer text = BUFFER_OVER(storage);
+            buffer_format(&text, "actor '%s' is closed", label_of(actor->name).text);
+            actor->end = failure_create(OUTCOME_CLOSED, buffer_text(&text), text.size, "", "");
+            buffer_free(&text);
+        }
         drop_state(actor);
         actor->is_made = false;
         return OUTCOME_OK;

@@ -103,6 +103,7 @@ enum outcome job_run(struct job *job, void **local, enum job_body body)
         parcel_clear(&job->results);
         failure_release(job->failure);
         job->failure = NULL;
+        job->position = 0;
     }
     return backend->run ? backend->run(job, local, body)
                         : job_run_here(job, local, job_body_of(job, body));

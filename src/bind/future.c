@@ -83,14 +83,28 @@ void wait_for_task(lua_State *L, struct task *task, int64_t deadline, bool raise
     } while (must_wait_again(L, result, NULL));
 }
 
-int core_check_wait(lua_State *L)
+static int forget_wait(lua_State *L)
+{
+    wait_forget(lua_touserdata(L, 1));
+    return 0;
+}
+
+int core_note_wait(lua_State *L)
 {
     struct task *task = &check_future(L)->task;
-    struct noted_wait wait;
-    if (may_be_in_a_circle(task) && note_wait(L, &wait, task, true)) {
-        wait_forget(&wait);
+    if (!may_be_in_a_circle(task)) {
+        return 0;
     }
-    return 0;
+    struct noted_wait *wait = lua_newuserdatauv(L, sizeof *wait, 0);
+    list_init(&wait->link);
+    lua_createtable(L, 0, 2);
+    lua_pushcfunction(L, forget_wait);
+    lua_setfield(L, -2, "__close");
+    lua_pushcfunction(L, forget_wait);
+    lua_setfield(L, -2, "__gc");
+    lua_setmetatable(L, -2);
+    note_wait(L, wait, task, true);
+    return 1;
 }
 
 static bool await(lua_State *L, struct job *job)
@@ -200,6 +214,16 @@ static int to_string(lua_State *L)
     const struct job *job = check_future(L);
     lua_pushfstring(L, "tidepool.future: %s (%s)", label_of(task_name(&job->task)).text,
                     status_name(job));
+    return 1;
+}
+
+int core_cancel_soon(lua_State *L)
+{
+    if (is_remote(check_future(L)) && !task_finished(&check_future(L)->task)) {
+        return ask_executor(L, "cancel_soon");
+    }
+    task_cancel(&check_future(L)->task);
+    lua_pushboolean(L, true);
     return 1;
 }
 

@@ -93,7 +93,16 @@ static int module_metrics(lua_State *L)
     lua_pushlightuserdata(L, &text);
     int status = lua_pcall(L, 1, 1, 0);
     buffer_free(&text);
-    return status == LUA_OK ? 1 : lua_error(L);
+    if (status != LUA_OK) {
+        return lua_error(L);
+    }
+    if (lua_getfield(L, LUA_REGISTRYINDEX, MORE_METRICS) == LUA_TFUNCTION) {
+        lua_call(L, 0, 1);
+        lua_concat(L, 2);
+    } else {
+        lua_pop(L, 1);
+    }
+    return 1;
 }
 
 int luaopen_tidepool(lua_State *L)

@@ -29,8 +29,8 @@ static const char *const on_full_names[] = {"block",       "reject",   "caller",
 struct option {
     const char *name, *rule_name;
     enum rule rule;
-    size_t offset; /* in struct pool_settings */
-    unsigned bit;  /* in `given`, for a task's */
+    unsigned offset; /* in struct pool_settings */
+    unsigned bit;    /* in `given`, for a task's */
 };
 
 #define LIMIT_ROW(name, rule, initial)                                                             \

@@ -88,6 +88,21 @@ static int abandon(lua_State *L)
     return 0;
 }
 
+/* Its pool, one store and this handle are all that hold an unused one. */
+static int abandon_if_unused(lua_State *L)
+{
+    struct task *task = &check_job(L)->task;
+    lua_pushboolean(L, !task_finished(task) && task->references <= 3 && task_cancel(task));
+    handle_drop(handle_at(L, 1));
+    return 1;
+}
+
+static int place_of(lua_State *L)
+{
+    const struct job *job = check_job(L);
+    return pool_config(job->task.pool)->is_remote && parcel_unpack(L, &job->input, 0) == 2;
+}
+
 static int make_error(lua_State *L)
 {
     enum outcome kind = check_kind(L, 1);
@@ -195,6 +210,12 @@ static int submit_apart(lua_State *L)
     return core_submit(L);
 }
 
+static int add_metrics(lua_State *L)
+{
+    lua_setfield(L, LUA_REGISTRYINDEX, MORE_METRICS);
+    return 0;
+}
+
 static int field_of(lua_State *L)
 {
     return names_push_field(L, 1) ? 2 : 0;
@@ -216,12 +237,15 @@ const luaL_Reg remote_functions[] = {{"remote_future", remote_future},
                                      {"succeed", succeed},
                                      {"fail", fail},
                                      {"abandon", abandon},
+                                     {"abandon_if_unused", abandon_if_unused},
+                                     {"place_of", place_of},
                                      {"make_error", make_error},
                                      {"submit_by_name", submit_by_name},
                                      {"submit_apart", submit_apart},
                                      {"finished_items", finished_items},
                                      {"item_result", item_result},
                                      {"field_of", field_of},
+                                     {"add_metrics", add_metrics},
                                      {"is_open", is_open},
                                      {"label", label},
                                      {NULL, NULL}};

@@ -16,6 +16,7 @@ static const char usage[] =
     "       tidepool serve URL --allow MODULE [options]   run a Redis queue's jobs; see its "
     "--help\n"
     "       tidepool status URL [--name NAME]             show a Redis queue\n"
+    "       tidepool queue pause|resume|retry|purge ...   change one\n"
     "Runs a " LUA_VERSION
     " script that can require \"tidepool\", and finishes the work it submitted.\n"
     "\n"
@@ -79,7 +80,8 @@ int command_parse(struct command *command)
     command->script = optind;
     const char *word = command->words[optind];
     struct stat file;
-    command->is_subcommand = word && (strcmp(word, "serve") == 0 || strcmp(word, "status") == 0) &&
+    command->is_subcommand = word &&
+                             is_among(word, (const char *[]){"serve", "status", "queue", NULL}) &&
                              (stat(word, &file) != 0 || S_ISDIR(file.st_mode));
     if (shows_version) {
         puts("tidepool " TIDEPOOL_VERSION " (" LUA_RELEASE ")");

@@ -23,7 +23,8 @@ struct command {
     int action_count;
     const char *trace, *profile; /* may be NULL */
     int64_t grace;               /* 0 for none */
-    bool is_subcommand; /* the script's place has `serve` or `status`, and there is no such file */
+    bool is_subcommand; /* the script's place has `serve`, `status` or `queue`, and there is no such
+                           file */
     bool stats;
     bool ignores_environment;
 };

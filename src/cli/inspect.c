@@ -33,10 +33,7 @@ static void hook(lua_State *L, lua_Debug *event)
 static bool borrow_hook(void)
 {
     lua_State *L = script;
-    if (L && thread_current == script_thread) {
-        hook_borrow(&borrowed, L, hook);
-    }
-    return L && thread_current == script_thread;
+    return L && thread_current == script_thread && hook_borrow_to_look(&borrowed, L, hook);
 }
 
 void inspect_watch(lua_State *L)
@@ -84,10 +81,14 @@ static void describe_pool(struct pool *pool, struct buffer *text)
     }
     for (const struct listed_task *entry = entries; entry < entries + count; entry++) {
         buffer_format(text, "\ntask '%s'", label_of(task_name(entry->task)).text);
-        buffer_format(text, entry->index ? ", item %" PRId64 : "", entry->index);
+        if (entry->index) {
+            buffer_format(text, ", item %" PRId64, entry->index);
+        }
         buffer_format(text, ", attempt %" PRId64 ", running for %" PRId64 " ms", entry->attempt,
                       (clock_now() - entry->since) / MILLISECOND);
-        buffer_format(text, *listed_wait(entry) ? ", waiting for %s" : "", listed_wait(entry));
+        if (*listed_wait(entry)) {
+            buffer_format(text, ", waiting for %s", listed_wait(entry));
+        }
         buffer_format(text, "\n%s",
                       entry->sighting ? entry->sighting->traceback
                                       : "(its stack could not be read)");
@@ -117,7 +118,8 @@ static FILE *_Atomic profile_file;
 
 bool inspect_start_profile(const char *path)
 {
-    if ((profile_file = fopen(path, "we"))) {
+    profile_file = fopen(path, "we");
+    if (profile_file != NULL) {
         profile_start(borrow_hook);
     }
     return profile_file != NULL;

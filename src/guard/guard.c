@@ -34,10 +34,7 @@ bool guard_borrow_hook(void)
 {
     struct guard *guard = guard_current;
     lua_State *L = guard && guard->may_look ? running(guard) : NULL;
-    if (L) {
-        hook_borrow(&guard->displaced, L, hook);
-    }
-    return L != NULL;
+    return L && hook_borrow_to_look(&guard->displaced, L, hook);
 }
 
 /* Also for the tasks beneath this one, which cannot answer until it ends. */

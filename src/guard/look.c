@@ -10,16 +10,25 @@ void hook_borrow(struct borrowed_hook *borrowed, lua_State *L, lua_Hook hook)
 {
     bool is_taken =
         borrowed->owner && borrowed->owner != L; /* by a coroutine that has just yielded */
-    if (lua_gethook(L) == hook || (is_taken && lua_gethook(L))) {
+    int mask = lua_gethookmask(L); /* 0 with a hook, if a signal came inside lua_sethook */
+    if (mask && (lua_gethook(L) == hook || is_taken)) {
         return;
     }
-    int mask = lua_gethookmask(L);
-    if (lua_gethook(L)) {
+    if (mask && lua_gethook(L)) {
         *borrowed = (struct borrowed_hook){L, lua_gethook(L), mask, lua_gethookcount(L)};
     } else if (!is_taken) {
         borrowed->owner = NULL;
     }
     lua_sethook(L, hook, mask | LUA_MASKCOUNT | LUA_MASKRET, 1);
+}
+
+bool hook_borrow_to_look(struct borrowed_hook *borrowed, lua_State *L, lua_Hook hook)
+{
+    if (lua_gethook(L) && lua_gethook(L) != hook && lua_gethookmask(L) & LUA_MASKCOUNT) {
+        return false;
+    }
+    hook_borrow(borrowed, L, hook);
+    return true;
 }
 
 void hook_give_back(struct borrowed_hook *borrowed, lua_State *L)

@@ -22,6 +22,8 @@ struct borrowed_hook {
 void hook_borrow(struct borrowed_hook *borrowed, lua_State *L, lua_Hook hook);
 
 /* For that hook. It passes on an event that was the debugger's, which may raise. */
+/* Refuses a hook that counts instructions, whose count would start again. */
+bool hook_borrow_to_look(struct borrowed_hook *borrowed, lua_State *L, lua_Hook hook);
 void hook_give_back(struct borrowed_hook *borrowed, lua_State *L);
 void hook_pass_on(const struct borrowed_hook *was, lua_State *L, lua_Debug *event);
 

@@ -16,11 +16,12 @@
 
 #ifdef TIDEPOOL_TLS
 #include <hiredis_ssl.h>
+#include <openssl/err.h>
 #include <openssl/ssl.h>
 #include <openssl/x509v3.h>
 #endif
 
-enum { DEEPEST_REPLY = 8, SHORT_WAIT = 300000 /* ns */ };
+enum { DEEPEST_REPLY = 8, MOST_WATCHED = 128, SHORT_WAIT = 300000 /* ns */ };
 
 static const char type_name[] = "tidepool.redis.connection";
 
@@ -183,9 +184,9 @@ static int descriptor(lua_State *L)
 
 int connection_await(lua_State *L)
 {
-    struct pollfd watched[3];
+    struct pollfd watched[MOST_WATCHED];
     int count = lua_gettop(L) - 1;
-    luaL_argcheck(L, count <= 3, 5, "too many descriptors");
+    luaL_argcheck(L, count <= MOST_WATCHED, MOST_WATCHED + 2, "too many descriptors");
     for (int i = 0; i < count; i++) {
         watched[i] = (struct pollfd){(int)luaL_optinteger(L, i + 2, -1), POLLIN};
     }
@@ -193,17 +194,43 @@ int connection_await(lua_State *L)
     return 0;
 }
 
+struct tls_files {
+    const char *ca, *cert, *key; /* each may be NULL */
+};
+
+#ifdef TIDEPOOL_TLS
+/* NULL, or what went wrong. A key's passphrase must not be asked for on a terminal. */
+static const char *load_files(SSL_CTX *settings, struct tls_files files)
+{
+    SSL_CTX_set_default_passwd_cb_userdata(settings, "");
+    if (files.ca ? !SSL_CTX_load_verify_locations(settings, files.ca, NULL)
+                 : !SSL_CTX_set_default_verify_paths(settings)) {
+        return "the file of 'ca' is missing, or holds no certificate in PEM";
+    }
+    if (files.cert && !SSL_CTX_use_certificate_chain_file(settings, files.cert)) {
+        return "the file of 'cert' is missing, or holds no certificate in PEM";
+    }
+    const char *key = files.key ? files.key : files.cert;
+    if (key && !(SSL_CTX_use_PrivateKey_file(settings, key, SSL_FILETYPE_PEM) &&
+                 SSL_CTX_check_private_key(settings))) {
+        return "the file of 'key' is missing, has a passphrase, or is not the key of 'cert'";
+    }
+    return NULL;
+}
+#endif
+
 /* NULL, or what went wrong. */
-static const char *start_tls(redisContext *context, const char *host)
+static const char *start_tls(redisContext *context, const char *host, struct tls_files files)
 {
 #ifdef TIDEPOOL_TLS
     /* hiredis's own context would not check the certificate's name. */
     SSL_CTX *settings = SSL_CTX_new(TLS_client_method());
-    SSL *session =
-        settings && SSL_CTX_set_default_verify_paths(settings) ? SSL_new(settings) : NULL;
+    const char *problem = settings ? load_files(settings, files) : NULL;
+    SSL *session = settings && !problem ? SSL_new(settings) : NULL;
     SSL_CTX_free(settings);
     if (!session) {
-        return "TLS cannot be set up";
+        ERR_clear_error();
+        return problem ? problem : "TLS cannot be set up";
     }
     SSL_set_verify(session, SSL_VERIFY_PEER, NULL);
     bool is_named = X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(session), host) ||
@@ -218,11 +245,12 @@ static const char *start_tls(redisContext *context, const char *host)
 #else
     (void)context;
     (void)host;
+    (void)files;
     return "rediss:// needs a hiredis that was built with TLS (hiredis_ssl), and this one was not";
 #endif
 }
 
-/* (host or path, port or nil, whether to use TLS, seconds) */
+/* (host or path, port or nil, nil or a table of the files for TLS, seconds) */
 int connection_open(lua_State *L)
 {
     static const luaL_Reg methods[] = {{"send", send_command},     {"receive", receive_reply},
@@ -231,7 +259,15 @@ int connection_open(lua_State *L)
     const char *host = luaL_checkstring(L, 1);
     int port = (int)luaL_optinteger(L, 2, 0);
     bool uses_tls = lua_toboolean(L, 3);
-    struct timeval limit = {.tv_sec = (time_t)luaL_checkinteger(L, 4)};
+    int milliseconds = to_milliseconds(luaL_checknumber(L, 4));
+    struct timeval limit = {milliseconds / 1000, (suseconds_t)(milliseconds % 1000) * 1000};
+    struct tls_files files = {NULL};
+    if (uses_tls) {
+        lua_getfield(L, 3, "ca");
+        lua_getfield(L, 3, "cert");
+        lua_getfield(L, 3, "key");
+        files = (struct tls_files){lua_tostring(L, -3), lua_tostring(L, -2), lua_tostring(L, -1)};
+    }
     struct connection *connection = lua_newuserdatauv(L, sizeof *connection, 0);
     *connection = (struct connection){0};
     if (luaL_newmetatable(L, type_name)) {
@@ -243,7 +279,7 @@ int connection_open(lua_State *L)
     lua_insert(L, 1);
 #ifndef TIDEPOOL_TLS
     if (uses_tls) {
-        return fail(L, start_tls(NULL, host));
+        return fail(L, start_tls(NULL, host, files));
     }
 #endif
     redisContext *context = connection->context = port ? redisConnectWithTimeout(host, port, limit)
@@ -258,7 +294,7 @@ int connection_open(lua_State *L)
     }
     close(context->fd);
     context->fd = moved;
-    const char *problem = uses_tls ? start_tls(context, host) : NULL;
+    const char *problem = uses_tls ? start_tls(context, host, files) : NULL;
     lua_pushvalue(L, 1);
     return problem ? fail(L, problem) : 1;
 }

@@ -66,7 +66,8 @@ static enum line_status fill_from_file(struct line_reader *reader)
     return LINE_READ;
 }
 
-/* Only a read can show whether a stream has anything in its own buffer. */
+/* Only a read can show whether a stream has anything in its own buffer. It is done as seldom as
+ * can be, since on a terminal or a socket the flag holds for standard output too. */
 static ssize_t read_stream_at_once(FILE *stream, char *bytes, size_t size)
 {
     int flags = fcntl(fileno(stream), F_GETFL);
@@ -95,12 +96,13 @@ static enum line_status fill_from_pipe(struct line_reader *reader)
     reader->size = kept;
     char *room = reader->bytes + kept;
     struct pollfd readable = {reader->file->descriptor, POLLIN};
-    if (!reader->stream && poll(&readable, 1, 0) <= 0) {
+    bool uses_stream = reader->stream && !reader->is_stream_empty;
+    if (!uses_stream && poll(&readable, 1, 0) <= 0) {
         return LINE_NOT_YET;
     }
-    ssize_t got = reader->stream
-                      ? read_stream_at_once(reader->stream, room, reader->capacity - kept)
-                      : read(readable.fd, room, reader->capacity - kept);
+    ssize_t got = uses_stream ? read_stream_at_once(reader->stream, room, reader->capacity - kept)
+                              : read(readable.fd, room, reader->capacity - kept);
+    reader->is_stream_empty |= got < (ssize_t)(reader->capacity - kept);
     if (got < 0) {
         return errno == EAGAIN || errno == EINTR ? LINE_NOT_YET : LINE_SYSTEM_ERROR;
     }

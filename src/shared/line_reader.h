@@ -22,6 +22,7 @@ struct line_reader {
     struct region *file;   /* a reference */
     bool is_pipe;          /* or anything else that can be read only once, in order */
     FILE *stream;          /* if set, the pipe is read through this, which may have read ahead */
+    bool is_stream_empty;  /* its own buffer is, so the descriptor is read from now on */
     uint64_t offset;       /* at which the next line begins */
     uint64_t end;          /* of the part */
     bool follows_line_end; /* the byte before `offset` is, or was, an LF */

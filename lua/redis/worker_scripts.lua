@@ -1,0 +1,339 @@
+-- The scripts that a queue's workers run. See scripts.lua.
+local scripts = {}
+
+-- How many jobs may start now, and otherwise in how many milliseconds one may. A start that is late by
+-- up to a few periods is made up for, so that round trips do not lower the rate.
+local ALLOWANCE = [=[
+local paused, rate, next_start = unpack(call('HMGET', SETTINGS, 'paused', 'rate', 'next_start'))
+local period = rate and 1e6 / rate
+next_start = period and math.max(tonumber(next_start) or microseconds(), microseconds() - math.min(period * 3, 30000))
+
+local function allowance(wanted)
+  if paused then return 0, 200 end
+  if not period then return wanted end
+  local count = math.min(wanted, math.floor((microseconds() - next_start) / period) + 1)
+  return math.max(count, 0), math.ceil((next_start - microseconds()) / 1000)
+end
+
+local function spend(count)
+  if not period or count == 0 then return end
+  next_start = next_start + count * period
+  call('HSET', SETTINGS, 'next_start', string.format('%.3f', next_start))
+end
+]=]
+
+-- Whether every worker that lives has found that it cannot run a job.
+local DECLINED = [=[
+local live
+local function have_all_declined(declined)
+  live = live or call('ZRANGE', WORKERS, whole(now()), '+inf', 'BYSCORE')
+  for _, worker in ipairs(live) do
+    if not declined:find(' ' .. worker .. ' ', 1, true) then return false end
+  end
+  return true
+end
+]=]
+
+-- (worker, most jobs) Delivers jobs as XREADGROUP would, but in the order of their priorities, and as
+-- the settings allow. Gives the entries, whether the queue is managed, when to ask again, and whether
+-- inputs have ended.
+scripts.pull = ALLOWANCE
+  .. [=[
+work_even_if_full()
+local room, wait = allowance(tonumber(ARGV[2]))
+local items, taken = {}, 0
+
+local function take(id)
+  if taken == 0 and call('EXISTS', TAKEN) == 0 then call('XGROUP', 'CREATE', TAKEN, GROUP, 0, 'MKSTREAM') end
+  items[#items + 1] = { 't' .. call('XADD', TAKEN, '*', 'job', id), { 'job', id } }
+  taken, room = taken + 1, room - 1
+end
+
+local function take_ranked(least, most, latest)
+  local members = room > 0 and call('ZRANGE', RANKED, least, most, 'BYSCORE', 'LIMIT', 0, room) or {}
+  local count = 0
+  while members[count + 1] and (not latest or members[count + 1]:match('%d+') / 1000 < latest + 1) do
+    count = count + 1
+    take(members[count]:match(':(.*)'))
+  end
+  if count > 0 then call('ZREM', RANKED, unpack(members, 1, count)) end
+end
+
+local function arrival_of_next_plain_job()
+  local pending = redis.pcall('XPENDING', READY, GROUP)
+  for _, item in ipairs(call('XRANGE', READY, pending[3] and '(' .. pending[3] or '-', '+', 'COUNT', 2)) do
+    if item[2][1] == 'job' then return tonumber(item[1]:match('%d+')) end
+  end
+end
+
+local allowed = room
+take_ranked('-inf', '(0')
+for at, id in ipairs(room > 0 and call('ZPOPMIN', RETURNED, room) or {}) do
+  if at % 2 == 1 then take(id) end
+end
+local plain = room > 0 and arrival_of_next_plain_job()
+if plain then take_ranked(0, 0, plain) end
+while plain and room > 0 do
+  local reply = call('XREADGROUP', 'GROUP', GROUP, ARGV[1], 'COUNT', room, 'STREAMS', READY, '>')
+  plain = reply and reply[1]
+  for _, item in ipairs(plain and plain[2] or {}) do
+    items[#items + 1], room = item, room - (item[2][1] == 'job' and 1 or 0)
+  end
+end
+take_ranked(0, '+inf')
+if taken > 0 then call('XREADGROUP', 'GROUP', GROUP, ARGV[1], 'STREAMS', TAKEN, '>') end
+spend(allowed - room)
+wakes = room == 0 and allowed > 0 and call('EXISTS', RANKED) == 1 -- for a worker that is idle
+return finish({ items, is_managed() and 1 or 0, room > 0 and 50 or math.max(wait or 0, 0), call('EXISTS', ENDED) })
+]=]
+
+-- (worker, most bytes, whether `pull` gave them, an entry for each job..., entries with no job...) Gives
+-- for each job its fields, or its version if that is newer, or false; and then whether the queue is
+-- managed. The entry and the worker are the fence: only the worker that has the job's present entry
+-- can end it.
+scripts.claim = ALLOWANCE
+  .. DECLINED
+  .. [=[
+work_even_if_full()
+local worker, is_paid_for, claimed = ARGV[1], ARGV[3] == '1', {}
+
+local function is_current(state, current, entry)
+  if not current or current == entry then return true end
+  if state ~= 'queued' then return false end
+  -- A job that has returned has two entries. One that was stored twice by hand has lost its own.
+  return stream_of(entry) == TAKEN or current:find('^%d+%-%d+$') and #call('XRANGE', READY, current, current) == 0
+end
+
+for place = FIRST_JOB, #KEYS do
+  local key, entry, answer = KEYS[place], ARGV[place - FIRST_JOB + 4], false
+  local version, state, current, name, arguments, options, used, losses, declined, inputs =
+    read(key, 'version', 'state', 'entry', 'function', 'arguments', 'options', 'retries_used', 'losses', 'declined', 'inputs')
+  if counter(version) > VERSION then
+    call('ZADD', DELAYED, whole(now() + 5000), id_of(key))
+    answer = counter(version)
+  elseif is_over(state) or not is_current(state, current, entry) then
+    answer = false
+  elseif (version ~= '1' and version ~= '2') or not name or not (state == 'queued' or state == 'running') then
+    if call('TYPE', key).ok == 'hash' then fail(key, 'transfer', 'the job lacks a valid version, state or function') end
+  elseif #name + #(arguments or '') + #(options or '') > ARGV[2] + 4096 then
+    fail(key, 'transfer', 'the job is past the limit of 16 MiB')
+  else
+    if current ~= entry then acknowledge(current) end
+    if declined and declined:find(' ' .. worker .. ' ', 1, true) and not have_all_declined(declined) then
+      call('HSET', key, 'state', 'scheduled', 'entry', '')
+      delay(key, 100)
+    elseif not is_paid_for and state == 'queued' and allowance(1) == 0 then
+      enqueue(key, true)
+    else
+      spend((is_paid_for or state ~= 'queued') and 0 or 1)
+      call('HSET', key, 'state', 'running', 'worker', worker, 'entry', entry)
+      answer = { name, arguments or '\144', options or '\144', counter(used), counter(losses), counter(inputs) }
+    end
+  end
+  if type(answer) ~= 'table' then acknowledge(entry) end
+  claimed[#claimed + 1] = answer
+end
+for place = #KEYS - FIRST_JOB + 5, #ARGV do acknowledge(ARGV[place]) end
+return finish({ claimed, is_managed() and 1 or 0 })
+]=]
+
+-- (worker, and for each job: its entry, what is to happen, and the outcome or the delay) Gives the
+-- places of the jobs that it declined and that have now failed, and whether the queue is managed.
+scripts.report = DECLINED
+  .. [=[
+work_even_if_full()
+local worker, given_up = ARGV[1], {}
+
+-- Periods that have passed meanwhile are skipped.
+local function await_next_period(key, period, since, is_from_its_end)
+  local line, priority, place = read(key, 'key', 'priority', 'place')
+  if line and place then leave_line(key, line, place, priority) end
+  call('HDEL', key, 'retries_used', 'losses', 'declined', 'place')
+  call('HSET', key, 'state', 'scheduled', 'entry', '')
+  delay(key, is_from_its_end and period or period - (now() - (tonumber(since) or 0)) % period)
+end
+
+for place = FIRST_JOB, #KEYS do
+  local key, at = KEYS[place], (place - FIRST_JOB) * 3 + 2
+  local entry, action, detail = ARGV[at], ARGV[at + 1], ARGV[at + 2]
+  local state, current, owner, used, declined, period = read(key, 'state', 'entry', 'worker', 'retries_used', 'declined', 'period')
+  local is_mine = state == 'running' and current == entry and owner == worker
+  -- A server that lost its latest writes has delivered the entry again, while the job still ran here.
+  local was_rolled_back = state == 'queued' and (not current or current == entry)
+  if is_mine or was_rolled_back or current ~= entry then acknowledge(entry) end
+  if is_mine and action == 'decline' then
+    declined = (declined or ' ') .. worker .. ' '
+    call('HSET', key, 'declined', declined:sub(-4096))
+    if have_all_declined(declined) then action, given_up[#given_up + 1] = 'failed', place - FIRST_JOB + 1 end
+  end
+  local since, goes_on, is_fixed
+  if period then since, goes_on, is_fixed = read(key, 'since', 'keep_going', 'fixed_delay') end
+  if was_rolled_back then
+    enqueue(key)
+  elseif is_mine and period and (action == 'done' or action == 'failed' and goes_on) then
+    await_next_period(key, math.max(tonumber(period) or 1, 1), since, is_fixed)
+  elseif is_mine and (action == 'done' or action == 'failed') then
+    conclude(key, action, detail)
+  elseif is_mine and action == 'retry' then
+    call('HSET', key, 'retries_used', counter(used) + 1, 'state', 'scheduled', 'entry', '')
+    if tonumber(detail) > 0 then delay(key, tonumber(detail)) else enqueue(key) end
+  elseif is_mine then
+    enqueue(key, action == 'release')
+  end
+end
+return finish({ given_up, is_managed() and 1 or 0 })
+]=]
+
+-- (worker, lease, whether to look for dead workers, an entry for each job) Gives the places of the jobs
+-- that are no longer its own, the time until the first delay ends, workers that seem dead, and whether
+-- the queue is managed.
+scripts.beat = [=[
+local worker, lost, dead = ARGV[1], {}, {}
+work_even_if_full()
+call('ZADD', WORKERS, whole(now() + ARGV[2]), worker)
+for place = FIRST_JOB, #KEYS do
+  local state, current, owner = read(KEYS[place], 'state', 'entry', 'worker')
+  if state ~= 'running' or owner ~= worker or current ~= ARGV[place - FIRST_JOB + 4] then
+    lost[#lost + 1] = place - FIRST_JOB + 1
+  end
+end
+if ARGV[3] == '1' then
+  local leases, known = call('ZRANGE', WORKERS, 0, -1, 'WITHSCORES'), {}
+  for place = 1, #leases, 2 do
+    known[leases[place]] = true
+    if tonumber(leases[place + 1]) < now() then dead[#dead + 1] = leases[place] end
+  end
+  for _, stream in ipairs({ READY, TAKEN }) do
+    local pending = redis.pcall('XPENDING', stream, GROUP)
+    if pending.err and stream == READY then call('XGROUP', 'CREATE', READY, GROUP, 0, 'MKSTREAM') end
+    for _, consumer in ipairs(pending[4] or {}) do
+      if not known[consumer[1]] then dead[#dead + 1] = consumer[1] end
+    end
+  end
+end
+local first = call('ZRANGE', DELAYED, 0, 0, 'WITHSCORES')[2]
+return { lost, first and math.max(0, math.min(tonumber(first) - now(), 1e9)) or false, dead, is_managed() and 1 or 0 }
+]=]
+
+scripts.due = [=[
+return call('ZRANGE', DELAYED, '-inf', whole(now()), 'BYSCORE', 'LIMIT', 0, 200)
+]=]
+
+-- Queues those whose delay has ended. A job of a newer version keeps its state.
+scripts.promote = [=[
+work_even_if_full()
+for place = FIRST_JOB, #KEYS do
+  local key = KEYS[place]
+  local due = call('ZSCORE', DELAYED, id_of(key))
+  if due and tonumber(due) <= now() then
+    call('ZREM', DELAYED, id_of(key))
+    local version, state, entry = read(key, 'version', 'state', 'entry')
+    if counter(version) > VERSION then
+      local added = call('XADD', READY, '*', 'job', id_of(key))
+      if entry then call('HSET', key, 'entry', added) end
+    elseif state == 'scheduled' or state == 'queued' and version == '2' then
+      acknowledge(entry)
+      enqueue(key)
+    end
+  end
+end
+return finish(1)
+]=]
+
+-- Gives some of what is left to do for jobs that have ended: an input's id, the position that it has,
+-- and the id of the job that waits. An input that nothing waits for any more comes with no job.
+scripts.edges = [=[
+local found = {}
+for _, input in ipairs(call('ZRANGE', ENDED, 0, 99)) do
+  local prefix = prefix_for(input)
+  local edges = starting_with(EDGES, prefix, 200 - #found)
+  if #edges == 0 then found[#found + 1] = { input, '', input } end
+  for _, edge in ipairs(edges) do found[#found + 1] = { input, edge:match('^(%d+):(.*)', #prefix + 1) } end
+  if #found >= 200 then break end
+end
+return found
+]=]
+
+-- (a position for each pair of jobs) The first of a pair has ended, and the second waits for it.
+scripts.settle = [=[
+work_even_if_full()
+for at = 1, #ARGV do
+  local input, waiting, position = KEYS[FIRST_JOB + 2 * at - 2], KEYS[FIRST_JOB + 2 * at - 1], ARGV[at]
+  local state, outcome, keep = read(input, 'state', 'outcome', 'keep')
+  local prefix, has_ended = prefix_for(id_of(input)), not state or is_over(state)
+  local is_new = has_ended and call('ZREM', EDGES, prefix .. position .. ':' .. id_of(waiting)) == 1
+  local waiting_state, waits = read(waiting, 'state', 'waits')
+  if is_new and waiting_state == 'scheduled' and counter(waits) > 0 then
+    if state == 'done' and call('HSETNX', waiting, 'input:' .. position, outcome) == 1 then
+      waits = call('HINCRBY', waiting, 'waits', -1)
+    end
+    if state ~= 'done' or waits == 0 then call('ZREM', DELAYED, id_of(waiting)) end
+    if state == 'cancelled' then
+      conclude(waiting, state, '')
+    elseif state ~= 'done' then
+      local kind = state and 'input' or 'unavailable'
+      conclude(waiting, 'failed', cmsgpack.pack({ kind, state and outcome or 'an input is no longer stored', '', false, tonumber(position) }))
+    elseif waits == 0 then
+      enqueue(waiting)
+    end
+  end
+  if not has_ended or #starting_with(EDGES, prefix, 1) == 0 then
+    call('ZREM', ENDED, id_of(input))
+    if has_ended and state and call('HDEL', input, 'awaited') == 1 and state ~= 'failed' then expire(input, keep) end
+  end
+end
+return finish(1)
+]=]
+
+-- (worker, the entry after which to go on in each stream) Gives what has been delivered to it.
+scripts.delivered = [=[
+local items = {}
+for at, stream in ipairs({ READY, TAKEN }) do
+  local reply = redis.pcall('XREADGROUP', 'GROUP', GROUP, ARGV[1], 'COUNT', 100, 'STREAMS', stream, ARGV[at + 1])
+  for _, item in ipairs(reply and reply[1] and reply[1][2] or {}) do
+    items[#items + 1] = { (stream == TAKEN and 't' or '') .. item[1], item[2] }
+  end
+end
+return items
+]=]
+
+-- (worker, whether it is leaving by itself, an entry for each job..., entries with no job...) Takes
+-- those back from it, and forgets it once it has none. Gives the ids of those that have failed, or
+-- false if it is alive after all.
+scripts.recover = [=[
+local worker, is_leaving, failed = ARGV[1], ARGV[2] == '1', {}
+if not is_leaving and (tonumber(call('ZSCORE', WORKERS, worker)) or 0) >= now() then return false end
+work_even_if_full()
+for at = 3, #ARGV do
+  local key, entry = KEYS[FIRST_JOB + at - 3], ARGV[at]
+  local stream, id = stream_of(entry)
+  if #call('XPENDING', stream, GROUP, id, id, 1, worker) > 0 then
+    acknowledge(entry)
+    local version, state, current, losses
+    if key then version, state, current, losses = read(key, 'version', 'state', 'entry', 'losses') end
+    losses = counter(losses) + (state == 'running' and not is_leaving and 1 or 0)
+    if counter(version) > VERSION then
+      call('ZADD', DELAYED, whole(now()), id_of(key))
+    elseif state and not is_over(state) and (not current or current == entry or current == '' and state == 'queued' and stream == TAKEN) then
+      call('HSET', key, 'losses', losses)
+      if losses < 3 then
+        enqueue(key, true)
+      else
+        fail(key, 'crashed', 'the job has lost its worker three times')
+        failed[#failed + 1] = id_of(key)
+      end
+    end
+  end
+end
+finish()
+local left = 0
+for _, stream in ipairs({ READY, TAKEN }) do
+  local pending = redis.pcall('XPENDING', stream, GROUP, '-', '+', 1, worker)
+  if not pending.err and #pending == 0 then call('XGROUP', 'DELCONSUMER', stream, GROUP, worker) end
+  left = left + #pending
+end
+if left == 0 then call('ZREM', WORKERS, worker) end
+return failed
+]=]
+
+return scripts
