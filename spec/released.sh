@@ -7,6 +7,11 @@ rm -rf "$place" && mkdir -p "$place/old" "$place/build/spec/c" "$place/build/exa
 git archive "$commit" | tar -x -C "$place/old"
 cd "$place"
 
+if [ -d old/lua/redis ]; then
+  make -s -C old CFLAGS=-O0
+  (cd "$checkout" && LUA_PATH='spec/fixtures/?.lua;;' build/bin/tidepool spec/released/mixed.lua "$place/old/build/bin/tidepool")
+fi
+
 mv old/spec old/examples old/.busted old/README.md old/LICENSE .
 # Some specs compare the manual, the header and the types with the build, so those are today's.
 cp -r "$checkout/docs" .

@@ -57,20 +57,72 @@ function cases.sleeping(processes)
   return timed_map(200 * processes, work.nap)
 end
 
--- Every job is queued before a worker starts.
-function cases.backlog(count)
-  local began = now()
+local OPTIONS = {
+  plain = function() return {} end,
+  priorities = function(number) return { priority = number % 10 } end,
+  keys = function(number) return { key = number % 1000 } end,
+  one_key = function() return { key = 1 } end,
+}
+
+local function submit_all(count, order)
   for first = 1, count, 10000 do
     local submitter <close> = redis.connect(server.url)
-    for i = first, first + 9999 do
-      submitter:submit(work.identity, i)
+    for i = first, math.min(first + 9999, count) do
+      submitter:with(OPTIONS[order](i)):submit(work.identity, i)
     end
   end
+end
+
+local function server_time() return server:figure "used_cpu_user" + server:figure "used_cpu_sys" end
+
+-- Every job is queued before a worker starts.
+function cases.backlog(count, order, clock)
+  local read = clock == "server" and server_time or now
+  local began = read()
+  submit_all(count, order or "plain")
   serve(2, "--max-workers 1")
   while queue:stats().completed < count do
     tidepool.sleep(0.05)
   end
-  return (now() - began) / count
+  return (read() - began) / count
+end
+
+-- Milliseconds of the server's longest call, in a fan-out, a fan-in and a purge.
+function cases.longest_call(count)
+  server:call("CONFIG", "SET", "slowlog-log-slower-than", 1000, "slowlog-max-len", 100000)
+  local source, futures = queue:submit(work.identity, 1), {}
+  for i = 1, count do
+    futures[i] = queue:when({ source }, work.identity)
+  end
+  local last = queue:when(futures, "math.max")
+  serve(2, "--max-workers 1 --allow math")
+  assert(last:get() == 1 and queue:purge "done" == count + 2)
+  local longest = 0
+  for _, call in ipairs(server:call("SLOWLOG", "GET", -1)) do
+    longest = math.max(longest, call[3])
+  end
+  return longest / 1000
+end
+
+-- Per cent.
+function cases.rate_error(rate)
+  serve(4, "--max-workers 1")
+  timed_map(20, work.identity)
+  queue:configure { rate = rate }
+  return math.abs(1 / timed_map(5 * rate, work.identity) / rate - 1) * 100
+end
+
+-- Seconds from the promotion to the first job's result.
+function cases.failover()
+  local deployment <close> = require("deployments").sentinel()
+  local followed <close> = redis.connect(deployment.url)
+  workers[1] = programs.start(("%s serve %s --allow work"):format(arg[-1], deployment.url))
+  followed:submit(work.identity, 1):get()
+  deployment.fail_over()
+  local began = now()
+  repeat
+  until pcall(function() followed:submit(work.identity, 1):get() end)
+  return now() - began
 end
 
 -- KiB
@@ -95,10 +147,9 @@ end
 -- Microseconds of the server's processor time.
 function cases.server_time(count)
   serve(2, "--max-workers 1")
-  local function used() return server:figure "used_cpu_user" + server:figure "used_cpu_sys" end
-  local before = used()
+  local before = server_time()
   timed_map(count, work.identity)
-  return (used() - before) / count * 1e6
+  return (server_time() - before) / count * 1e6
 end
 
 function cases.bullmq(case, count)

@@ -416,6 +416,27 @@ costs(
   queue "imap_peak 100000",
   { show = megabytes, rounds = 1 }
 )
+for _, order in ipairs { "priorities", "keys" } do
+  local name = ("the server's time for jobs with %s; plain ones"):format(order)
+  costs(
+    name,
+    1.5,
+    queue("backlog 10000 " .. order .. " server"),
+    queue "backlog 10000 plain server"
+  )
+end
+for order, words in pairs { one_key = "behind one key", priorities = "at mixed priorities" } do
+  local large, small = queue("backlog 1000000 " .. order), queue("backlog 100000 " .. order)
+  costs(("a backlog of 1,000,000 %s; 100,000"):format(words), 1.5, large, small, { rounds = 1 })
+end
+keeps(
+  "the longest call in a fan-out, a fan-in and a purge of 100,000",
+  50,
+  "ms",
+  queue "longest_call 100000"
+)
+keeps("the error of `rate = 100` over four workers", 5, "%", queue "rate_error 100")
+keeps("from a Sentinel's promotion to the next result", 2, "s", queue "failover")
 keeps("an idle worker", 2, "commands a second", queue "idle 13")
 keeps("the server's processor time for a job", nil, "µs", queue "server_time 50000")
 faster("empty jobs by `map` with `--isolation state`; BullMQ", 3, queue "map 50000 state", bulk)

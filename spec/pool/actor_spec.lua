@@ -229,3 +229,19 @@ describe("actors on threads #needs_pool_in_task", function()
     contains(run.err, "left in a wait that nothing can end")
   end)
 end)
+
+describe("a task that waits for an actor #needs_own_executor", function()
+  it("is told of a circle through `all`", function()
+    local pool <close> = tidepool.new { isolation = "state", max_workers = 2 }
+    local one, other = pool:actor(Account.new, 0), pool:actor(Account.new, 0)
+    local started = tidepool.store()
+    local function wait_for(actor)
+      started:add "calls"
+      repeat
+      until started:get "calls" == 2
+      return (pcall(tidepool.all, { actor:call("deposit", 1) }))
+    end
+    local first, second = one:call("run", wait_for, other), other:call("run", wait_for, one)
+    assert.are_not.equal(first:get(60), second:get(60))
+  end)
+end)

@@ -78,9 +78,12 @@ describe("version 1 of a queue's format #needs_own_executor", function()
   it("is written by the manual's commands", function()
     local site <close>, queue, server = open_site()
     local commands = helpers.read("docs/queue-format.md"):match "```redis\n(.-)```"
-    require("tidepool").run({ "redis-cli", "-s", server.path }, { input = commands })
+    require("tidepool").run({ "redis-cli", "-s", server.path }, { input = commands:rep(2) })
+    local delayed = commands:gsub("first", "second"):gsub(" 0\n", " 50\n")
+    require("tidepool").run({ "redis-cli", "-s", server.path }, { input = delayed })
     site:serve "--allow math"
-    assert.equal(7, queue:future("first"):get(60))
+    assert.same({ 7, 7 }, { queue:future("first"):get(60), queue:future("second"):get(60) })
+    helpers.has_counts(queue, { completed = 2, queued = 0, scheduled = 0 })
   end)
 end)
 

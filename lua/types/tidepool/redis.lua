@@ -13,11 +13,19 @@
 ---@field batch? integer|boolean
 ---@field window? integer
 ---@field progress? boolean|fun(done: integer, total: integer?)
----@field id? string|integer while a job with it is stored, a submit gives that job
+---@field priority? integer
+---@field key? string|integer
+---@field retry_if? function|string
+---@field keep_going? boolean
+---@field fixed_delay? boolean
+---@field keep_results? number
+---@field id? string|integer|fun(item: any): string|integer while a job with it is stored, a submit gives that job
 
 ---@class tidepool.redis.Options: tidepool.redis.JobOptions
 ---@field name? string the queue's
----@field keep_results? number
+---@field ca? string
+---@field cert? string
+---@field key? string the file of the client's TLS key
 
 ---@class tidepool.redis.Stats
 ---@field workers integer
@@ -27,6 +35,7 @@
 ---@field completed integer
 ---@field failed integer
 ---@field cancelled integer
+---@field oldest number
 
 ---@class tidepool.redis.Queue
 local queue = {}
@@ -69,6 +78,38 @@ function queue:with(options) end
 ---@param id string|integer
 ---@return tidepool.Future?
 function queue:future(id) end
+
+---@param futures tidepool.Future[] jobs of this queue
+---@param fn function|string
+---@param ... any
+---@return tidepool.Future
+function queue:when(futures, fn, ...) end
+
+---Needs the option `id`.
+---@param period number
+---@param fn function|string
+---@param ... any
+---@return tidepool.Future
+function queue:every(period, fn, ...) end
+
+---@param options { rate: number?, paused: boolean? }
+function queue:configure(options) end
+
+---@return table
+function queue:options() end
+
+---@param timeout? number
+---@return boolean
+function queue:wait_idle(timeout) end
+
+---@param status? string
+---@param limit? integer
+---@return table[]
+function queue:tasks(status, limit) end
+
+---@param status string
+---@return integer
+function queue:purge(status) end
 
 ---@return tidepool.redis.Stats
 function queue:stats() end

@@ -1,0 +1,119 @@
+local deployments = require "deployments"
+local helpers = require "spec.helpers"
+local jobs = require "jobs"
+local open_site = require "spec.queues.site"
+local programs = require "programs"
+local redis = require "tidepool.redis"
+local tidepool = require "tidepool"
+
+local function serve(url)
+  local command = "env %s%s serve %s --allow jobs --max-workers 2"
+  return programs.start(command:format(helpers.with_fixtures, helpers.host, url))
+end
+
+-- A submit that was refused may have arrived all the same. With its id, it is safe to repeat.
+local function submit(queue, id, ...)
+  local view, ok, future = queue:with { id = id, key = id % 3 }, false, nil
+  local arguments = table.pack(...)
+  helpers.eventually(function()
+    ok, future = pcall(view.submit, view, table.unpack(arguments, 1, arguments.n))
+    return ok or assert(future.kind == "unavailable", future) and false
+  end)
+  return future
+end
+
+describe("a queue under Sentinel #needs_own_executor", function()
+  it("follows the primary when that is killed", function()
+    local deployment <close> = deployments.sentinel()
+    local queue <close> = redis.connect(deployment.url)
+    local _ <close> = serve(deployment.url)
+    assert.equal(1, submit(queue, 1, jobs.echo, 1):get(60))
+    queue:configure { paused = true }
+    local waiting = submit(queue, 2, jobs.echo, 2)
+    deployment.fail_over()
+    local later = submit(queue, 3, jobs.echo, 3)
+    queue:configure { paused = false }
+    assert.same({ 2, 3 }, { waiting:get(60), later:get(60) })
+    helpers.has_counts(queue, { completed = 3, failed = 0, queued = 0 })
+  end)
+
+  it("names a primary that no Sentinel knows, and not the password", function()
+    local deployment <close> = deployments.sentinel()
+    local url = deployment.url:gsub("/main", "/other"):gsub("://", "://:secret@")
+    local err = tostring(helpers.raised(redis.connect, url))
+    helpers.contains(err, "other")
+    assert.is_nil(err:find "secret")
+  end)
+end)
+
+describe("a queue on a Cluster #needs_own_executor", function()
+  it("runs each job once, in its key's order, while its slot moves", function()
+    local deployment <close> = deployments.cluster()
+    local queue <close>, futures = redis.connect(deployment.url), {}
+    local _ <close> = serve(deployment.url)
+    local log = deployment.servers[1].folder .. "/runs"
+    for number = 1, 600 do
+      futures[number] = submit(queue, number, jobs.record, { log = log, number = number })
+      if number % 200 == 100 then deployment.move_slot() end
+    end
+    assert.equal(1800, tidepool.all(futures, 60)[600])
+    local last, count = {}, 0
+    for line in io.lines(log) do
+      local number = tonumber(line)
+      assert.is_true(number > (last[number % 3] or 0))
+      last[number % 3], count = number, count + 1
+    end
+    assert.equal(600, count)
+  end)
+end)
+
+describe("a deploy #needs_own_executor", function()
+  it("leaves a job to the workers that can run it, and fails it if none can", function()
+    local site <close>, queue = open_site()
+    site:serve()
+    assert.equal("rejected", helpers.failure(queue:submit("math.abs", -1)).kind)
+    site:serve "--allow math"
+    helpers.eventually(function() return queue:stats().workers == 2 end)
+    assert.equal(100, queue:map("math.abs", tidepool.range(-1, -100, -1))[100])
+  end)
+
+  it("goes on after its server has been a replica", function()
+    local site <close>, queue, server = open_site()
+    site:serve()
+    assert.equal(1, queue:submit(jobs.echo, 1):get(60))
+    server:call("REPLICAOF", "127.0.0.1", 0)
+    assert.equal("unavailable", helpers.raised(queue.submit, queue, jobs.echo).kind)
+    server:call("REPLICAOF", "NO", "ONE")
+    assert.equal(2, submit(queue, 2, jobs.echo, 2):get(60))
+  end)
+
+  it("fails only the job that kills workers on threads", function()
+    local site <close>, queue = open_site()
+    local gate = site:gate()
+    local neighbour, killer =
+      queue:submit(jobs.hold, gate.path), queue:submit(jobs.crash_at, gate.path)
+    local flags = "--isolation state --max-workers 2 --lease 0.5"
+    site:serve(flags):wait()
+    gate.open()
+    site:serve(flags):wait()
+    site:serve(flags):wait()
+    site:serve(flags)
+    assert.same({ "crashed", 2 }, { helpers.failure(killer).kind, neighbour:get(60) })
+  end)
+
+  it("keeps the place of a job that is handed back", function()
+    local site <close>, queue, server = open_site()
+    local gate, log = site:gate(), server.folder .. "/runs"
+    queue:submit(jobs.hold, gate.path)
+    local worker = site:serve "--max-workers 1 --grace 0"
+    gate.await_runs(1)
+    local later = queue:submit(jobs.mark, log)
+    worker:signal "TERM"
+    worker:wait()
+    site:serve "--max-workers 1"
+    gate.await_runs(2)
+    assert.equal(0, jobs.runs(log))
+    gate.open()
+    assert.equal(1, later:get(60))
+  end)
+end)
