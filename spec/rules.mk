@@ -44,6 +44,9 @@ TEST_MODULES := spec/probe.so spec/native.so examples/fragile.so
 
 specs: all $(TEST_MODULES:%=$(BUILD)/%) $(C_TESTS) $(C_EXAMPLES) $(if $(VARIANT),,$(MUTANTS))
 
+# The sanitizers guess the size of a module's thread-local storage, and crash when they are wrong.
+NO_TLS_GUESS := intercept_tls_get_addr=0
+
 # A variant's command stands in for lua5.4, which cannot load a sanitized module.
 test: specs
 	[ -f "$(BUSTED)" ] || { echo 'busted is not installed: run `make deps test`' >&2; exit 1; }
@@ -52,7 +55,7 @@ ifeq ($(VARIANT),)
 	  $(HOST) examples/parallel_busted.lua --busted='$(LUA) $(BUSTED)' $(BUSTED_FLAGS)
 else
 	$(MAKE) VARIANT= BUILD=build all $(TEST_MODULES:%=build/%)
-	TSAN_OPTIONS=atexit_sleep_ms=0 TIDEPOOL_BUILD=$(BUILD) \
+	TSAN_OPTIONS=atexit_sleep_ms=0:$(NO_TLS_GUESS) ASAN_OPTIONS=$(NO_TLS_GUESS) TIDEPOOL_BUILD=$(BUILD) \
 	  build/bin/tidepool examples/parallel_busted.lua --busted='$(HOST) $(BUSTED)' --exclude-tags=plain $(BUSTED_FLAGS)
 endif
 

@@ -125,7 +125,7 @@ executors.describe("a task", function(it)
   it("goes ahead of those with a lower priority", function(pool)
     local urgent, folder <close> = pool:with { priority = 1 }, helpers.folder()
     pool:submit(jobs.hold, folder "gate")
-    pool:submit(jobs.hold, folder "other gate")
+    local other = pool:submit(jobs.hold, folder "other gate")
     helpers.eventually(
       function() return jobs.runs(folder "gate") + jobs.runs(folder "other gate") == 2 end
     )
@@ -134,7 +134,7 @@ executors.describe("a task", function(it)
     jobs.mark(folder "gate.open")
     late:wait()
     jobs.mark(folder "other gate.open")
-    assert.same({ 2, 1 }, tidepool.all { late, early })
+    assert.same({ 2, 1, 1 }, tidepool.all { late, early, other })
   end, {
     needs = "`priority`",
     if_ignored = function(pool)

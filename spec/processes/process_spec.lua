@@ -11,9 +11,11 @@ local function processes(options)
   return tidepool.new(options)
 end
 
+-- Its first thread is a zombie before the others have let go of its socket.
 local function is_gone(id)
-  local file <close> = io.open(("/proc/%d/stat"):format(id))
-  return not file or not (file:read "a" or ""):find "%) [^Z]"
+  local file <close> = io.open(("/proc/%d/status"):format(id))
+  local status = file and file:read "a" or ""
+  return not status:find "State:%s+[^Z%s]" and tonumber(status:match "Threads:%s+(%d+)" or 0) <= 1
 end
 
 local function await_gone(id)

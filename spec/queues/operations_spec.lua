@@ -121,7 +121,7 @@ describe("a queue's jobs #needs_own_executor", function()
     helpers.refuses(".rows[1]", queue.submit, queue, jobs.echo, { rows = { object } })
   end)
 
-  it("that wait for their children in every slot cause a warning", function()
+  it("that wait for their children in every slot cause a warning #plain", function()
     local site <close>, queue, server = open_site()
     local worker = site:serve "--max-workers 1"
     queue:submit(jobs.wait_for_child, server.url)

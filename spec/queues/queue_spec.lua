@@ -282,6 +282,13 @@ describe("connecting to a queue #needs_own_executor", function()
       assert.same({ status = 0, out = "1048576\n", err = "" }, submit("localhost", certificate))
       contains(submit("127.0.0.1", certificate).err, "unavailable")
       contains(submit("localhost", "/dev/null").err, "unavailable")
+
+      site.server:call("CONFIG", "SET", "tls-ca-cert-file", certificate, "tls-auth-clients", "yes")
+      local url = "rediss://localhost:" .. port
+      helpers.refuses("`cert`", redis.connect, url, { ca = certificate })
+      helpers.refuses("'ca' is missing", redis.connect, url, { ca = "none.pem" })
+      local queue <close> = redis.connect(url, { ca = certificate, cert = certificate, key = key })
+      assert.equal(1, queue:submit(jobs.echo, 1):get(60))
     end)
   end
 

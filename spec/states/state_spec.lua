@@ -58,7 +58,7 @@ describe("a task's state", function()
     end
   end)
 
-  it("fails on os.exit, even in a pcall, and on a change of locale", function()
+  it("fails on os.exit, even in a pcall, and on a change of locale #needs_one_process", function()
     contains(failure(pool:submit(function() return pcall(os.exit, 3) end)), "os.exit cannot end")
     contains(failure(pool:submit(os.setlocale, "C.UTF-8")), "locale")
     assert.equal("C", pool:submit(os.setlocale):get())

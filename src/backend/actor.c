@@ -171,7 +171,9 @@ static void blame_caller(struct call *call, enum outcome kind, const char *subje
     if (call->site.line > 0) {
         buffer_format(&text, "%s:%d: ", call->site.source, call->site.line);
     }
-    buffer_format(&text, subject ? "actor '%s' " : "", subject ? label_of(subject).text : "");
+    if (subject) {
+        buffer_format(&text, "actor '%s' ", label_of(subject).text);
+    }
     buffer_append(&text, cause->message, cause->message_size);
     struct failure *failure =
         failure_create(kind, buffer_text(&text), text.size, cause->traceback, "");
@@ -184,7 +186,11 @@ static enum outcome fail_as_ended(struct call *call)
 {
     struct actor *actor = call->actor;
     if (!actor->end) {
-        end(actor, NULL, OUTCOME_CANCELLED);
+        const struct task *making = actor->making;
+        bool has_failed =
+            making && task_status(making) == TASK_FAILED && making->cause != CAUSE_STUCK;
+        end(actor, has_failed ? &call_of(making)->job : NULL,
+            has_failed ? making->outcome : OUTCOME_CANCELLED);
     }
     if (actor->making) {
         task_mark_read(actor->making);

@@ -46,8 +46,8 @@ struct job *actor_create_call(struct actor *actor, enum call_kind kind,
  * closed.
  */
 struct key actor_key(struct actor *const *actor);
-bool actor_begin_submit(struct job *call);
-void actor_end_submit(struct job *call, bool was_accepted);
+bool actor_begin_submit(struct job *job);
+void actor_end_submit(struct job *job, bool was_accepted);
 
 /* NULL for any other task. */
 struct actor *actor_of(const struct task *task);

@@ -67,7 +67,8 @@ static void ask(struct attempt *attempt, void *data)
         free(
             atomic_exchange(&attempt->stop.look.sighting, NULL)); /* an answer that came too late */
     }
-    entry->was_asked = attempt->stop.look.is_wanted = true;
+    entry->was_asked = true;
+    attempt->stop.look.is_wanted = true;
     if (!entry->answers_itself) {
         attempt_signal(attempt);
     }

@@ -186,21 +186,14 @@ void attempt_run_here(struct task *task)
         return;
     }
     scheduler_start(task, self);
-    struct attempt attempt = {.task = task, .began = clock_now()};
-    struct attempt *waiter = pool_is_current(pool) ? current_attempt() : NULL;
-    if (waiter) {
-        waiter->above = &attempt;
-    }
     pool_unlock(pool);
+    struct attempt attempt = {.task = task, .began = clock_now()};
     if (worker) {
         attempt_run(&attempt, &worker->local);
     } else {
         run_on_borrowed_thread(&attempt);
     }
     pool_lock(pool);
-    if (waiter) {
-        waiter->above = NULL;
-    }
     attempt_conclude(&attempt);
     scheduler_dispatch_queue(pool, 1);
 }

@@ -18,8 +18,7 @@ struct attempt {
     /* Under the pool's lock. */
     struct timer timer; /* its timeout, and then its grace */
     int64_t grace_left;
-    const struct attempt *above; /* of the same pool, which this one runs while it waits */
-    int64_t processor_time;      /* of the runner at the last look, or 0 */
+    int64_t processor_time; /* of the runner at the last look, or 0 */
 };
 
 /* The innermost on this thread, or NULL. */

@@ -5,7 +5,11 @@
 #include "exec/attempt.h"
 #include "exec/policy.h"
 
+#ifdef TIDEPOOL_ASSERTIONS /* those builds have sanitizers, which need far more stack */
+enum { DEFAULT_STACK_SIZE = 4 << 20, MIN_STACK_SIZE = 1 << 20 };
+#else
 enum { DEFAULT_STACK_SIZE = 2 << 20, MIN_STACK_SIZE = 1 << 20 };
+#endif
 
 /* What an application chooses for a pool's threads. Zeros mean the defaults. */
 struct pool_environment {

@@ -24,24 +24,12 @@ static void abandon(struct task *task)
     scheduler_dispatch_queue(pool, 1);
 }
 
-/* An actor's call is not stopped with the task that waits for it, which is not stuck meanwhile. */
-static bool is_beneath_other_work(const struct attempt *attempt)
-{
-    for (attempt = attempt->above; attempt; attempt = attempt->above) {
-        if (task_stop_reason(attempt->task) == OUTCOME_OK) {
-            return true;
-        }
-    }
-    return false;
-}
-
 /* A thread that waits for a processor uses its grace only as far as it gets one. */
 static int64_t grace_used(struct attempt *attempt)
 {
     const struct thread *runner = attempt->task->runner;
     clockid_t clock;
-    if (atomic_load(&attempt->returned) || is_beneath_other_work(attempt) ||
-        pthread_getcpuclockid(runner->id, &clock) != 0) {
+    if (atomic_load(&attempt->returned) || pthread_getcpuclockid(runner->id, &clock) != 0) {
         return 0;
     }
     int64_t before = attempt->processor_time;

@@ -64,13 +64,14 @@ void submit_stack_absorb(struct pool *pool, bool then_close)
     for (struct list *older; link; link = older, count++) {
         older = link->previous;
         list_prepend(&arrivals, link);
-        has_keys |= task_has_key(CONTAINER_OF(link, struct task, link));
+        const struct task *task = CONTAINER_OF(link, struct task, link);
+        has_keys |= task_has_key(task);
+        pool->counters.submitted += !task->is_warm_up;
     }
     size_t held = has_keys ? hold_back(pool, &arrivals) : 0;
     list_splice(&pool->tasks.queue.plain, &arrivals);
     pool->counts.queued += count - held;
     pool->counts.held += held;
     pool->tasks.unfinished += count;
-    pool->counters.submitted += count;
     pool->submit_stack_is_open = !then_close;
 }

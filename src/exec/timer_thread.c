@@ -22,7 +22,9 @@ static void warn_of_starving(struct pool *pool)
         const struct attempt *attempt = task->attempt;
         if (worker && worker->blocked && attempt && &attempt->stop == worker->thread.stop) {
             waits_for_another_pool |= worker->blocked->is_for_another_pool;
-            buffer_format(&text, named++ < NAMED_WAITS ? "; %s" : "", worker->blocked->text);
+            if (named++ < NAMED_WAITS) {
+                buffer_format(&text, "; %s", worker->blocked->text);
+            }
         }
     }
     buffer_format(&text,

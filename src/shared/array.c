@@ -25,27 +25,32 @@ static struct array check_array(lua_State *L)
                           (lua_Integer)(region->form.size >> shift)};
 }
 
+/* Tasks may use one element at once. These cost nothing, and keep that from being undefined. */
+#define LOAD(type) atomic_load_explicit((const _Atomic type *)bytes + place, memory_order_relaxed)
+#define STORE(type, value)                                                                         \
+    atomic_store_explicit((_Atomic type *)bytes + place, value, memory_order_relaxed)
+
 /* `place` counts from 0. */
 static inline void push_number(lua_State *L, enum region_kind kind, const void *bytes, size_t place)
 {
     switch (kind) {
     case REGION_F64:
-        lua_pushnumber(L, ((const double *)bytes)[place]);
+        lua_pushnumber(L, LOAD(double));
         break;
     case REGION_F32:
-        lua_pushnumber(L, ((const float *)bytes)[place]);
+        lua_pushnumber(L, LOAD(float));
         break;
     case REGION_I64:
-        lua_pushinteger(L, ((const int64_t *)bytes)[place]);
+        lua_pushinteger(L, LOAD(int64_t));
         break;
     case REGION_I32:
-        lua_pushinteger(L, ((const int32_t *)bytes)[place]);
+        lua_pushinteger(L, LOAD(int32_t));
         break;
     case REGION_U16:
-        lua_pushinteger(L, ((const uint16_t *)bytes)[place]);
+        lua_pushinteger(L, LOAD(uint16_t));
         break;
     default:
-        lua_pushinteger(L, ((const uint8_t *)bytes)[place]);
+        lua_pushinteger(L, LOAD(uint8_t));
     }
 }
 
@@ -56,28 +61,25 @@ static inline bool put_number(lua_State *L, enum region_kind kind, void *bytes, 
         return false;
     }
     if (kind == REGION_F64) {
-        ((double *)bytes)[place] = lua_tonumber(L, -1);
+        STORE(double, lua_tonumber(L, -1));
         return true;
     }
     if (kind == REGION_F32) {
         double real = lua_tonumber(L, -1);
         bool fits = !(fabs(real) > FLT_MAX) || isinf(real);
-        return fits && (((float *)bytes)[place] = (float)real, true);
+        return fits && (STORE(float, (float)real), true);
     }
     int is_whole;
     lua_Integer whole = lua_tointegerx(L, -1, &is_whole);
     switch (is_whole ? kind : REGION_FILE) {
     case REGION_I64:
-        return ((int64_t *)bytes)[place] = whole, true;
+        return (STORE(int64_t, whole), true);
     case REGION_I32:
-        return whole >= INT32_MIN && whole <= INT32_MAX &&
-               (((int32_t *)bytes)[place] = (int32_t)whole, true);
+        return whole >= INT32_MIN && whole <= INT32_MAX && (STORE(int32_t, (int32_t)whole), true);
     case REGION_U16:
-        return whole >= 0 && whole <= UINT16_MAX &&
-               (((uint16_t *)bytes)[place] = (uint16_t)whole, true);
+        return whole >= 0 && whole <= UINT16_MAX && (STORE(uint16_t, (uint16_t)whole), true);
     case REGION_U8:
-        return whole >= 0 && whole <= UINT8_MAX &&
-               (((uint8_t *)bytes)[place] = (uint8_t)whole, true);
+        return whole >= 0 && whole <= UINT8_MAX && (STORE(uint8_t, (uint8_t)whole), true);
     default:
         return false;
     }
