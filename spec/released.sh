@@ -18,7 +18,7 @@ cp -r "$checkout/docs" .
 for page in old/docs/*.md; do cp "$page" "docs/released-${page##*/}"; done
 cp -rn "$checkout"/examples/* examples
 ln -s "$checkout/src" "$checkout/lua" .
-ln -s "$checkout/build/bin" "$checkout/build/lib" "$checkout/build/lua" build
+ln -s "$checkout/build/bin" "$checkout/build/lib" "$checkout/build/lua" "$checkout/build/flags" build
 
 compile() { $CC $FLAGS -Iold/src -Ispec "$@" $LIBS; }
 for module in spec/fixtures/*.c; do compile -fPIC -shared $module -o "build/spec/$(basename $module .c).so"; done

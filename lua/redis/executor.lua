@@ -49,6 +49,7 @@ end
 ---@return string
 local function further_fields(settings, submission, is_new, key)
   local period, inputs = submission.period, submission.inputs ~= 0 and submission.inputs or nil
+  ---@type (boolean|string)[]
   local list = { submission.restarts or false }
   for name, value in pairs {
     key = stored_key(key),

@@ -111,7 +111,7 @@ return function(jobs, retry, retry_if, shape)
       if #ready > 0 then break end
       local first, ok, value, list = jobs:take(timeout)
       local items = items_of[first]
-      if not items then return first, ok, value end -- nothing yet, or an item that was retried
+      if not first or not items then return first, ok, value end -- nothing yet, or an item that was retried
       items_of[first] = nil
       if ok then open_batch(first, items, value, list) end
       for place = 1, ok and 0 or #items do

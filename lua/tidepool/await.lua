@@ -12,6 +12,7 @@ local core = ...
 
 ---@class tidepool.WaitSource
 ---@field descriptor integer
+---@field channel? tidepool.Channel
 ---@field deliver fun() wakes the waiters that can go on
 ---@field waiting table<any, { count: integer, stop: function }> by loop
 

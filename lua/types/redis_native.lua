@@ -10,7 +10,7 @@
 
 ---@class tidepool.redis.Native
 ---@field connect fun(host: string, port: integer?, tls: table?, seconds: number): tidepool.redis.Socket?, string?
----@field await fun(seconds: number, ...: integer?) until one of the descriptors is readable
+---@field await fun(seconds: number, ...: integer|false|nil) until one of the descriptors is readable
 ---@field encode fun(...): string?, integer?, string? or the place of a bad value, and what it is
 ---@field decode fun(bytes: string): table?, string? a list with a field `n`, or what is wrong
 ---@field random_name fun(): string

@@ -12,10 +12,11 @@ static void destroy(struct worker_hooks *hooks)
 
 static void ended(struct worker_hooks *hooks)
 {
-    actors_close_all(CONTAINER_OF(hooks, struct backend, hooks));
-    struct pool *callback_pool = CONTAINER_OF(hooks, struct backend, hooks)->callback_pool;
-    if (callback_pool) {
-        pool_disown(callback_pool);
+    struct backend *backend = CONTAINER_OF(hooks, struct backend, hooks);
+    actors_close_all(backend);
+    launch_close_folder(backend->launch);
+    if (backend->callback_pool) {
+        pool_disown(backend->callback_pool);
     }
 }
 

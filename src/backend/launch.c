@@ -125,13 +125,19 @@ struct launch *launch_create(const char *program, const struct wire_types *types
     return launch;
 }
 
+void launch_close_folder(struct launch *launch)
+{
+    if (launch && launch->folder >= 0) {
+        close(launch->folder);
+        launch->folder = -1;
+    }
+}
+
 void launch_free(struct launch *launch)
 {
     if (launch) {
         free(launch->program);
-        if (launch->folder >= 0) {
-            close(launch->folder);
-        }
+        launch_close_folder(launch);
         free(launch->environment);
         free(launch);
     }

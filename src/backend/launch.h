@@ -14,7 +14,9 @@ struct launch {
 
 /* `program` may be NULL. Gives NULL when out of memory. */
 struct launch *launch_create(const char *program, const struct wire_types *types);
-void launch_free(struct launch *launch); /* NULL is harmless */
+/* NULL is harmless to both. */
+void launch_close_folder(struct launch *launch);
+void launch_free(struct launch *launch);
 
 /* Called by the tidepool command, which is its own worker program. */
 void launch_own_program(void);
