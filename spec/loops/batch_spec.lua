@@ -195,3 +195,16 @@ describe("--stats", function()
     end
   )
 end)
+
+describe("a run of reduce that crashes in a retry #needs_own_executor", function()
+  it("has its first item as the index, and not that of an earlier error", function()
+    local pool <close> = tidepool.new { isolation = "process", retries = 1, retry_delay = 0 }
+    local function step(_, item)
+      if tidepool.current().attempt > 1 then require("jobs").crash() end
+      return assert(item < 2 and item)
+    end
+    local view = pool:with { batch = 2 }
+    local err = helpers.raised(view.reduce, view, 0, step, math.max, { 1, 2 })
+    assert.same({ "crashed", 1 }, { err.kind, err.index })
+  end)
+end)

@@ -117,3 +117,43 @@ describe("a deploy #needs_own_executor", function()
     assert.equal(1, later:get(60))
   end)
 end)
+
+describe("a queue's server #needs_own_executor", function()
+  it("that closes idle connections keeps no job from being recovered", function()
+    local site <close>, queue = open_site "--timeout 1"
+    local gate = site:gate()
+    local future, dying = queue:submit(jobs.hold, gate.path), site:serve "--lease 3"
+    gate.await_runs(1)
+    local survivor = site:serve "--lease 3"
+    dying:kill()
+    gate.open()
+    assert.equal(2, future:get(60))
+    assert.not_matches("unavailable", survivor:output())
+  end)
+
+  it("that may evict results causes the warning", function()
+    local _ <close>, _, server = open_site()
+    server:call("CONFIG", "SET", "maxmemory-policy", "volatile-lru", "maxmemory", "1gb")
+    local script = 'require("tidepool.redis").connect(arg[1])'
+    helpers.contains(helpers.script(script, nil, server.url).err, "noeviction")
+  end)
+
+  it("that is away when a job submits another costs that job a retry", function()
+    local site <close>, queue, server = open_site()
+    site:serve()
+    local view = queue:with { retries = 1, retry_delay = 0 }
+    assert.equal(2, view:submit(jobs.connect_at_second_run, server.folder .. "/runs"):get(60))
+  end)
+
+  it("keeps the jobs of a script that is told to end inside `all`", function()
+    local _ <close>, queue, server = open_site()
+    local script = [[
+      local queue = require("tidepool.redis").connect(arg[1])
+      local future = queue:with({ id = "kept" }):submit("jobs.echo")
+      tidepool.new { isolation = "state" }:after(0.1, function() require("probe").signal(15) end)
+      tidepool.all { future }
+    ]]
+    assert.equal(143, helpers.script(script, nil, server.url).status)
+    assert.equal("queued", queue:future("kept"):status())
+  end)
+end)

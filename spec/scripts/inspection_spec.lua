@@ -74,6 +74,17 @@ for _, isolation in ipairs { "state", "process" } do
       assert.matches("in function 'block'\n\t.*job.lua:4:", result.out)
     end)
 
+    it("does not restart the count of a task's own hook", function()
+      local done = tidepool.array("u8", 1)
+      local future = pool:submit(function()
+        debug.sethook(function() done[1] = 1 end, "", 20000000)
+        repeat
+        until done[1] == 1
+      end)
+      helpers.eventually(function() return pool:tasks() and future:wait(0) end)
+      assert.equal(1, done[1])
+    end)
+
     it("keeps a task's own hook working", function()
       local done = tidepool.array("u8", 1)
       local future = pool:submit(function()

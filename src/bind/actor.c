@@ -124,18 +124,13 @@ static int call_on_worker(lua_State *L, const struct callee *callee, enum call_k
     return 1;
 }
 
-/* ---- Inline. A table keeps the object, its pool and its request, and the handle keeps that. ----
- */
+/* ---- Inline ---- */
 
+/* A box keeps the object, its pool and its request, and the handle keeps its box. */
 static void push_boxes(lua_State *L)
 {
     static const char key;
-    if (lua_rawgetp(L, LUA_REGISTRYINDEX, &key) == LUA_TNIL) {
-        lua_pop(L, 1);
-        push_weak_table(L, "v", 0);
-        lua_pushvalue(L, -1);
-        lua_rawsetp(L, LUA_REGISTRYINDEX, &key);
-    }
+    push_weak_registry_table(L, &key);
 }
 
 /* Calls that function of lua/tidepool/inline_actor.lua, with the box in place of the handle. */

@@ -16,12 +16,7 @@
 static void push_options_by_pool(lua_State *L)
 {
     static const char key;
-    if (lua_rawgetp(L, LUA_REGISTRYINDEX, &key) == LUA_TNIL) {
-        lua_pop(L, 1);
-        push_weak_table(L, "v", 0);
-        lua_pushvalue(L, -1);
-        lua_rawsetp(L, LUA_REGISTRYINDEX, &key);
-    }
+    push_weak_registry_table(L, &key);
 }
 
 void inline_adopt(lua_State *L, int pool, int options)

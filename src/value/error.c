@@ -316,6 +316,9 @@ bool error_is_interruption(lua_State *L, int index)
     /* Only a position, such as "job.lua:12: ", may come before it. */
     bool is_first = word == text || (word && word - text > 3 && isdigit((unsigned char)word[-3]) &&
                                      strncmp(word - 2, ": ", 2) == 0);
-    return is_first &&
-           is_among(word, (const char *[]){"interrupted!", "interrupted by a signal", NULL});
+    /* A message handler may have added a traceback, in further lines. */
+    char line[sizeof "interrupted by a signal" + 1];
+    snprintf(line, sizeof line, "%.*s", is_first ? (int)strcspn(word, "\n") : 0,
+             is_first ? word : "");
+    return is_among(line, (const char *[]){"interrupted!", "interrupted by a signal", NULL});
 }
