@@ -143,7 +143,11 @@ static void resizes_and_applies_the_policies(void)
     CHECK(contains(tidepool_detail(), "queue_limit"));
 
     OK(tidepool_get_options(pool, &options, sizeof options));
+#ifdef TIDEPOOL_ASSERTIONS
+    CHECK(strcmp(options.name, "sized") == 0 && options.stack_size == 4 << 20);
+#else
     CHECK(strcmp(options.name, "sized") == 0 && options.stack_size == 2 << 20);
+#endif
     options.max_workers = 2;
     options.priority = 7;
     OK(tidepool_configure(pool, &options));

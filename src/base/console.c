@@ -24,7 +24,8 @@ bool console_write(FILE *stream, const char *text, size_t size)
 {
     if (!atomic_load_explicit(&has_bar, memory_order_relaxed) || size == 0 ||
         !isatty(fileno(stream))) {
-        return fwrite(text, 1, size, stream) == size;
+        errno = 0; /* glibc counts a line as written although its flush has failed */
+        return fwrite(text, 1, size, stream) == size && errno != EPIPE;
     }
     process_lock(LOCK_CONSOLE);
     if (has_bar && !is_mid_line) {

@@ -91,8 +91,7 @@ static bool join_arguments(lua_State *L, int first)
 static size_t write_text(FILE *file, const char *text, size_t size)
 {
     if (file == stdout || file == stderr) {
-        errno = 0; /* glibc counts a line as written although its flush has failed */
-        return console_write(file, text, size) && errno != EPIPE ? size : 0;
+        return console_write(file, text, size) ? size : 0;
     }
     int flags = size > FITS_ANY_BUFFER ? fcntl(fileno(file), F_GETFL) : -1;
     /* stdio would split it at the end of its buffer. */
