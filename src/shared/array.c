@@ -26,9 +26,9 @@ static struct array check_array(lua_State *L)
 }
 
 /* Tasks may use one element at once. These cost nothing, and keep that from being undefined. */
-#define LOAD(type) atomic_load_explicit((const _Atomic type *)bytes + place, memory_order_relaxed)
+#define LOAD(type) atomic_load_explicit((const _Atomic(type) *)bytes + place, memory_order_relaxed)
 #define STORE(type, value)                                                                         \
-    atomic_store_explicit((_Atomic type *)bytes + place, value, memory_order_relaxed)
+    atomic_store_explicit((_Atomic(type) *)bytes + place, value, memory_order_relaxed)
 
 /* `place` counts from 0. */
 static inline void push_number(lua_State *L, enum region_kind kind, const void *bytes, size_t place)

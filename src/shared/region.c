@@ -24,12 +24,13 @@ static struct region *open_region(int descriptor, struct region_form form)
     if (region) {
         *region = (struct region){1, descriptor, .form = form};
     }
-    if (region && form.kind != REGION_FILE) {
-        void *bytes = descriptor < 0 ? calloc(1, mapped_size(region))
-                                     : mmap(NULL, mapped_size(region), PROT_READ | PROT_WRITE,
-                                            MAP_SHARED, descriptor, 0);
+    if (region && form.kind != REGION_FILE && descriptor < 0) {
+        region->bytes = calloc(1, mapped_size(region));
+    } else if (region && form.kind != REGION_FILE) {
+        void *bytes =
+            mmap(NULL, mapped_size(region), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
         region->bytes = bytes == MAP_FAILED ? NULL : bytes;
-        region->is_mapped = descriptor >= 0;
+        region->is_mapped = true;
     }
     if (!region || (form.kind != REGION_FILE && !region->bytes)) {
         free(region);

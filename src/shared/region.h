@@ -42,7 +42,7 @@ struct region *region_adopt(int descriptor, struct region_form form);
 void region_drop_descriptor(struct region *region); /* for memory that need not cross again */
 
 void region_retain(void *region);
-void region_release(void *region); /* NULL is harmless */
+void region_release(void *object); /* NULL is harmless */
 
 /* array.c: tidepool.array. */
 extern const struct handle_type array_type;
