@@ -141,7 +141,7 @@ build/bullmq:
 	npm install --silent --prefix $@ bullmq@6 ioredis
 
 bench: benchmarks $(AGAINST:%=build/against/%) $(if $(shell command -v npm),build/bullmq)
-	@NODE_PATH=build/bullmq/node_modules UV_THREADPOOL_SIZE=2 LUA_PATH='spec/bench/?.lua;;' $(LUA) spec/bench/run.lua '$(ONLY)' $(BUILD) $(LUA) \
+	@NODE_PATH=build/bullmq/node_modules UV_THREADPOOL_SIZE=2 LUA_PATH='spec/bench/?.lua;;' $(LUA) spec/bench/run.lua "$$ONLY" $(BUILD) $(LUA) \
 	  $(AGAINST:%=build/against/%)
 
 C_FILES := $(wildcard src/*.h src/*/*.[ch] spec/*/*.[ch] spec/*/*.cpp examples/*.c examples/*/*.c)
