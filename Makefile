@@ -1,8 +1,7 @@
 # `make` builds the command, the Lua module and the libraries under build/, and installs nothing.
 # `make help` lists the rest.
 
-VERSION := $(shell sed -n 's/^\#define TIDEPOOL_VERSION "\(.*\)"/\1/p' src/tidepool.h)
-SONAME := libtidepool.so.0
+VERSION := $(shell sed -n 's/^.define TIDEPOOL_VERSION "\(.*\)"/\1/p' src/tidepool.h)
 
 PREFIX ?= /usr/local
 BINDIR ?= $(PREFIX)/bin
@@ -11,18 +10,23 @@ INCLUDEDIR ?= $(PREFIX)/include
 DATADIR ?= $(PREFIX)/share
 LUA_CMODDIR ?= $(PREFIX)/lib/lua/$(shell pkg-config --modversion $(LUA_PC) | cut -d. -f1,2)
 
+# linux, macos, or other for FreeBSD and its like.
+TARGET := $(shell $(CC) -dumpmachine)
+SYSTEM := $(if $(findstring linux,$(TARGET)),linux,$(if $(findstring darwin,$(TARGET))$(findstring macos,$(TARGET)),macos,other))
+# linux, or posix to use none of Linux's own calls.
+PLATFORM ?= $(if $(filter linux,$(SYSTEM)),linux,posix)
+
 # Recursive, so that they are looked up after `make deps` has installed Lua.
-LUA ?= lua5.4
-LUA_PC ?= lua5.4
+found = $(shell for name in $1; do pkg-config --exists $$name && echo $$name && break; done)
+LUA ?= $(if $(filter other,$(SYSTEM)),lua54,lua5.4)
+LUA_PC ?= $(if $(filter other,$(SYSTEM)),lua-5.4,lua5.4)
 LUA_CFLAGS ?= $(shell pkg-config --cflags $(LUA_PC))
 LUA_LIBS ?= $(shell pkg-config --libs $(LUA_PC))
 # Lua runs about a tenth faster linked into the command, as it is into Debian's lua5.4.
 LUA_ARCHIVE ?= $(wildcard $(shell pkg-config --silence-errors --variable=libdir $(LUA_PC))/lib$(LUA_PC).a)
-WHOLE_LUA = -Wl,-E,--whole-archive $(LUA_ARCHIVE) -Wl,--no-whole-archive
 # Only the command uses it, as a sandboxed worker process. Empty, it is built without.
 SECCOMP_LIBS ?= $(if $(filter linux,$(PLATFORM)),$(shell pkg-config --silence-errors --libs libseccomp))
 # For tidepool.redis. With REDIS_PC empty, that module only says what to install.
-found = $(shell for name in $1; do pkg-config --exists $$name && echo $$name && break; done)
 REDIS_PC ?= $(and $(call found,hiredis),$(call found,msgpack-c msgpack),hiredis $(call found,msgpack-c msgpack) \
 	$(and $(call found,hiredis_ssl),$(call found,openssl),hiredis_ssl openssl))
 REDIS_FLAGS = $(if $(REDIS_PC),-DTIDEPOOL_HIREDIS $(if $(filter hiredis_ssl,$(REDIS_PC)),-DTIDEPOOL_TLS) \
@@ -30,9 +34,6 @@ REDIS_FLAGS = $(if $(REDIS_PC),-DTIDEPOOL_HIREDIS $(if $(filter hiredis_ssl,$(RE
 REDIS_LIBS = $(if $(REDIS_PC),$(shell pkg-config --libs $(REDIS_PC)))
 # The compiler knows its own binutils, which matters when it is a cross compiler.
 OBJCOPY ?= $(shell $(CC) -print-prog-name=objcopy)
-# linux, or posix for a system without Linux's own calls.
-PLATFORM ?= $(if $(findstring linux,$(shell $(CC) -dumpmachine)),linux,posix)
-PLATFORM := $(PLATFORM)
 CFLAGS ?= -O2 -g
 
 # One of: reference, asan, tsan, coverage. See docs/testing.md.
@@ -47,26 +48,48 @@ FLAGS_coverage := --coverage -fprofile-update=atomic -O0
 
 WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wformat=2 \
 	-Wno-missing-field-initializers -Wno-format-nonliteral
-PROJECT_FLAGS = -std=c11 -D_XOPEN_SOURCE=700 -Isrc $(patsubst -I%,-isystem %,$(LUA_CFLAGS)) $(WARNINGS) \
+PROJECT_FLAGS = -std=c11 $(FEATURES) -Isrc $(patsubst -I%,-isystem %,$(LUA_CFLAGS)) $(WARNINGS) \
 	-D_FILE_OFFSET_BITS=64 $(if $(SECCOMP_LIBS),-DTIDEPOOL_SECCOMP) $(if $(filter posix,$(PLATFORM)),-DTIDEPOOL_POSIX)
 COMPILE = $(CC) $(PROJECT_FLAGS) $(CPPFLAGS) $(CFLAGS) $(FLAGS_$(VARIANT)) -pthread \
 	-fPIC -fno-plt -fvisibility=hidden -MMD -MP
 LINK = $(CC) $(CFLAGS) $(FLAGS_$(VARIANT)) $(LDFLAGS) -pthread
-SYSTEM_LIBS := -ldl -lm
+
+# Elsewhere, naming a standard hides all that it lacks.
+FEATURES := $(if $(filter linux,$(SYSTEM)),-D_XOPEN_SOURCE=700)
+SYSTEM_LIBS := $(if $(filter linux,$(SYSTEM)),-ldl) -lm
+
+# A module gets Lua from its interpreter. Our code must stay mapped under a signal handler or a stuck
+# worker: hence nodelete, while macOS never unloads a library that has thread-local variables.
+ifeq ($(SYSTEM),macos)
+SONAME := libtidepool.0.dylib
+SHARED_NAMES := libtidepool.$(VERSION).dylib $(SONAME) libtidepool.dylib
+AS_MODULE := -shared -Wl,-undefined,dynamic_lookup
+AS_LIBRARY := -shared -Wl,-install_name,$(LIBDIR)/$(SONAME)
+WHOLE_LUA = -Wl,-export_dynamic,-force_load,$(LUA_ARCHIVE)
+else
+SONAME := libtidepool.so.0
+SHARED_NAMES := libtidepool.so.$(VERSION) $(SONAME) libtidepool.so
+AS_MODULE := -shared -Wl,-z,nodelete
+AS_LIBRARY := $(AS_MODULE) -Wl,-soname,$(SONAME)
+WHOLE_LUA = -Wl,-E,--whole-archive $(LUA_ARCHIVE) -Wl,--no-whole-archive
+endif
 
 OTHER_ARENA := $(if $(filter reference,$(VARIANT)),%/arena.c %/slabs.c,%/arena_reference.c)
-OTHER_PLATFORM := %/platform_$(if $(filter linux,$(PLATFORM)),posix,linux).c
+OTHER_PLATFORM := src/base/%_$(if $(filter linux,$(PLATFORM)),posix,linux).c
 SOURCES := $(filter-out src/cli/% src/worker/% src/redis/% $(OTHER_ARENA) $(OTHER_PLATFORM),$(wildcard src/*/*.c))
 OBJECTS := $(SOURCES:%.c=$(BUILD)/obj/%.o) $(BUILD)/obj/built_ins.o
-HOST_OBJECTS := $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard src/cli/*.c src/worker/*.c))
+HOST_SOURCES := $(filter-out %/in_interpreter.c,$(wildcard src/cli/*.c src/worker/*.c))
+HOST_OBJECTS := $(HOST_SOURCES:%.c=$(BUILD)/obj/%.o)
+MODULE_OBJECTS := $(filter-out $(BUILD)/obj/src/api/%,$(OBJECTS))
 
 HOST := $(BUILD)/bin/tidepool
 MODULE := $(BUILD)/lua/tidepool.so
 REDIS_MODULE := $(BUILD)/lua/tidepool/redis.so
 STATIC := $(BUILD)/lib/libtidepool.a
-SHARED := $(BUILD)/lib/libtidepool.so.$(VERSION)
+SHARED := $(BUILD)/lib/$(firstword $(SHARED_NAMES))
+AMALGAMATION := $(BUILD)/tidepool.c $(BUILD)/tidepool.h
 
-.PHONY: all help deps demo demo-plugins demo-redis install uninstall dist clean always
+.PHONY: all help deps demo demo-plugins demo-redis amalgamation rock install uninstall dist clean always
 .DELETE_ON_ERROR:
 .SECONDARY:
 
@@ -84,10 +107,11 @@ all: $(HOST) $(MODULE) $(REDIS_MODULE) $(STATIC) $(SHARED)
 
 help:
 	@echo 'make            build under build/; V=1 shows the commands'
-	@echo 'make deps       install the Debian packages that the other goals given need'
+	@echo 'make deps       install the Debian packages that the other goals need, or name another system'\''s'
 	@echo 'make demo       run a word count; demo-plugins runs untrusted plugins, and demo-redis a queue'
 	@echo 'make test       run the specs and the C tests'
 	@echo 'make install    and uninstall, with PREFIX and DESTDIR'
+	@echo 'make amalgamation  write build/tidepool.c and tidepool.h, to be copied into a project'
 	@echo 'make dist       make a source tarball'
 	@echo 'make bench, sanitize, lint, coverage, fuzz, soak, ports: see docs/testing.md'
 
@@ -99,7 +123,7 @@ AFTER_DEPS := $(filter deps,$(MAKECMDGOALS))
 
 $(FLAGS_FILE): always | $(AFTER_DEPS)
 	@mkdir -p $(@D)
-	@flags='$(subst ','\'',$(COMPILE) $(LINK) $(LUA_LIBS) $(REDIS_FLAGS))'; \
+	@flags='$(subst ','\'',$(COMPILE) $(LINK) $(AS_LIBRARY) $(LUA_LIBS) $(REDIS_FLAGS))'; \
 	  [ "$$flags" = "$$(cat $@ 2>/dev/null)" ] || printf '%s\n' "$$flags" > $@
 
 deps:
@@ -127,29 +151,60 @@ $(HOST): $(HOST_OBJECTS) $(OBJECTS)
 	$(call say,LINK,$@)
 	$(LINK) $^ $(if $(LUA_ARCHIVE),$(WHOLE_LUA),$(LUA_LIBS)) $(SECCOMP_LIBS) $(SYSTEM_LIBS) -o $@
 
-# The interpreter brings Lua. nodelete keeps our code mapped under a signal handler or stuck worker.
-$(MODULE): $(filter-out $(BUILD)/obj/src/api/%,$(OBJECTS))
+$(MODULE): $(MODULE_OBJECTS)
 	$(call say,LINK,$@)
-	$(LINK) -shared -Wl,-z,nodelete $^ $(SYSTEM_LIBS) -o $@
+	$(LINK) $(AS_MODULE) $^ $(SYSTEM_LIBS) -o $@
+
+# The Lua that LuaRocks names may have no library. So a rock's module has the command in it, and a
+# script for that Lua's interpreter starts it.
+rock: $(BUILD)/rock/tidepool $(BUILD)/rock/tidepool.so $(REDIS_MODULE)
+
+$(BUILD)/rock/tidepool.so: $(MODULE_OBJECTS) $(filter-out %/native.o,$(HOST_OBJECTS)) $(BUILD)/obj/src/cli/in_interpreter.o
+	$(call say,LINK,$@)
+	$(LINK) $(AS_MODULE) $^ $(SECCOMP_LIBS) $(SYSTEM_LIBS) -o $@
+
+$(BUILD)/rock/tidepool: src/cli/in_interpreter.lua always
+	$(call say,SCRIPT,$@)
+	{ echo "#!$$(command -v '$(LUA)') -E"; cat $<; } > $@ && chmod +x $@
 
 # In one step, since which files it has is known only after `make deps`.
 $(REDIS_MODULE): $(wildcard src/redis/*) src/tidepool.h $(BUILD)/redis_parts.c $(FLAGS_FILE) | $(AFTER_DEPS)
 	$(call say,CC,$@)
-	$(filter-out -MMD -MP,$(COMPILE)) $(REDIS_FLAGS) $(LDFLAGS) -shared -Wl,-z,nodelete \
+	$(filter-out -MMD -MP,$(COMPILE)) $(REDIS_FLAGS) $(LDFLAGS) $(AS_MODULE) \
 	  $(if $(REDIS_PC),$(filter %.c,$^) src/base/text.c,src/redis/module.c) $(REDIS_LIBS) -o $@
 
 $(SHARED): $(OBJECTS)
 	$(call say,LINK,$@)
-	$(LINK) -shared -Wl,-z,nodelete -Wl,-soname,$(SONAME) $^ $(LUA_LIBS) $(SYSTEM_LIBS) -o $@
-	ln -sf $(@F) $(@D)/$(SONAME)
-	ln -sf $(SONAME) $(@D)/libtidepool.so
+	$(LINK) $(AS_LIBRARY) $^ $(LUA_LIBS) $(SYSTEM_LIBS) -o $@
+	$(call link_names,$(@D))
 
-# As one object with local symbols, so that ours cannot clash with an application's.
-$(STATIC): $(OBJECTS)
+link_names = for name in $(wordlist 2,3,$(SHARED_NAMES)); do ln -sf $(notdir $(SHARED)) "$1/$$name"; done
+
+amalgamation: $(AMALGAMATION)
+
+$(BUILD)/tidepool.c: src/amalgamate.lua $(wildcard src/*.h src/*/*.[ch]) $(BUILD)/built_ins.c | $(AFTER_DEPS)
+	$(call say,JOIN,$@)
+	$(LUA) $< $(sort $(filter-out src/redis/% %/arena_reference.c %/in_interpreter.c,$(filter %.c,$^))) > $@
+
+$(BUILD)/tidepool.h: src/tidepool.h
+	$(call say,COPY,$@)
+	cp $< $@
+
+# As one object with local symbols, so that ours cannot clash with an application's. objcopy cannot
+# make that of Mach-O.
+ifeq ($(SYSTEM),macos)
+$(BUILD)/obj/tidepool.o: $(AMALGAMATION) $(FLAGS_FILE)
+	$(call say,CC,$<)
+	$(COMPILE) -c $< -o $@
+else
+$(BUILD)/obj/tidepool.o: $(OBJECTS)
+	$(CC) -r -nostdlib $^ -o $@
+	$(OBJCOPY) --localize-hidden $@
+endif
+
+$(STATIC): $(BUILD)/obj/tidepool.o
 	$(call say,AR,$@)
-	$(CC) -r -nostdlib $^ -o $(BUILD)/obj/tidepool.o
-	$(OBJCOPY) --localize-hidden $(BUILD)/obj/tidepool.o
-	rm -f $@ && $(AR) rcs $@ $(BUILD)/obj/tidepool.o
+	rm -f $@ && $(AR) rcs $@ $<
 
 demo: $(HOST)
 	$(HOST) examples/word_count.lua LICENSE README.md docs/*.md src/*/*.[ch] lua/*/*.lua
@@ -160,16 +215,18 @@ demo-plugins: $(HOST) $(BUILD)/examples/fragile.so
 demo-redis: $(HOST) $(REDIS_MODULE)
 	sh examples/queue/demo.sh $(HOST)
 
+CMAKE_FILES := tidepool-config.cmake tidepool-config-version.cmake
+CMAKEDIR = $(LIBDIR)/cmake/tidepool
+
 install: all
-	install -d "$(DESTDIR)$(BINDIR)" "$(DESTDIR)$(INCLUDEDIR)" "$(DESTDIR)$(LIBDIR)/pkgconfig" \
+	install -d "$(DESTDIR)$(BINDIR)" "$(DESTDIR)$(INCLUDEDIR)" "$(DESTDIR)$(LIBDIR)/pkgconfig" "$(DESTDIR)$(CMAKEDIR)" \
 	  "$(DESTDIR)$(LUA_CMODDIR)/tidepool" "$(DESTDIR)$(DATADIR)/man/man1" \
 	  "$(DESTDIR)$(DATADIR)/tidepool/types/tidepool"
 	install -m 755 $(HOST) "$(DESTDIR)$(BINDIR)"
 	install -m 755 $(MODULE) "$(DESTDIR)$(LUA_CMODDIR)"
 	install -m 755 $(REDIS_MODULE) "$(DESTDIR)$(LUA_CMODDIR)/tidepool"
 	install -m 755 $(SHARED) "$(DESTDIR)$(LIBDIR)"
-	ln -sf $(notdir $(SHARED)) "$(DESTDIR)$(LIBDIR)/$(SONAME)"
-	ln -sf $(SONAME) "$(DESTDIR)$(LIBDIR)/libtidepool.so"
+	$(call link_names,$(DESTDIR)$(LIBDIR))
 	install -m 644 $(STATIC) "$(DESTDIR)$(LIBDIR)"
 	install -m 644 src/tidepool.h "$(DESTDIR)$(INCLUDEDIR)"
 	install -m 644 docs/tidepool.1 "$(DESTDIR)$(DATADIR)/man/man1"
@@ -180,16 +237,19 @@ install: all
 	  'Version: $(VERSION)' 'Requires: $(LUA_PC)' 'Cflags: -I"$${includedir}"' \
 	  'Libs: -L"$${libdir}" -ltidepool' 'Libs.private: -pthread $(SYSTEM_LIBS)' \
 	  > "$(DESTDIR)$(LIBDIR)/pkgconfig/tidepool.pc"
+	for file in $(CMAKE_FILES); do sed -e 's|@VERSION@|$(VERSION)|' -e 's|@LIBRARY@|$(LIBDIR)/$(notdir $(SHARED))|' \
+	  -e 's|@INCLUDEDIR@|$(INCLUDEDIR)|' -e 's|@LUA_CFLAGS@|$(LUA_CFLAGS)|' -e 's|@LUA_LIBS@|$(LUA_LIBS)|' \
+	  src/cmake/$$file.in > "$(DESTDIR)$(CMAKEDIR)/$$file" || exit; done
 
 uninstall:
 	rm -f "$(DESTDIR)$(BINDIR)/tidepool" "$(DESTDIR)$(LUA_CMODDIR)/tidepool.so" \
 	  "$(DESTDIR)$(INCLUDEDIR)/tidepool.h" "$(DESTDIR)$(DATADIR)/man/man1/tidepool.1" \
 	  "$(DESTDIR)$(DATADIR)/tidepool/types/tidepool.lua" "$(DESTDIR)$(LUA_CMODDIR)/tidepool/redis.so" \
 	  "$(DESTDIR)$(DATADIR)/tidepool/types/tidepool/redis.lua" \
-	  $(foreach file,$(notdir $(SHARED) $(STATIC)) $(SONAME) libtidepool.so pkgconfig/tidepool.pc,\
+	  $(foreach file,$(notdir $(STATIC)) $(SHARED_NAMES) pkgconfig/tidepool.pc $(CMAKE_FILES:%=cmake/tidepool/%),\
 	    "$(DESTDIR)$(LIBDIR)/$(file)")
 	-rmdir "$(DESTDIR)$(LUA_CMODDIR)/tidepool" "$(DESTDIR)$(DATADIR)/tidepool/types/tidepool" \
-	  "$(DESTDIR)$(DATADIR)/tidepool/types" "$(DESTDIR)$(DATADIR)/tidepool"
+	  "$(DESTDIR)$(DATADIR)/tidepool/types" "$(DESTDIR)$(DATADIR)/tidepool" "$(DESTDIR)$(CMAKEDIR)"
 
 dist:
 	@mkdir -p build

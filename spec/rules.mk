@@ -158,5 +158,5 @@ layers: $(OBJECTS) $(HOST_OBJECTS)
 lint: layers $(addprefix build/tidy/,$(filter %.c,$(C_FILES)))
 	clang-tidy --quiet $(filter %.cpp,$(C_FILES)) -- -std=c++17
 	clang-format --dry-run --Werror $(C_FILES)
-	luacheck --quiet lua spec examples .busted .luacheckrc *.rockspec
+	luacheck --quiet lua src spec examples .busted .luacheckrc *.rockspec
 	$(LUA_LANGUAGE_SERVER) --check=lua --checklevel=Warning --logpath=build/luals --metapath=build/luals/meta

@@ -32,9 +32,8 @@ bool child_is_alive(const struct child *child)
 struct sighting *child_look(const struct child *child)
 {
     enum { PATIENCE_MILLISECONDS = 300 };
-    const struct worker_notes *notes =
-        child->notes ? (struct worker_notes *)child->notes->bytes : NULL;
-    if (!notes || !notes->is_listening) {
+    const struct worker_notes *notes = notes_of(child);
+    if (!notes->is_listening) {
         return NULL;
     }
     unsigned before = notes->answers;
@@ -89,7 +88,8 @@ static int spawn(struct child *child)
     const struct launch *launch = child->backend->launch;
     bool is_sandboxed = child->backend->config.sandbox;
     int ends[2];
-    if (!platform_socket_pair(ends)) {
+    if (!(child->notes = region_create_to_cross(sizeof(struct worker_notes))) ||
+        !platform_socket_pair(ends)) {
         return errno;
     }
     char number[16];
@@ -142,17 +142,11 @@ static enum link_status send_setup(struct child *child, bool is_for_an_actor)
         if (folder >= 0) {
             frame_put_descriptor(&frame, folder);
         }
-        child->notes = region_create(REGION_U8, sizeof(struct worker_notes));
-        frame_put(&frame, child->notes && child->notes->is_mapped);
-        if (child->notes && child->notes->is_mapped) {
-            codec_put_region(&frame, child->notes);
-        }
+        codec_put_region(&frame, child->notes);
     }
     enum link_status status = child_send(child, &frame);
     codec_end_frame(&child->codec, status == LINK_OK);
-    if (child->notes) {
-        region_drop_descriptor(child->notes);
-    }
+    region_drop_descriptor(child->notes);
     return status;
 }
 
@@ -174,6 +168,7 @@ struct child *child_start(struct backend *backend, struct pool *pool, bool is_fo
     if (error) {
         buffer_format(problem, "cannot start the worker program '%s': %s", program.text,
                       error == ENOMEM ? "not enough memory" : strerror(error));
+        region_release(child ? child->notes : NULL);
         free(child);
         return NULL;
     }

@@ -19,13 +19,18 @@ struct child {
     struct codec codec;
     struct map_ticket *maps[MAP_SLOTS]; /* references */
     struct region *journal;             /* from its first batch on; see batch.h */
-    struct region *notes;               /* may be NULL; a struct worker_notes */
+    struct region *notes;               /* a struct worker_notes */
     int64_t stopped_at;                 /* when it was seen that its task is to stop, or 0 */
     unsigned attempts;
     bool has_rested;
     bool is_spent; /* it must not get another task */
     struct process_memory most_memory;
 };
+
+static inline struct worker_notes *notes_of(const struct child *child)
+{
+    return (struct worker_notes *)child->notes->bytes;
+}
 
 enum start_failure {
     START_MAY_PASS,   /* another try is worthwhile */

@@ -12,7 +12,7 @@ extern char **environ;
 
 enum { MOST_LEVELS = 4 }; /* from lib/lua/5.4/tidepool.so up to the prefix */
 
-static bool is_the_command;
+static bool is_the_command, is_a_script;
 static char own_file[PATH_MAX];
 
 static const char *find_program(char *path);
@@ -37,12 +37,13 @@ const char *launch_own_file(void)
 
 const char *launch_self(void)
 {
-    return platform_own_program() ? platform_own_program() : own_file;
+    return platform_own_program() && !is_a_script ? platform_own_program() : own_file;
 }
 
-void launch_own_program(void)
+void launch_own_program(const char *script)
 {
     is_the_command = true;
+    is_a_script = script && realpath(script, own_file);
 }
 
 static bool is_program(char *path, const char *folder, size_t length, const char *rest)

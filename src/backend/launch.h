@@ -18,10 +18,11 @@ struct launch *launch_create(const char *program, const struct wire_types *types
 void launch_close_folder(struct launch *launch);
 void launch_free(struct launch *launch);
 
-/* Called by the tidepool command, which is its own worker program. */
-void launch_own_program(void);
+/* Called by the tidepool command, which is its own worker program. `script` may be NULL; it is the
+ * command's file, if the process is an interpreter that runs that. */
+void launch_own_program(const char *script);
 
-/* The file that this code was loaded from, or "". */
+/* The file that this code was loaded from, or that script, or "". */
 const char *launch_own_file(void);
 
 /* In the command: a path that starts it again. */

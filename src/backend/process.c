@@ -28,8 +28,8 @@ static void interrupt(void)
     if (child && stop->must_kill) {
         kill(-child->id, SIGKILL);
     } else if (child) {
-        int value = (int)(child->attempts % ATTEMPT_NUMBERS << 8 | stop_reason(stop));
-        sigqueue(child->id, interrupt_default_signal, (union sigval){.sival_int = value});
+        notes_of(child)->stop = child->attempts % ATTEMPT_NUMBERS << 8 | stop_reason(stop);
+        kill(child->id, interrupt_default_signal);
     }
 }
 

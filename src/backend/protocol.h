@@ -26,7 +26,6 @@ enum { GREETING_SIZE = 64 };
 enum { MAP_SLOTS = 4 }; /* maps whose functions a worker keeps */
 enum { EXIT_NO_MEMORY = 121 };
 
-/* The value of a stop's signal is the attempt's number, and then a byte with the outcome. */
 enum { ATTEMPT_NUMBERS = 1 << 22 };
 
 enum order { ORDER_SETUP, ORDER_PROBE, ORDER_TASK, ORDER_REST, ORDER_QUIT };
@@ -48,6 +47,7 @@ struct task_order {
 /* Memory that a worker shares with its pool. At LOOK_SIGNAL it writes there where its task is. */
 #define LOOK_SIGNAL SIGVTALRM
 struct worker_notes {
+    atomic_uint stop; /* set before the stop's signal: the attempt's number, then a byte with why */
     atomic_uint is_listening, answers;
     atomic_uint items_done; /* of its present batch */
     char waiting_for[256];

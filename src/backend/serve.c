@@ -267,7 +267,8 @@ enum link_status request_serve(struct child *child, enum request kind, struct fr
         put_wait_result(&exchange, wait_until(child->link.deadline));
         answer(&exchange);
     } else if (kind == REQUEST_BROKEN_PIPE) {
-        struct pollfd out = {STDOUT_FILENO}; /* a worker's word must not be enough to end us */
+        struct pollfd out = {STDOUT_FILENO,
+                             POLLOUT}; /* a worker's word must not be enough to end us */
         if (poll(&out, 1, 0) > 0 && out.revents & (POLLERR | POLLHUP)) {
             output_note_broken_pipe();
         }

@@ -1,7 +1,8 @@
-/* The part that is the same on every system with the calls of POSIX.1-2024. */
-#define _GNU_SOURCE /* glibc declares those only so */
+/* The part that is the same on every system. */
+#define _GNU_SOURCE /* glibc declares dladdr only so */
 #include "base/platform_inside.h"
 
+#include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -11,7 +12,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -90,6 +90,22 @@ int above_standard_streams(int descriptor)
     return moved;
 }
 
+int descriptors_end(void)
+{
+    enum { MARGIN = 256 }; /* what other threads open takes the lowest free numbers */
+    long highest = 0;
+    DIR *folder = opendir("/dev/fd");
+    for (const struct dirent *entry; folder && (entry = readdir(folder));) {
+        long number = strtol(entry->d_name, NULL, 10);
+        highest = number > highest ? number : highest;
+    }
+    if (folder) {
+        closedir(folder);
+    }
+    long limit = sysconf(_SC_OPEN_MAX);
+    return (int)(highest + MARGIN < limit ? highest + MARGIN : limit);
+}
+
 int platform_open(const char *path, int flags)
 {
     return above_standard_streams(open(path, flags | O_CLOEXEC, 0666));
@@ -109,13 +125,12 @@ static bool both_above_standard_streams(int ends[2])
 
 bool platform_pipe(int ends[2])
 {
-    return pipe2(ends, O_CLOEXEC) == 0 && both_above_standard_streams(ends);
+    return open_pipe(ends) && both_above_standard_streams(ends);
 }
 
 bool platform_socket_pair(int ends[2])
 {
-    return socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0 &&
-           both_above_standard_streams(ends);
+    return open_socket_pair(ends) && both_above_standard_streams(ends);
 }
 
 void platform_flag_close(struct flag flag)
@@ -156,9 +171,8 @@ static struct {
  * signal only itself, which `raise` does. */
 static void *watch_parent(void *unused)
 {
-    while (poll(&(struct pollfd){parent.link, 0, 0}, 1, -1) < 1) {
-    }
     while (getppid() == parent.id) {
+        await_hang_up(parent.link);
         poll(NULL, 0, LOOK_MILLISECONDS);
     }
     raise(SIGKILL);
@@ -209,5 +223,3 @@ const char *platform_file_of(const void *address, uintptr_t *offset)
     *offset = (uintptr_t)address - (uintptr_t)info.dli_fbase;
     return found ? info.dli_fname : NULL;
 }
-
-const short platform_spawn_in_new_session = POSIX_SPAWN_SETSID;

@@ -1,16 +1,23 @@
 /* Everything that differs between systems. A port changes the platform files and nothing else. */
 #pragma once
 
-#include <spawn.h>
+#include <pthread.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <sys/types.h>
+#include <time.h>
 
-/* Read by a signal handler, so it must not be allocated on first use. musl never does that, and
- * refuses this model in a library that dlopen loads. */
-#if defined(__GLIBC__) || !defined(__linux__)
+#ifdef __APPLE__
+#define st_ctim st_ctimespec
+#endif
+
+/* Read by a signal handler, so it should not be allocated on first use. Only glibc keeps room for
+ * this model in a library that dlopen loads. */
+#ifdef __GLIBC__
 #define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
 #else
 #define THREAD_LOCAL _Thread_local
@@ -66,6 +73,9 @@ struct stack_range platform_stack(void);
 long platform_thread_number(void);
 bool platform_thread_is_runnable(long number);
 
+/* False if the system has no clock for another thread's processor time. */
+bool platform_thread_clock(pthread_t id, clockid_t *clock);
+
 /* Calls `function` beside this process but in its memory, where a fault harms nothing. It must
  * neither allocate nor lock. False if it gave that, or faulted, or the system cannot do this. */
 bool platform_call_apart(bool (*function)(void *data), void *data);
@@ -117,7 +127,16 @@ void platform_flag_raise(struct flag flag);
 void platform_flag_lower(struct flag flag);
 void platform_flag_close(struct flag flag); /* NO_FLAG is harmless */
 
-/* A pipe whose ends no child process inherits, however another thread times its fork. */
+/* How a signal handler wakes a thread. Several posts may end only one wait. It is never closed. */
+struct event {
+    atomic_uint is_posted;
+    struct flag flag;
+};
+bool platform_event_open(struct event *event);
+void platform_event_post(struct event *event);
+void platform_event_wait(struct event *event);
+
+/* A pipe whose ends no child process inherits. */
 bool platform_pipe(int ends[2]);
 
 /* Visits each open FILE that no other thread is using. fflush(NULL) would wait for those.
@@ -158,13 +177,24 @@ const char *platform_own_program(void);
 /* The file that `address` was loaded from, or NULL, and its offset in that. */
 const char *platform_file_of(const void *address, uintptr_t *offset);
 
-/* As posix_spawn, in `folder` unless that is NULL. */
-int platform_spawn(pid_t *id, const char *path, posix_spawn_file_actions_t *actions,
-                   const posix_spawnattr_t *attributes, char *const *arguments,
-                   char *const *environment, const char *folder);
+/* How a program is started. */
+struct spawn {
+    const char *path;
+    char *const *arguments, *const *environment;
+    const char *folder; /* NULL for ours */
 
-/* Makes a child close every descriptor from `first` up. Returns 0 or an errno value. */
-int platform_spawn_close_from(posix_spawn_file_actions_t *actions, int first);
+    /* The child's descriptors, in this order. It gets the copies, whose `from` may be -1 for none.
+     * Of those from 3 to `asked_below` it keeps what `is_kept` says, and none from `closed_from`.
+     */
+    struct {
+        int from, to;
+    } copies[4];
+    bool (*is_kept)(int descriptor);
+    int asked_below, closed_from;
 
-/* The flag of posix_spawn that gives a child a session of its own. */
-extern const short platform_spawn_in_new_session;
+    sigset_t default_signals;
+    enum { OUR_GROUP, OWN_GROUP, OWN_SESSION } grouping; /* the last two also unblock all signals */
+};
+
+/* Returns 0 or an errno value. */
+int platform_spawn(pid_t *id, const struct spawn *spawn);

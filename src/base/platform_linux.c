@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <poll.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -18,6 +19,7 @@
 #include <sys/prctl.h>
 #include <sys/random.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -163,6 +165,11 @@ static char read_state(const char *format, long number)
 bool platform_thread_is_runnable(long number)
 {
     return read_state("/proc/self/task/%ld/stat", number) == 'R';
+}
+
+bool platform_thread_clock(pthread_t id, clockid_t *clock)
+{
+    return pthread_getcpuclockid(id, clock) == 0;
 }
 
 struct call_apart {
@@ -311,6 +318,40 @@ void platform_flag_lower(struct flag flag)
 {
     eventfd_t count;
     eventfd_read(flag.readable, &count);
+}
+
+bool platform_event_open(struct event *event)
+{
+    event->is_posted = false;
+    return true;
+}
+
+void platform_event_post(struct event *event)
+{
+    event->is_posted = true;
+    platform_wake(&event->is_posted);
+}
+
+void platform_event_wait(struct event *event)
+{
+    while (!atomic_exchange(&event->is_posted, false)) {
+        platform_sleep(&event->is_posted, false, FOREVER);
+    }
+}
+
+bool open_pipe(int ends[2])
+{
+    return pipe2(ends, O_CLOEXEC) == 0;
+}
+
+bool open_socket_pair(int ends[2])
+{
+    return socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0;
+}
+
+void await_hang_up(int socket)
+{
+    poll(&(struct pollfd){socket, 0, 0}, 1, -1);
 }
 
 int open_process(pid_t id)

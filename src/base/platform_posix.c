@@ -1,5 +1,6 @@
-/* platform_linux.c in plain POSIX. docs/limits.md says what is lost. */
-#define _GNU_SOURCE /* for getentropy and ppoll, which POSIX.1-2024 has */
+/* platform_linux.c in the calls that Linux, macOS and FreeBSD all have, so that Linux can test what
+ * the other two run. docs/limits.md says what is lost. */
+#define _GNU_SOURCE /* for getentropy */
 #include "base/platform_inside.h"
 
 #include "base/clock.h"
@@ -14,10 +15,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/random.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
-enum { BUCKETS = 256, LOOK_MILLISECONDS = 50, MOST_KILLED = 4096 };
+enum { BUCKETS = 256, MOST_KILLED = 4096 };
 
 /* A signal does not end a wait on a condition, so a thread that takes signals waits on a pipe. */
 struct pipe_sleeper {
@@ -38,15 +41,11 @@ static struct stack_range first_stack;
 
 static void reset_buckets(void)
 {
-    pthread_condattr_t attributes;
-    pthread_condattr_init(&attributes);
-    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
     for (int i = 0; i < BUCKETS; i++) {
         pthread_mutex_init(&buckets[i].mutex, NULL);
-        pthread_cond_init(&buckets[i].condition, &attributes);
+        pthread_cond_init(&buckets[i].condition, NULL);
         list_init(&buckets[i].pipe_sleepers);
     }
-    pthread_condattr_destroy(&attributes);
 }
 
 /* A program's main thread nearly always loads the library, and near the top of its stack. */
@@ -67,20 +66,15 @@ static struct bucket *bucket_of(const atomic_uint *word)
     return &buckets[hash_mix((uintptr_t)word) % BUCKETS];
 }
 
-static struct timespec to_timespec(int64_t time)
-{
-    return (struct timespec){(time_t)(time / SECOND), (long)(time % SECOND)};
-}
-
 /* With the bucket's mutex. Without a descriptor to spare, it only naps. */
 static bool sleep_on_pipe(struct bucket *bucket, const atomic_uint *word, int64_t span)
 {
     struct pipe_sleeper self = {.word = word, .flag = platform_flag_open()};
-    struct timespec left = to_timespec(self.flag.readable < 0 ? time_min(span, MILLISECOND) : span);
+    int milliseconds = self.flag.readable < 0 ? 1 : (int)((span + MILLISECOND - 1) / MILLISECOND);
     list_append(&bucket->pipe_sleepers, &self.link);
     pthread_mutex_unlock(&bucket->mutex);
     bool was_signalled =
-        ppoll(&(struct pollfd){self.flag.readable, POLLIN, 0}, 1, &left, NULL) < 0 &&
+        poll(&(struct pollfd){self.flag.readable, POLLIN, 0}, 1, milliseconds) < 0 &&
         errno == EINTR;
     pthread_mutex_lock(&bucket->mutex);
     list_remove(&self.link);
@@ -92,9 +86,9 @@ bool platform_sleep(atomic_uint *word, unsigned expected, int64_t deadline)
 {
     sigset_t blocked;
     pthread_sigmask(SIG_BLOCK, NULL, &blocked);
-    int64_t now = clock_now();
-    int64_t span = time_min(deadline - now, 3600 * SECOND);
-    struct timespec until = to_timespec(now + span);
+    int64_t span = time_min(deadline - clock_now(), 3600 * SECOND);
+    int64_t end = clock_read(CLOCK_REALTIME) + span; /* macOS gives a condition no other clock */
+    struct timespec until = {(time_t)(end / SECOND), (long)(end % SECOND)};
     struct bucket *bucket = bucket_of(word);
     bool was_quiet = true;
     pthread_mutex_lock(&bucket->mutex);
@@ -144,10 +138,17 @@ long platform_thread_number(void)
     return 0;
 }
 
-/* With these two answers, a stopped task's time is counted by the clock. */
+/* With these answers, a stopped task's time is counted by the clock. */
 bool platform_thread_is_runnable(long number)
 {
     (void)number;
+    return false;
+}
+
+bool platform_thread_clock(pthread_t id, clockid_t *clock)
+{
+    (void)id;
+    *clock = CLOCK_MONOTONIC;
     return false;
 }
 
@@ -241,6 +242,48 @@ void platform_flag_lower(struct flag flag)
     char bytes[64];
     while (read(flag.readable, bytes, sizeof bytes) == sizeof bytes) {
     }
+}
+
+bool platform_event_open(struct event *event)
+{
+    event->flag = platform_flag_open();
+    return event->flag.readable >= 0;
+}
+
+void platform_event_post(struct event *event)
+{
+    platform_flag_raise(event->flag);
+}
+
+void platform_event_wait(struct event *event)
+{
+    while (poll(&(struct pollfd){event->flag.readable, POLLIN, 0}, 1, -1) < 1) {
+    }
+    platform_flag_lower(event->flag);
+}
+
+/* Only the application's own fork could come in between: our children close what is not theirs. */
+static bool close_on_exec(const int ends[2])
+{
+    fcntl(ends[0], F_SETFD, FD_CLOEXEC);
+    fcntl(ends[1], F_SETFD, FD_CLOEXEC);
+    return true;
+}
+
+bool open_pipe(int ends[2])
+{
+    return pipe(ends) == 0 && close_on_exec(ends);
+}
+
+bool open_socket_pair(int ends[2])
+{
+    return socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0 && close_on_exec(ends);
+}
+
+/* On macOS, a poll for no event misses it. */
+void await_hang_up(int socket)
+{
+    poll(&(struct pollfd){socket, 0, 0}, 1, 500);
 }
 
 int open_process(pid_t id)

@@ -74,3 +74,6 @@ void inspect_report_stacks(void);
 /* False, and see errno, if the file cannot be written. */
 bool inspect_start_profile(const char *path);
 bool inspect_finish_profile(void);
+
+/* main.c: gives the exit status. `script` is NULL, or the file by which an interpreter runs it. */
+int command_main(int count, char **words, const char *script);

@@ -259,9 +259,9 @@ static int run(lua_State *L)
     return command.script < command.count && !run_script(L);
 }
 
-int main(int count, char **words)
+int command_main(int count, char **words, const char *script)
 {
-    launch_own_program();
+    launch_own_program(script);
     if (count == 3 && strcmp(words[1], WORKER_FLAG) == 0) {
         return worker_program_main((int)strtol(words[2], NULL, 10));
     }

@@ -7,7 +7,6 @@
 
 #include <errno.h>
 #include <lauxlib.h>
-#include <semaphore.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -21,7 +20,7 @@ static atomic_int caught;
 static atomic_bool is_in_grace, expects_echo, is_to_be_interrupted;
 static lua_State *_Atomic script;
 static struct thread *script_thread;
-static sem_t alarm_bell;
+static struct event signalled;
 static void (*last_words)(struct pool_group *);
 
 int signals_exit_status(void)
@@ -58,7 +57,7 @@ static void handle_quit(int signal_number)
     int saved_errno = errno;
     inspect_ask_script();
     has_asked_for_stacks = true;
-    sem_post(&alarm_bell);
+    platform_event_post(&signalled);
     errno = saved_errno;
 }
 
@@ -77,7 +76,7 @@ static void handle(int signal_number)
         signals_interrupt_again(script);
         thread_note_signal(script_thread);
     }
-    sem_post(&alarm_bell);
+    platform_event_post(&signalled);
     errno = saved_errno;
 }
 
@@ -115,7 +114,7 @@ static void exit_in_a_second(void)
 static void *watch(void *group)
 {
     platform_name_thread("tidepool-signal");
-    while (sem_wait(&alarm_bell) != 0 || !caught) {
+    while (platform_event_wait(&signalled), !caught) {
         if (atomic_exchange(&has_asked_for_stacks, false)) {
             inspect_report_stacks();
         }
@@ -143,8 +142,7 @@ bool signals_watch(lua_State *L, struct pool_group *group, int64_t grace,
     grace_span = grace;
     script_thread = thread_self();
     last_words = before_forced_exit;
-    sem_init(&alarm_bell, false, 0);
-    if (!thread_start(watch, group, MIN_STACK_SIZE, SIGSEGV)) {
+    if (!platform_event_open(&signalled) || !thread_start(watch, group, MIN_STACK_SIZE, SIGSEGV)) {
         return false;
     }
     inspect_watch(L);

@@ -1,3 +1,4 @@
+#include "base/broken_pipe.h"
 #include "base/console.h"
 #include "base/process.h"
 #include "exec/locking.h"
@@ -156,20 +157,11 @@ void attempt_conclude(struct attempt *attempt)
 /* Gives the thread a worker's view of signals for the length of one attempt. */
 static void run_on_borrowed_thread(struct attempt *attempt)
 {
-    sigset_t broken_pipe;
-    sigset_t interrupt;
-    sigset_t previous;
-    sigemptyset(&broken_pipe);
-    sigaddset(&broken_pipe, SIGPIPE);
-    sigemptyset(&interrupt);
-    sigaddset(&interrupt, attempt->task->pool->config.environment.interrupt_signal);
-    pthread_sigmask(SIG_BLOCK, &broken_pipe, &previous);
+    sigset_t interrupt = only_signal(attempt->task->pool->config.environment.interrupt_signal);
+    sigset_t previous = broken_pipe_hold();
     pthread_sigmask(SIG_UNBLOCK, &interrupt, NULL);
     attempt_run(attempt, NULL);
-    if (!sigismember(&previous, SIGPIPE)) {
-        sigtimedwait(&broken_pipe, NULL, &(struct timespec){0});
-    }
-    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    broken_pipe_release(&previous, true);
 }
 
 void attempt_run_here(struct task *task)

@@ -29,8 +29,11 @@ static int64_t grace_used(struct attempt *attempt)
 {
     const struct thread *runner = attempt->task->runner;
     clockid_t clock;
-    if (atomic_load(&attempt->returned) || pthread_getcpuclockid(runner->id, &clock) != 0) {
+    if (atomic_load(&attempt->returned)) {
         return 0;
+    }
+    if (!platform_thread_clock(runner->id, &clock)) {
+        return GRACE_STEP;
     }
     int64_t before = attempt->processor_time;
     attempt->processor_time = clock_read(clock);

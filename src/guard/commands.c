@@ -197,54 +197,30 @@ void commands_keep_in_session(int (*prepare)(void))
     prepare_session = prepare;
 }
 
-static void choose_signals(posix_spawnattr_t *attributes, const struct command_spec *spec)
-{
-    sigset_t signals;
-    sigemptyset(&signals);
-    posix_spawnattr_setsigmask(attributes, &signals);
-    bool is_apart = spec->owner || spec->is_helper;
-    if (is_apart) {
-        sigfillset(&signals);
-        sigdelset(&signals, SIGHUP); /* nohup holds for children too */
-    } else if (spec->restores_interrupts) {
-        sigaddset(&signals, SIGINT);
-        sigaddset(&signals, SIGQUIT);
-    }
-    posix_spawnattr_setsigdefault(attributes, &signals);
-    int grouping =
-        prepare_session && !spec->link ? POSIX_SPAWN_SETPGROUP : platform_spawn_in_new_session;
-    int flags = is_apart ? POSIX_SPAWN_SETSIGMASK | grouping : 0;
-    posix_spawnattr_setflags(attributes, (short)(flags | POSIX_SPAWN_SETSIGDEF));
-}
-
 static int spawn(pid_t *id, const struct command_spec *spec)
 {
-    posix_spawnattr_t attributes;
-    posix_spawn_file_actions_t actions;
-    int error = posix_spawnattr_init(&attributes);
-    if (error) {
-        return error;
+    int end = spec->link ? spec->link_number : descriptors_first_free();
+    struct spawn how = {spec->path,
+                        spec->arguments,
+                        spec->environment ? spec->environment : environ,
+                        spec->folder,
+                        {{spec->streams[0], 0},
+                         {spec->streams[1], 1},
+                         {spec->streams[2], 2},
+                         {spec->link ? spec->link : -1, spec->link_number}},
+                        descriptor_is_original,
+                        .asked_below = end,
+                        .closed_from = end + (spec->link != 0)};
+    sigemptyset(&how.default_signals);
+    if (spec->owner || spec->is_helper) {
+        how.grouping = prepare_session && !spec->link ? OWN_GROUP : OWN_SESSION;
+        sigfillset(&how.default_signals);
+        sigdelset(&how.default_signals, SIGHUP); /* nohup holds for children too */
+    } else if (spec->restores_interrupts) {
+        sigaddset(&how.default_signals, SIGINT);
+        sigaddset(&how.default_signals, SIGQUIT);
     }
-    choose_signals(&attributes, spec);
-    if ((error = posix_spawn_file_actions_init(&actions)) == 0) {
-        for (int stream = 0; stream < 3 && !error; stream++) {
-            if (spec->streams[stream] >= 0) {
-                error = posix_spawn_file_actions_adddup2(&actions, spec->streams[stream], stream);
-            }
-        }
-        if (!error && spec->link) {
-            error = posix_spawn_file_actions_adddup2(&actions, spec->link, spec->link_number);
-        }
-        int end = spec->link ? spec->link_number : descriptors_first_free();
-        if (!error &&
-            (error = descriptors_keep_only_original(&actions, end, end + (spec->link != 0))) == 0) {
-            error = platform_spawn(id, spec->path, &actions, &attributes, spec->arguments,
-                                   spec->environment ? spec->environment : environ, spec->folder);
-        }
-        posix_spawn_file_actions_destroy(&actions);
-    }
-    posix_spawnattr_destroy(&attributes);
-    return error;
+    return platform_spawn(id, &how);
 }
 
 struct command *command_start(const struct command_spec *spec)

@@ -5,7 +5,6 @@
  * signal that ends the host has to be passed on to it. */
 #pragma once
 
-#include <spawn.h>
 #include <stdbool.h>
 #include <sys/types.h>
 
@@ -63,9 +62,5 @@ void commands_leave_signal(int signal_number);
 /* descriptors.c: the descriptors that the process was started with, which are all that a command
  * inherits. Lua and most modules open theirs without close-on-exec, and a command would hold those
  * of other tasks. */
-/* The number after the highest of them. */
-int descriptors_first_free(void);
-
-/* Has a child close all others below `end`, and all from `close_from`. Returns 0 or an errno value.
- */
-int descriptors_keep_only_original(posix_spawn_file_actions_t *actions, int end, int close_from);
+bool descriptor_is_original(int descriptor); /* safe in a signal handler */
+int descriptors_first_free(void);            /* the number after the highest of them */

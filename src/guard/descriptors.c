@@ -46,7 +46,7 @@ __attribute__((constructor)) static void note_originals(void)
     platform_each_idle_stream(strike_off);
 }
 
-static bool is_original(int descriptor)
+bool descriptor_is_original(int descriptor)
 {
     struct stat file;
     for (size_t i = 0; i < count; i++) {
@@ -67,14 +67,4 @@ int descriptors_first_free(void)
         last = descriptor > last && descriptor + 2 < limit ? descriptor : last;
     }
     return last + 1;
-}
-
-int descriptors_keep_only_original(posix_spawn_file_actions_t *actions, int end, int close_from)
-{
-    int error = 0;
-    for (int descriptor = STDERR_FILENO + 1; descriptor < end && !error; descriptor++) {
-        error =
-            is_original(descriptor) ? 0 : posix_spawn_file_actions_addclose(actions, descriptor);
-    }
-    return error ? error : platform_spawn_close_from(actions, close_from);
 }

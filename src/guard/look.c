@@ -98,14 +98,15 @@ void look_answer(struct look *look, struct sighting *sighting)
 struct subject subject_of(const struct thread *thread, lua_State *_Atomic const *running)
 {
     struct subject subject = {running, thread, thread->number};
-    if (pthread_getcpuclockid(thread->id, &subject.clock) != 0) {
-        subject.running = NULL;
-    }
+    subject.has_clock = platform_thread_clock(thread->id, &subject.clock);
     return subject;
 }
 
 bool subject_is_running(struct subject *subject)
 {
+    if (!subject->has_clock) {
+        return true; /* nothing tells, and only a signal could get an answer */
+    }
     int64_t before = subject->processor_time;
     subject->processor_time = subject->running ? clock_read(subject->clock) : 0;
     return platform_thread_is_runnable(subject->thread_number) ||
@@ -136,7 +137,7 @@ static bool read_unsafely(void *data)
 struct sighting *subject_read(const struct subject *subject, bool is_busy)
 {
     struct reading readings[2] = {{subject}, {subject}};
-    for (int i = 0; subject->running && i < (is_busy ? MOST_READS : 1); i++) {
+    for (int i = 0; subject->running && subject->has_clock && i < (is_busy ? MOST_READS : 1); i++) {
         struct reading *reading = &readings[i % 2];
         int64_t before = clock_read(subject->clock);
         if (!platform_call_apart(read_unsafely, reading)) {

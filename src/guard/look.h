@@ -36,6 +36,7 @@ struct subject {
     lua_State *_Atomic const *running;
     const struct thread *thread;
     long thread_number;
+    bool has_clock;
     clockid_t clock;
     int64_t processor_time; /* at the last look, or 0 */
 };

@@ -7,13 +7,12 @@
 
 #include <errno.h>
 #include <sched.h>
-#include <semaphore.h>
 #include <signal.h>
 
 enum { SIGNAL_COUNT = 32, BACKLOG = 256, STACK_SIZE = 1 << 20 };
 
 /* From the handlers to the thread. */
-static sem_t doorbell;
+static struct event news;
 static atomic_int backlog[BACKLOG];
 static atomic_uint pending, written;
 
@@ -22,7 +21,7 @@ static struct list subscriptions = {&subscriptions, &subscriptions};
 static struct sigaction displaced[SIGNAL_COUNT];
 static uint32_t taken;
 static unsigned generation, delivered;
-static bool has_doorbell, has_thread;
+static bool has_event, has_thread;
 
 static void handle(int signal_number)
 {
@@ -32,7 +31,7 @@ static void handle(int signal_number)
         raise(signal_number);
     } else if (pending++ < BACKLOG) {
         backlog[written++ % BACKLOG] = signal_number;
-        sem_post(&doorbell);
+        platform_event_post(&news);
     } else {
         pending--;
     }
@@ -44,7 +43,7 @@ static void *deliver_signals(void *unused)
     platform_name_thread("tidepool-signal");
     struct exited_thread previous = {0};
     for (bool goes_on = true; goes_on; process_unlock(LOCK_SUBSCRIPTIONS)) {
-        sem_wait(&doorbell);
+        platform_event_wait(&news);
         process_lock(LOCK_SUBSCRIPTIONS);
         for (int number; (number = atomic_exchange(&backlog[delivered % BACKLOG], 0));
              delivered++, pending--) {
@@ -91,14 +90,14 @@ static void update_actions(void)
 bool subscription_start(struct subscription *subscription)
 {
     process_lock(LOCK_SUBSCRIPTIONS);
-    if (!has_doorbell || process_inherited(generation)) {
-        has_doorbell = sem_init(&doorbell, false, 0) == 0;
+    if (!has_event || process_inherited(generation)) {
+        has_event = platform_event_open(&news);
         has_thread = false;
         generation = process_generation();
         list_init(&subscriptions);
     }
     bool started = has_thread =
-        has_thread || thread_start(deliver_signals, NULL, STACK_SIZE, SIGSEGV);
+        has_thread || (has_event && thread_start(deliver_signals, NULL, STACK_SIZE, SIGSEGV));
     if (started) {
         list_append(&subscriptions, &subscription->link);
         update_actions();
@@ -112,7 +111,7 @@ void subscription_end(struct subscription *subscription)
     process_lock(LOCK_SUBSCRIPTIONS);
     list_remove(&subscription->link);
     update_actions();
-    sem_post(&doorbell);
+    platform_event_post(&news);
     process_unlock(LOCK_SUBSCRIPTIONS);
 }
 

@@ -2,6 +2,8 @@
  * several things at once. After a failure it is closed. */
 #include "redis/native.h"
 
+#include "base/broken_pipe.h" /* hiredis writes with write(2) */
+
 #include "base/clock.h"
 
 #include <errno.h>
@@ -57,28 +59,6 @@ static int fail(lua_State *L, const char *reason)
     return 2;
 }
 
-/* hiredis writes with write(2), which would raise SIGPIPE in the script's thread. */
-static sigset_t hold_broken_pipe(void)
-{
-    sigset_t only;
-    sigset_t previous;
-    sigemptyset(&only);
-    sigaddset(&only, SIGPIPE);
-    pthread_sigmask(SIG_BLOCK, &only, &previous);
-    return previous;
-}
-
-static void drop_broken_pipe(const sigset_t *previous, bool has_failed)
-{
-    sigset_t only;
-    sigemptyset(&only);
-    sigaddset(&only, SIGPIPE);
-    if (has_failed && !sigismember(previous, SIGPIPE)) {
-        sigtimedwait(&only, NULL, &(struct timespec){0});
-    }
-    pthread_sigmask(SIG_SETMASK, previous, NULL);
-}
-
 /* (words) */
 static int send_command(lua_State *L)
 {
@@ -98,11 +78,11 @@ static int send_command(lua_State *L)
     if (!context || redisAppendCommandArgv(context, (int)count, words, sizes) != REDIS_OK) {
         return fail(L, NULL);
     }
-    sigset_t previous = hold_broken_pipe();
+    sigset_t previous = broken_pipe_hold();
     int is_done = false;
     while (!is_done && redisBufferWrite(context, &is_done) == REDIS_OK) {
     }
-    drop_broken_pipe(&previous, !is_done);
+    broken_pipe_release(&previous, !is_done);
     lua_pushboolean(L, true);
     return is_done ? 1 : fail(L, NULL);
 }
@@ -235,9 +215,9 @@ static const char *start_tls(redisContext *context, const char *host, struct tls
     SSL_set_verify(session, SSL_VERIFY_PEER, NULL);
     bool is_named = X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(session), host) ||
                     (SSL_set1_host(session, host) && SSL_set_tlsext_host_name(session, host));
-    sigset_t previous = hold_broken_pipe();
+    sigset_t previous = broken_pipe_hold();
     bool has_started = is_named && redisInitiateSSL(context, session) == REDIS_OK;
-    drop_broken_pipe(&previous, !has_started);
+    broken_pipe_release(&previous, !has_started);
     if (!has_started) {
         SSL_free(session);
     }

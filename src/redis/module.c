@@ -5,6 +5,7 @@
 #include "tidepool.h"
 
 #include <string.h>
+#include <sys/random.h>
 #include <unistd.h>
 
 TIDEPOOL_API int luaopen_tidepool_redis(lua_State *L);

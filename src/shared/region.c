@@ -5,6 +5,7 @@
 #include "base/process.h"
 #include "base/refcount.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -67,6 +68,18 @@ struct region *region_create(enum region_kind kind, size_t size)
     }
     int descriptor = may_take_descriptor() ? platform_open_memory(size > 0 ? size : 1) : -1;
     return open_region(descriptor, (struct region_form){platform_entropy(), kind, size});
+}
+
+struct region *region_create_to_cross(size_t size)
+{
+    int descriptor = platform_open_memory(size);
+    if (descriptor < 0) {
+        return NULL;
+    }
+    struct region *region =
+        open_region(descriptor, (struct region_form){platform_entropy(), REGION_U8, size});
+    errno = ENOMEM;
+    return region;
 }
 
 struct region *region_of_file(int descriptor, uint64_t size)

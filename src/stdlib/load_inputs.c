@@ -23,7 +23,7 @@ static atomic_uint writers;
 bool file_version_of(const struct stat *file, struct file_version *version)
 {
     const struct timespec *changed = &file->st_ctim;
-    *version = (struct file_version){file->st_dev, file->st_ino, (uint64_t)file->st_size,
+    *version = (struct file_version){(uint64_t)file->st_dev, file->st_ino, (uint64_t)file->st_size,
                                      changed->tv_sec, changed->tv_nsec};
     int64_t age = clock_read(CLOCK_REALTIME) - changed->tv_sec * SECOND - changed->tv_nsec;
     return age > (changed->tv_nsec ? 20 * MILLISECOND : 2 * SECOND);

@@ -1,6 +1,7 @@
 /* Takes orders, and runs each task on the main thread, in a pool that stands for the parent's. */
 #include "worker/worker.h"
 
+#include "base/broken_pipe.h"
 #include "bind/bind.h"
 #include "guard/commands.h"
 #include "guard/guard.h"
@@ -24,7 +25,7 @@ static struct pool *pool;
 static struct state_config *config;
 static void *states;
 static struct map_function *maps[MAP_SLOTS];
-static struct region *journal, *notes;
+static struct region *journal, *shared_notes;
 static size_t verdicts_sent;
 static bool is_confined;
 static pid_t own_id;
@@ -37,12 +38,13 @@ static bool announces_begin;
  */
 static struct thread *main_thread;
 static struct task *_Atomic current;
-static atomic_int attempt_number, latest_stop;
+static struct worker_notes *notes; /* set before the first task */
+static atomic_uint attempt_number;
 
 static void apply_stop(void)
 {
     struct task *task = current;
-    int stop = latest_stop;
+    unsigned stop = task ? notes->stop : 0;
     if (task && stop >> 8 == attempt_number && (stop & 0xFF) != OUTCOME_OK) {
         atomic_store(&task->stop, (uint8_t)stop);
         stop_deliver(stop_current());
@@ -50,13 +52,9 @@ static void apply_stop(void)
     }
 }
 
-static void handle_stop(int signal_number, siginfo_t *info, void *context)
+static void handle_stop(int signal_number)
 {
-    (void)context;
     int saved_errno = errno;
-    if (info->si_code == SI_QUEUE) {
-        latest_stop = info->si_value.sival_int;
-    }
     if (thread_current == main_thread) {
         apply_stop();
         guard_interrupt(); /* for a look */
@@ -102,10 +100,7 @@ static void put_failure(struct frame *report, const struct failure *failure)
 
 static void note_items_done(size_t count)
 {
-    if (notes) {
-        atomic_store_explicit(&((struct worker_notes *)notes->bytes)->items_done, (unsigned)count,
-                              memory_order_relaxed);
-    }
+    atomic_store_explicit(&notes->items_done, (unsigned)count, memory_order_relaxed);
 }
 
 static void after_item(struct batch_slot *slot)
@@ -157,11 +152,11 @@ static void set_up(struct frame *order, bool is_sandboxed)
         or_exit(group_create()), (struct pool_config){name, .hooks = &backend->hooks}, &settings));
     surroundings_note(is_sandboxed, frame_take(order) ? frame_take_descriptor(order) : -1);
     surroundings_restore();
-    if (frame_take(order) && (notes = codec_take_region(order))) {
-        region_drop_descriptor(notes);
-        lookout_start((struct worker_notes *)notes->bytes, is_sandboxed);
-        config->on_running = lookout_follow;
-    }
+    shared_notes = or_exit(codec_take_region(order));
+    region_drop_descriptor(shared_notes);
+    notes = (struct worker_notes *)shared_notes->bytes;
+    lookout_start(notes, is_sandboxed);
+    config->on_running = lookout_follow;
     if (is_sandboxed) {
         close(STDIN_FILENO);
     }
@@ -238,7 +233,7 @@ static void take_task(struct frame *order, struct job *job, struct task_plan *pl
     size_t size;
     const char *bytes = frame_take_bytes(order, &size);
     memcpy(&fields, bytes, size == sizeof fields ? size : 0);
-    attempt_number = (int)fields.attempt;
+    attempt_number = (unsigned)fields.attempt;
     parent_spin_in_waits(fields.may_spin);
     body = (enum job_body)fields.body;
     *request = (struct task_request){
@@ -388,12 +383,9 @@ void worker_outlast_signals(void)
 
 static void prepare_signals(void)
 {
-    sigset_t broken_pipe;
-    sigemptyset(&broken_pipe);
-    sigaddset(&broken_pipe, SIGPIPE);
-    pthread_sigmask(SIG_BLOCK, &broken_pipe, NULL);
+    broken_pipe_hold();
     main_thread = thread_self();
-    struct sigaction action = {.sa_sigaction = handle_stop, .sa_flags = SA_SIGINFO | SA_RESTART};
+    struct sigaction action = {.sa_handler = handle_stop, .sa_flags = SA_RESTART};
     sigaction(interrupt_default_signal, &action, NULL);
 }
 
