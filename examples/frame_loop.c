@@ -1,94 +1,165 @@
-/* A game's loop. It hands each unit to a job that a script defines, and picks up the answers in a
- * later frame, so that no frame ever waits for Lua. Run it from the folder of `units.lua`, or put
- * that on LUA_PATH. */
-#include <inttypes.h>
-#include <stdio.h>
+/* A game's loop. Its scripts lie in memory, as in an archive. Tasks move the units in a buffer that
+ * they share with the game, and each frame picks up those that have finished, so no frame ever
+ * waits for Lua. Halfway through, a script is replaced while the game runs. */
+#include <lauxlib.h>
+#include <lualib.h>
+#include <string.h>
 #include <tidepool.h>
 #include <time.h>
 
 enum { UNITS = 3 };
 
+#define CAMP_AT(x, y) "return { x = " #x ", y = " #y " }"
+
+static struct script {
+    const char *name, *text;
+} archive[] = {
+    {"camp", CAMP_AT(5, 4)},
+    {"units",
+     "local camp, units = require 'camp', {}\n"
+     "local function towards(from, to) return from + (from < to and 1 or from > to and -1 or 0) "
+     "end\n"
+     "function units.move(name, places, slot)\n"
+     "  while name == 'dreamer' do end -- a fault in a script, which the pool's timeout ends\n"
+     "  local x, y = towards(places[slot], camp.x), towards(places[slot + 1], camp.y)\n"
+     "  places:write(slot, { x, y })\n"
+     "  return x == camp.x and y == camp.y\n"
+     "end\n"
+     "return units"},
+    {"game", "local pool, game = require('tidepool').new { max_workers = 3, timeout = 1 }, {}\n"
+             "function game.start(...) return pool:submit(require('units').move, ...) end\n"
+             "function game.reload() package.loaded.camp, package.loaded.units = nil, nil end\n"
+             "return game"}};
+
 struct unit {
     const char *name;
-    int64_t x, y;
-    bool is_planning, is_finished;
+    tidepool_task *task; /* while it has one; only then may its place in the buffer change */
+    enum { WALKING, RESTING, LOST } state;
 };
 
-static tidepool_value text(const char *string)
-{
-    return (tidepool_value){.type = TIDEPOOL_C_STRING, .string = string};
-}
+struct game {
+    lua_State *L;           /* with the module "game" at 1 */
+    tidepool_array *places; /* x and y of each unit */
+    tidepool_inbox *inbox;
+    struct unit units[UNITS];
+};
 
-static tidepool_value integer(int64_t number)
+/* Tasks get the modules that this has found for the game's own state. */
+static int search_archive(lua_State *L)
 {
-    return (tidepool_value){.type = TIDEPOOL_INTEGER, .integer = number};
-}
-
-/* The table is copied, so it may live on the stack. */
-static bool ask_for_plan(tidepool_pool *pool, tidepool_inbox *inbox, struct unit *unit)
-{
-    tidepool_value place[] = {integer(unit->x), integer(unit->y)};
-    tidepool_field fields[] = {
-        {text("name"), text(unit->name)},
-        {text("place"), {.type = TIDEPOOL_LIST, .items = place, .length = 2}}};
-    tidepool_value table = {.type = TIDEPOOL_TABLE, .fields = fields, .length = 2};
-    tidepool_task_options options;
-    tidepool_task_options_init(pool, &options, sizeof options);
-    options.data = unit;
-    tidepool_task *task;
-    unit->is_planning =
-        tidepool_submit_call(pool, "units", "plan", &table, 1, &options, &task) == TIDEPOOL_OK &&
-        tidepool_inbox_add(inbox, task) == TIDEPOOL_OK;
-    tidepool_release(task);
-    return unit->is_planning;
-}
-
-static void follow_plan(struct unit *unit, tidepool_task *task)
-{
-    const tidepool_value *plan;
-    size_t count;
-    unit->is_planning = false;
-    unit->is_finished = true;
-    if (tidepool_get_results(task, &plan, &count) != TIDEPOOL_OK || count == 0) {
-        const char *message = tidepool_message(task);
-        printf("%s gives up: %s\n", unit->name, message ? message : "it got no plan");
-        return;
+    const char *name = luaL_checkstring(L, 1);
+    for (const struct script *script = archive; script < archive + sizeof archive / sizeof *archive;
+         script++) {
+        if (strcmp(script->name, name) == 0) {
+            const char *chunk_name = lua_pushfstring(L, "=%s", name);
+            return luaL_loadbuffer(L, script->text, strlen(script->text), chunk_name) == LUA_OK
+                       ? 1
+                       : lua_error(L);
+        }
     }
-    const tidepool_value *step = tidepool_get_field(plan, "step");
-    if (step->type == TIDEPOOL_LIST && step->length == 2 &&
-        step->items[0].type == TIDEPOOL_INTEGER && step->items[1].type == TIDEPOOL_INTEGER) {
-        unit->x += step->items[0].integer;
-        unit->y += step->items[1].integer;
-        unit->is_finished = false;
-    } else {
-        printf("%s rests at %" PRId64 ", %" PRId64 "\n", unit->name, unit->x, unit->y);
+    lua_pushfstring(L, "no script '%s' in the archive", name);
+    return 1;
+}
+
+static void start_move(struct game *game, int index)
+{
+    lua_State *L = game->L;
+    struct unit *unit = &game->units[index];
+    lua_getfield(L, 1, "start");
+    lua_pushstring(L, unit->name);
+    tidepool_push_array(L, game->places);
+    lua_pushinteger(L, 2 * index + 1);
+    lua_call(L, 3, 1);
+    if (tidepool_take_future(L, -1, &unit->task) != TIDEPOOL_OK ||
+        tidepool_inbox_add(game->inbox, unit->task) != TIDEPOOL_OK) {
+        luaL_error(L, "%s", tidepool_detail());
     }
+    lua_pop(L, 1);
+}
+
+static void finish_move(struct game *game, tidepool_task *task)
+{
+    struct unit *unit = game->units;
+    const int32_t *place = tidepool_array_data(game->places);
+    for (; unit->task != task; unit++) {
+        place += 2;
+    }
+    const tidepool_value *has_arrived = tidepool_results(task, NULL);
+    if (!has_arrived) {
+        printf("%s gives up: %s\n", unit->name, tidepool_message(task));
+        unit->state = LOST;
+    } else if (has_arrived->boolean) {
+        printf("%s rests at %d, %d\n", unit->name, place[0], place[1]);
+        unit->state = RESTING;
+    }
+    tidepool_release(unit->task);
+    unit->task = NULL;
+}
+
+/* Tasks that are running keep the old script, and later ones get the new. */
+static void move_camp(struct game *game)
+{
+    archive[0].text = CAMP_AT(0, 9);
+    lua_getfield(game->L, 1, "reload");
+    lua_call(game->L, 0, 0);
+    game->units[0].state = game->units[1].state = WALKING;
+}
+
+static int play(lua_State *L)
+{
+    struct game *game = lua_touserdata(L, 1);
+    luaL_openlibs(L);
+    luaL_requiref(L, "tidepool", luaopen_tidepool, false);
+    lua_getglobal(L, "package");
+    lua_getfield(L, -1, "searchers");
+    lua_pushcfunction(L, search_archive);
+    lua_rawseti(L, -2, luaL_len(L, -2) + 1);
+    lua_settop(L, 0);
+    if (luaL_dostring(L, "return (require 'game')")) {
+        return lua_error(L);
+    }
+    for (bool goes_on = true, has_reloaded = false; goes_on;) {
+        for (tidepool_task *task; (task = tidepool_inbox_take(game->inbox));
+             tidepool_release(task)) {
+            finish_move(game, task);
+        }
+        if (!has_reloaded && game->units[0].state == RESTING && game->units[1].state == RESTING) {
+            move_camp(game);
+            has_reloaded = true;
+        }
+        goes_on = false;
+        for (int i = 0; i < UNITS; i++) {
+            goes_on |= game->units[i].state == WALKING;
+            if (game->units[i].state == WALKING && !game->units[i].task) {
+                start_move(game, i);
+            }
+        }
+        nanosleep(&(struct timespec){.tv_nsec = 16000000}, NULL); /* in place of drawing */
+    }
+    return 0;
 }
 
 int main(void)
 {
-    struct unit units[UNITS] = {{"scout", 0, 0}, {"knight", 9, 2}, {"dreamer", 1, 1}};
-    tidepool_options options;
-    tidepool_options_init(&options, sizeof options);
-    options.max_workers = UNITS;
-    options.timeout = 1;
-    tidepool_pool *pool;
-    tidepool_inbox *inbox;
-    if (tidepool_create(&pool, &options) != TIDEPOOL_OK ||
-        tidepool_inbox_create(&inbox) != TIDEPOOL_OK) {
-        fprintf(stderr, "%s\n", tidepool_detail());
+    const int32_t starts[2 * UNITS] = {0, 0, 9, 2, 1, 1};
+    struct game game = {luaL_newstate(),
+                        .units = {{.name = "scout"}, {.name = "knight"}, {.name = "dreamer"}}};
+    if (!game.L ||
+        tidepool_array_create(&game.places, TIDEPOOL_I32, sizeof starts / sizeof *starts) !=
+            TIDEPOOL_OK ||
+        tidepool_inbox_create(&game.inbox) != TIDEPOOL_OK) {
+        fprintf(stderr, "cannot start: %s\n", tidepool_detail());
         return 1;
     }
-    for (bool goes_on = true; goes_on;) {
-        for (tidepool_task *task; (task = tidepool_inbox_take(inbox)); tidepool_release(task)) {
-            follow_plan(tidepool_task_data(task), task);
-        }
-        goes_on = false;
-        for (struct unit *unit = units; unit < units + UNITS; unit++) {
-            goes_on |= unit->is_planning || (!unit->is_finished && ask_for_plan(pool, inbox, unit));
-        }
-        nanosleep(&(struct timespec){.tv_nsec = 16000000}, NULL); /* in place of drawing */
+    memcpy(tidepool_array_data(game.places), starts, sizeof starts);
+    lua_pushcfunction(game.L, play);
+    lua_pushlightuserdata(game.L, &game);
+    int status = lua_pcall(game.L, 1, 0, 0);
+    if (status != LUA_OK) {
+        fprintf(stderr, "%s\n", luaL_tolstring(game.L, -1, NULL));
     }
-    tidepool_inbox_destroy(inbox);
-    tidepool_destroy(pool);
+    lua_close(game.L); /* finishes its pool's work */
+    tidepool_inbox_destroy(game.inbox);
+    tidepool_array_release(game.places);
+    return status != LUA_OK;
 }

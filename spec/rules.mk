@@ -7,7 +7,7 @@ TEST_COMPILE = $(CC) $(PROJECT_FLAGS) -Ispec $(CPPFLAGS) $(CFLAGS) $(FLAGS_$(VAR
 TEST_LIBS = $(LDFLAGS) $(LUA_LIBS) $(SYSTEM_LIBS)
 TEST_HEADERS := $(wildcard spec/c/*.h)
 
-C_TESTS := $(addprefix $(BUILD)/spec/c/,functions misuse embedding values handles processes \
+C_TESTS := $(addprefix $(BUILD)/spec/c/,functions misuse embedding values handles sharing processes \
 	schedules faults parts)
 C_EXAMPLES := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
 MUTANTS := $(patsubst spec/c/mutants/%.sed,$(BUILD)/spec/mutants/%,$(wildcard spec/c/mutants/*.sed))

@@ -14,7 +14,7 @@
 extern "C" {
 #endif
 
-#define TIDEPOOL_VERSION "0.2.0"
+#define TIDEPOOL_VERSION "0.3.0"
 #define TIDEPOOL_API __attribute__((visibility("default")))
 
 #define TIDEPOOL_UNLIMITED SIZE_MAX /* as a count or a size */
@@ -25,6 +25,9 @@ typedef struct tidepool_pool tidepool_pool;
 typedef struct tidepool_task tidepool_task;
 typedef struct tidepool_inbox tidepool_inbox;
 typedef struct tidepool_channel tidepool_channel;
+typedef struct tidepool_array tidepool_array;
+typedef struct tidepool_userdata tidepool_userdata;
+typedef struct tidepool_actor tidepool_actor;
 
 /* ---- Statuses ---- */
 
@@ -37,7 +40,7 @@ typedef enum tidepool_status {
     TIDEPOOL_MEMORY = 4,      /* out of memory, or past the task's limit */
     TIDEPOOL_TRANSFER = 5,    /* a value could not travel */
     TIDEPOOL_REJECTED = 6,    /* the pool is full, shut down, or from before a fork */
-    TIDEPOOL_CLOSED = 7,      /* a channel is closed, or the task failed on one */
+    TIDEPOOL_CLOSED = 7,      /* a channel or an actor is closed, or the task failed on one */
     TIDEPOOL_PENDING = 8,     /* the caller's own wait ended first */
     TIDEPOOL_INVALID = 9,     /* a bad argument or option */
     TIDEPOOL_CRASHED = 10,    /* the task's worker process died */
@@ -180,7 +183,10 @@ typedef enum tidepool_type {
     TIDEPOOL_OTHER = 7,    /* only from Lua: what C cannot hold, such as a function */
     TIDEPOOL_LIST = 8,     /* a table with the keys 1 to `length`, or an empty one: `items` */
     TIDEPOOL_TABLE = 9,    /* any other table: `length` `fields`, in no order */
-    TIDEPOOL_CHANNEL = 10  /* one from Lua is lent, for as long as the value lasts */
+    TIDEPOOL_CHANNEL =
+        10, /* this and the next two, from Lua, are lent for as long as the value lasts */
+    TIDEPOOL_ARRAY = 11,
+    TIDEPOOL_USERDATA = 12 /* shared userdata */
 } tidepool_type;
 
 /* A Lua value. Tables nest at most 200 deep. One from Lua comes without its metatable, and is safe
@@ -198,6 +204,8 @@ typedef struct tidepool_value {
         const struct tidepool_value *items;
         const struct tidepool_field *fields;
         tidepool_channel *channel;
+        tidepool_array *array;
+        tidepool_userdata *userdata;
     };
     size_t length;
 } tidepool_value;
@@ -303,11 +311,93 @@ TIDEPOOL_API const char *tidepool_message(tidepool_task *task);
 /* Lends the Lua traceback of a task's failure. NULL if there is none. */
 TIDEPOOL_API const char *tidepool_traceback(tidepool_task *task);
 
+/* Lends the value that a failed Lua task raised, as `err.value` is in Lua. NULL if it raised none,
+ * if that could not travel, or when out of memory. */
+TIDEPOOL_API const tidepool_value *tidepool_raised(tidepool_task *task);
+
 /* The `data` of the task's options, or NULL. */
 TIDEPOOL_API void *tidepool_task_data(tidepool_task *task);
 
 /* Gives up a handle. The task goes on. NULL is harmless. */
 TIDEPOOL_API void tidepool_release(tidepool_task *task);
+
+/* ---- Actors ---- */
+
+/* As pool:actor in Lua, for the object that this function of `require(module)` returns. `options`
+ * may be NULL; they are for the task that makes the object, and their `name` is the actor's. The
+ * caller owns *actor, and ends it with tidepool_actor_release. If that task fails, every call ends
+ * as CLOSED, with the cause in its message. */
+TIDEPOOL_API tidepool_status tidepool_actor_create(tidepool_pool *pool, const char *module,
+                                                   const char *function,
+                                                   const tidepool_value *arguments, size_t count,
+                                                   const tidepool_task_options *options,
+                                                   tidepool_actor **actor);
+
+/* Submits `object:method(arguments)`, as tidepool_submit_call does a function. Calls run one at a
+ * time, in the order of arrival, so neither function takes a `key` or a `period`. CLOSED once the
+ * actor's pool has ended. */
+TIDEPOOL_API tidepool_status tidepool_actor_call(tidepool_actor *actor, const char *method,
+                                                 const tidepool_value *arguments, size_t count,
+                                                 const tidepool_task_options *options,
+                                                 tidepool_task **task);
+
+/* Accepted calls go on, and then the state is closed; with none, that happens in this call. It may
+ * come after the pool is destroyed. NULL is harmless. */
+TIDEPOOL_API void tidepool_actor_release(tidepool_actor *actor);
+
+/* ---- Arrays ---- */
+
+typedef enum tidepool_element {
+    TIDEPOOL_F64 = 0, /* double */
+    TIDEPOOL_F32 = 1, /* float */
+    TIDEPOOL_I64 = 2, /* int64_t */
+    TIDEPOOL_I32 = 3, /* int32_t */
+    TIDEPOOL_U16 = 4, /* uint16_t */
+    TIDEPOOL_U8 = 5   /* uint8_t */
+} tidepool_element;
+
+/* As tidepool.array in Lua: `length` zeros. The caller owns *array, and ends it with
+ * tidepool_array_release. */
+TIDEPOOL_API tidepool_status tidepool_array_create(tidepool_array **array, tidepool_element type,
+                                                   size_t length);
+
+/* The numbers themselves, which never move. What a task wrote there is seen once that task has
+ * finished, or after a message from it. NULL for NULL. */
+TIDEPOOL_API void *tidepool_array_data(tidepool_array *array);
+
+/* What it was made with; 0 for NULL. */
+TIDEPOOL_API tidepool_element tidepool_array_type(tidepool_array *array);
+
+/* In numbers; 0 for NULL. */
+TIDEPOOL_API size_t tidepool_array_length(tidepool_array *array);
+
+/* Gives the caller a handle of its own, as to one that is only lent. NULL is harmless. */
+TIDEPOOL_API tidepool_array *tidepool_array_retain(tidepool_array *array);
+
+/* Gives up a handle. NULL is harmless. */
+TIDEPOOL_API void tidepool_array_release(tidepool_array *array);
+
+/* ---- Shared userdata ---- */
+
+/* Memory outside any state, which travels between threads as a handle, but not to another process.
+ * In each state it has the metatable that luaL_newmetatable made there under its type's name. That
+ * needs no __gc. Tasks may use the memory at the same time: any locking is the application's. */
+
+/* `size` zeroed bytes, aligned for any type. `destroy` may be NULL. It gets the memory once, on the
+ * thread of the last holder, and must neither use a Lua state nor wait for a task. The caller owns
+ * *userdata, and ends it with tidepool_userdata_release. */
+TIDEPOOL_API tidepool_status tidepool_userdata_create(tidepool_userdata **userdata,
+                                                      const char *type, size_t size,
+                                                      void (*destroy)(void *memory));
+
+/* Its memory, or NULL if `userdata` is NULL or of another type. */
+TIDEPOOL_API void *tidepool_userdata_memory(tidepool_userdata *userdata, const char *type);
+
+/* Gives the caller a handle of its own, as to one that is only lent. NULL is harmless. */
+TIDEPOOL_API tidepool_userdata *tidepool_userdata_retain(tidepool_userdata *userdata);
+
+/* Gives up a handle. NULL is harmless. */
+TIDEPOOL_API void tidepool_userdata_release(tidepool_userdata *userdata);
 
 /* ---- Channels ---- */
 
@@ -357,7 +447,8 @@ TIDEPOOL_API void tidepool_inbox_destroy(tidepool_inbox *inbox);
 
 /* ---- The application's own Lua state ---- */
 
-/* Call these only from the thread that is using L. None raises a Lua error but luaopen_tidepool. */
+/* Call these only from the thread that is using L. None raises a Lua error but luaopen_tidepool.
+ * A state of another copy of Lua than the library's is refused. */
 
 /* Opens the module, as for luaL_requiref. Closing the state finishes the work of its pools. */
 TIDEPOOL_API int luaopen_tidepool(struct lua_State *L);
@@ -389,6 +480,25 @@ TIDEPOOL_API tidepool_status tidepool_push_channel(struct lua_State *L, tidepool
 /* Gives a handle to the script's channel at `index`. The caller owns *channel. */
 TIDEPOOL_API tidepool_status tidepool_take_channel(struct lua_State *L, int index,
                                                    tidepool_channel **channel);
+
+/* Pushes the array for scripts to use. The caller keeps its own handle. */
+TIDEPOOL_API tidepool_status tidepool_push_array(struct lua_State *L, tidepool_array *array);
+
+/* Gives a handle to the array at `index`. The caller owns *array. */
+TIDEPOOL_API tidepool_status tidepool_take_array(struct lua_State *L, int index,
+                                                 tidepool_array **array);
+
+/* Pushes the shared userdata, in a task's state too. The caller keeps its own handle. */
+TIDEPOOL_API tidepool_status tidepool_push_userdata(struct lua_State *L,
+                                                    tidepool_userdata *userdata);
+
+/* Gives a handle to the shared userdata at `index`. The caller owns *userdata. */
+TIDEPOOL_API tidepool_status tidepool_take_userdata(struct lua_State *L, int index,
+                                                    tidepool_userdata **userdata);
+
+/* For its methods, in the place of luaL_testudata, which does not give its memory. NULL if the
+ * value at `index` is not a shared userdata of that type. */
+TIDEPOOL_API void *tidepool_test_userdata(struct lua_State *L, int index, const char *type);
 
 #ifdef __cplusplus
 }

@@ -298,6 +298,14 @@ costs(
   ours "module_with_inputs 100000 reads",
   ours "module_with_inputs 100000"
 )
+for name, how in pairs { ["a task's module"] = "", ["a module that a task requires"] = " late" } do
+  costs(
+    name .. ", from memory; from a file",
+    1.2,
+    ours("module_from 100000 memory" .. how),
+    ours("module_from 100000 file" .. how)
+  )
+end
 faster(
   "a 300x300 matrix product by `map`; serial `lua5.4`",
   1.5,

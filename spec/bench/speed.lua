@@ -367,6 +367,23 @@ function cases.module_with_inputs(count, reads)
   return time
 end
 
+-- dkjson, as a searcher finds it in memory, or else from its file.
+function cases.module_from(count, place, is_required_by_task)
+  if place == "memory" then
+    local file <close> = assert(io.open((assert(package.searchpath("dkjson", package.path)))))
+    local texts = { dkjson = file:read "a" }
+    table.insert(
+      package.searchers,
+      2,
+      function(name) return texts[name] and load(texts[name], "=" .. name) end
+    )
+  end
+  local json, pool = require "dkjson", tidepool.new { max_workers = 2 }
+  local task = is_required_by_task and function(x) return require "dkjson" and x + 1 end
+    or function(x) return json.null and x + 1 end
+  return timed(count, submit_all, pool, count, task)
+end
+
 function cases.matrix(size)
   local pool, indices = tidepool.new { max_workers = 2 }, {}
   local multiply = work.multiplier(work.matrix(size), work.matrix(size))

@@ -16,3 +16,41 @@ describe("the build #plain", function()
     helpers.contains(result.err, "needs Lua 5.4.4 or later: before that, a finalizer")
   end)
 end)
+
+-- Debian's archives stand for that Lua.
+describe("an application with a Lua of its own #plain #needs_own_executor", function()
+  local function run(compiler, archive, library)
+    local folder <close> = helpers.folder()
+    local command = "cc -c -Isrc $(pkg-config --cflags lua5.4) spec/fixtures/own_lua.c -o %s.o && "
+      .. "%s %s.o %s -l:%s -Wl,--exclude-libs,ALL,-rpath,$PWD/%s/lib -pthread -ldl -lm -o %s && %s"
+    local program = folder "app"
+    local result = helpers.shell(
+      command:format(
+        program,
+        compiler,
+        program,
+        helpers.build .. "/lib/" .. library,
+        archive,
+        helpers.build,
+        program,
+        program
+      )
+    )
+    assert.same({ 0, "" }, { result.status, result.err })
+    return result.out
+  end
+
+  for language, how in pairs { C = { "cc", "liblua5.4.a" }, ["C++"] = { "c++", "liblua5.4-c++.a" } } do
+    it(
+      "built as " .. language .. " is refused by the shared library at each call",
+      function()
+        assert.equal(3, helpers.count(run(how[1], how[2], "libtidepool.so"), "another copy of Lua"))
+      end
+    )
+
+    it(
+      "built as " .. language .. " works with the static library",
+      function() assert.equal("accepted\naccepted\nraised\n", run(how[1], how[2], "libtidepool.a")) end
+    )
+  end
+end)

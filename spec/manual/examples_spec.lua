@@ -181,12 +181,11 @@ describe("the example #needs_own_executor", function()
     assert.is_true(select(2, helpers.read("examples/minimal.c"):gsub("\n", "")) < 30)
   end)
 
-  it("frame_loop.c moves its units while the script of one never returns", function()
-    local run =
-      helpers.shell("LUA_PATH='examples/?.lua' " .. helpers.build .. "/examples/frame_loop")
+  it("frame_loop.c moves its units, by a reloaded script too, while one never returns", function()
+    local run = helpers.shell(helpers.build .. "/examples/frame_loop")
     assert.same({ 0, "" }, { run.status, run.err })
-    helpers.contains(run.out, "scout rests at 5, 4\n")
-    helpers.contains(run.out, "knight rests at 5, 4\n")
+    assert.matches("scout rests at 5, 4\n.*scout rests at 0, 9\n", run.out)
+    assert.matches("knight rests at 5, 4\n.*knight rests at 0, 9\n", run.out)
     assert.matches("dreamer gives up: [^\n]*time", run.out)
   end)
 

@@ -52,9 +52,15 @@ tidepool_status submit_task(tidepool_pool *pool, tidepool_task *task,
                             const tidepool_task_options *options, tidepool_task **handle);
 void call_done(tidepool_task *task);
 bool is_in_callback(void);
+const struct failure *failure_of(tidepool_task *task); /* NULL if it has recorded none */
 
 /* lua_task.c */
 struct job *job_of_handle(tidepool_task *task); /* NULL for a C task */
 
 /* Made when first asked for. NULL when out of memory. */
 tidepool_task *handle_of_job(struct job *job);
+
+/* Gives a new job its handle and its input. `first` is source text, a method, or the module of
+ * `function`, which is otherwise NULL. */
+tidepool_status fill_in_job(struct job *job, const char *first, const char *function,
+                            const tidepool_value *arguments, size_t count);

@@ -3,6 +3,8 @@
 #include "api/values.h"
 
 #include "bind/bind.h"
+#include "shared/region.h"
+#include "shared/userdata.h"
 #include "value/error.h"
 
 #include <stdlib.h>
@@ -10,6 +12,9 @@
 /* Leaves `results` values on success, and none on failure. */
 static tidepool_status protect(lua_State *L, lua_CFunction function, void *argument, int results)
 {
+    if (is_foreign_state(L)) {
+        return api_invalid(foreign_state_problem);
+    }
     if (!lua_checkstack(L, 2)) {
         return api_refused(REFUSED_NO_MEMORY);
     }
@@ -20,6 +25,25 @@ static tidepool_status protect(lua_State *L, lua_CFunction function, void *argum
     }
     lua_pop(L, 1);
     return api_fail(TIDEPOOL_MEMORY, "the Lua state is out of memory, or closing");
+}
+
+static tidepool_status refuse_to_take(lua_State *L, const char *problem)
+{
+    return api_invalid(is_foreign_state(L) ? foreign_state_problem : problem);
+}
+
+static int push_protected(lua_State *L)
+{
+    const struct attachment *handle = lua_touserdata(L, 1);
+    host_context_get(L);
+    handle_push(L, handle->type, handle->object, false);
+    return 1;
+}
+
+static tidepool_status push_handle(lua_State *L, const struct handle_type *type, void *object)
+{
+    return L && object ? protect(L, push_protected, &(struct attachment){type, object}, 1)
+                       : api_invalid("L or what is to be pushed is NULL");
 }
 
 static int configure_state(lua_State *L)
@@ -78,7 +102,8 @@ tidepool_status tidepool_take_pool(lua_State *L, int index, tidepool_pool **pool
     *pool = NULL;
     struct pool *taken = lua_checkstack(L, 2) ? handle_test(L, index, pool_type_name) : NULL;
     if (!taken || pool_inherited(taken)) {
-        return taken ? api_refused(REFUSED_INHERITED) : api_invalid("the value is not a pool");
+        return taken ? api_refused(REFUSED_INHERITED)
+                     : refuse_to_take(L, "the value is not a pool");
     }
     tidepool_pool *handle = malloc(sizeof *handle);
     tidepool_status status =
@@ -93,19 +118,12 @@ tidepool_status tidepool_take_pool(lua_State *L, int index, tidepool_pool **pool
     return TIDEPOOL_OK;
 }
 
-static int push_future(lua_State *L)
-{
-    host_context_get(L);
-    handle_push(L, &future_type, lua_touserdata(L, 1), false);
-    return 1;
-}
-
 tidepool_status tidepool_push_future(lua_State *L, tidepool_task *task)
 {
     if (!L || !task || !job_of_handle(task)) {
         return api_invalid("L or task is NULL, or the task is a C function");
     }
-    return protect(L, push_future, job_of_handle(task), 1);
+    return push_handle(L, &future_type, job_of_handle(task));
 }
 
 tidepool_status tidepool_take_future(lua_State *L, int index, tidepool_task **task)
@@ -116,23 +134,16 @@ tidepool_status tidepool_take_future(lua_State *L, int index, tidepool_task **ta
     struct job *job = handle_test(L, index, future_type_name);
     *task = job ? handle_of_job(job) : NULL;
     if (!*task) {
-        return job ? api_refused(REFUSED_NO_MEMORY) : api_invalid("the value is not a future");
+        return job ? api_refused(REFUSED_NO_MEMORY)
+                   : refuse_to_take(L, "the value is not a future");
     }
     task_retain(&job->task);
     return TIDEPOOL_OK;
 }
 
-static int push_channel(lua_State *L)
-{
-    host_context_get(L);
-    handle_push(L, &channel_type, lua_touserdata(L, 1), false);
-    return 1;
-}
-
 tidepool_status tidepool_push_channel(lua_State *L, tidepool_channel *channel)
 {
-    return L && channel ? protect(L, push_channel, channel_of(channel), 1)
-                        : api_invalid("L or channel is NULL");
+    return push_handle(L, &channel_type, channel);
 }
 
 tidepool_status tidepool_take_channel(lua_State *L, int index, tidepool_channel **channel)
@@ -142,8 +153,41 @@ tidepool_status tidepool_take_channel(lua_State *L, int index, tidepool_channel 
     }
     *channel = handle_test(L, index, channel_type.name);
     if (!*channel) {
-        return api_invalid("the value is not a channel");
+        return refuse_to_take(L, "the value is not a channel");
     }
     channel_hold_outside(channel_of(*channel));
     return TIDEPOOL_OK;
+}
+
+tidepool_status tidepool_push_array(lua_State *L, tidepool_array *array)
+{
+    return push_handle(L, &array_type, array);
+}
+
+tidepool_status tidepool_take_array(lua_State *L, int index, tidepool_array **array)
+{
+    if (!L || !array) {
+        return api_invalid("L or array is NULL");
+    }
+    *array = tidepool_array_retain(handle_test(L, index, array_type.name));
+    return *array ? TIDEPOOL_OK : refuse_to_take(L, "the value is not an array");
+}
+
+tidepool_status tidepool_push_userdata(lua_State *L, tidepool_userdata *userdata)
+{
+    return push_handle(L, &userdata_type, userdata);
+}
+
+tidepool_status tidepool_take_userdata(lua_State *L, int index, tidepool_userdata **userdata)
+{
+    if (!L || !userdata) {
+        return api_invalid("L or userdata is NULL");
+    }
+    *userdata = tidepool_userdata_retain(handle_test(L, index, userdata_type.name));
+    return *userdata ? TIDEPOOL_OK : refuse_to_take(L, "the value is not a shared userdata");
+}
+
+void *tidepool_test_userdata(lua_State *L, int index, const char *type)
+{
+    return L ? tidepool_userdata_memory(handle_test(L, index, userdata_type.name), type) : NULL;
 }

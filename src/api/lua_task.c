@@ -3,7 +3,7 @@
 #include "api/api.h"
 #include "api/values.h"
 
-#include "backend/job.h"
+#include "backend/actor.h"
 #include "backend/listing.h"
 #include "guard/guard.h"
 #include "names/module_index.h"
@@ -17,6 +17,7 @@ struct lua_handle {
     struct job_handle of_job;
     bool is_source;
     struct values *_Atomic results[2]; /* by whether they are whole */
+    struct values *_Atomic raised;
 };
 
 static struct lua_handle *lua_handle_of(struct task *task)
@@ -29,8 +30,14 @@ static void destroy_handle(struct job_handle *handle)
     struct lua_handle *own = CONTAINER_OF(handle, struct lua_handle, of_job);
     values_free(own->results[false]);
     values_free(own->results[true]);
+    values_free(own->raised);
     free(own->handle.message);
     free(own);
+}
+
+static void call_back(struct job_handle *handle)
+{
+    call_done(&CONTAINER_OF(handle, struct lua_handle, of_job)->handle);
 }
 
 tidepool_task *handle_of_job(struct job *job)
@@ -38,7 +45,7 @@ tidepool_task *handle_of_job(struct job *job)
     struct lua_handle *made = job->handle ? NULL : calloc(1, sizeof *made);
     if (made) {
         made->handle.task = &job->task;
-        made->of_job.destroy = destroy_handle;
+        made->of_job = (struct job_handle){destroy_handle, call_back};
         if (!atomic_compare_exchange_strong(&job->handle, &(struct job_handle *){NULL},
                                             &made->of_job)) {
             free(made);
@@ -53,14 +60,19 @@ struct job *job_of_handle(tidepool_task *task)
 }
 
 /* NULL when out of memory. */
-static const struct values *results_of(struct task *task, bool is_whole)
+static const struct values *read_once(struct values *_Atomic *place, const struct parcel *parcel,
+                                      bool is_whole)
 {
-    struct values *_Atomic *place = &lua_handle_of(task)->results[is_whole];
-    struct values *read = *place ? NULL : values_read(&job_of(task)->results, is_whole);
+    struct values *read = *place ? NULL : values_read(parcel, is_whole);
     if (read && !atomic_compare_exchange_strong(place, &(struct values *){NULL}, read)) {
         values_free(read);
     }
     return *place;
+}
+
+static const struct values *results_of(struct task *task, bool is_whole)
+{
+    return read_once(&lua_handle_of(task)->results[is_whole], &job_of(task)->results, is_whole);
 }
 
 /* The results are read now, so that tidepool_results cannot fail after a success. */
@@ -85,12 +97,19 @@ static void destroy(struct task *task)
     free(job_of(task));
 }
 
-/* `function` is NULL for source text. */
-static tidepool_status fill_in(struct job *job, const char *first, const char *function,
-                               const tidepool_value *arguments, size_t count)
+tidepool_status fill_in_job(struct job *job, const char *first, const char *function,
+                            const tidepool_value *arguments, size_t count)
 {
-    if (!handle_of_job(job) ||
-        !(job->origin = blob_create(function ? function : "source", "", 0))) {
+    if (!first || (!arguments && count > 0)) {
+        return api_invalid("the source, a name or the arguments are NULL");
+    }
+    if (count > MAX_ARGUMENTS) {
+        return api_invalid("more than 100,000 arguments");
+    }
+    if (!handle_of_job(job) || !(job->origin = blob_create(function               ? function
+                                                           : actor_of(&job->task) ? first
+                                                                                  : "source",
+                                                           "", 0))) {
         return api_refused(REFUSED_NO_MEMORY);
     }
     lua_handle_of(&job->task)->is_source = !function;
@@ -116,18 +135,15 @@ static tidepool_status submit_lua(tidepool_pool *pool, const char *first, const 
     if (task) {
         *task = NULL;
     }
-    if (!pool || !first || (!arguments && count > 0)) {
-        return api_invalid("pool, the source, a name or the arguments are NULL");
-    }
-    if (count > MAX_ARGUMENTS) {
-        return api_invalid("more than 100,000 arguments");
+    if (!pool) {
+        return api_invalid("pool is NULL");
     }
     struct job *job = calloc(1, sizeof *job);
     if (!job) {
         return api_refused(REFUSED_NO_MEMORY);
     }
     task_init(&job->task, &kind);
-    tidepool_status status = fill_in(job, first, function, arguments, count);
+    tidepool_status status = fill_in_job(job, first, function, arguments, count);
     if (status != TIDEPOOL_OK) {
         task_release(&job->task);
         return status;
@@ -185,4 +201,16 @@ const tidepool_value *tidepool_results(tidepool_task *task, size_t *count)
     const tidepool_value *results;
     lend_results(task, false, &results, count);
     return results;
+}
+
+const tidepool_value *tidepool_raised(tidepool_task *task)
+{
+    const struct failure *failure = task && job_of_handle(task) ? failure_of(task) : NULL;
+    if (!failure || failure->value.count == 0) {
+        return NULL;
+    }
+    task_mark_read(task_of(task));
+    const struct values *values =
+        read_once(&lua_handle_of(task_of(task))->raised, &failure->value, true);
+    return values && values->list->type != TIDEPOOL_NIL ? values->list : NULL;
 }

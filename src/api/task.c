@@ -158,7 +158,7 @@ static bool has_failed(tidepool_task *task)
     return task && task_status(task_of(task)) > TASK_DONE;
 }
 
-static const struct failure *failure_of(tidepool_task *task)
+const struct failure *failure_of(tidepool_task *task)
 {
     const struct task *source = has_failed(task) ? task_failure_source(task_of(task)) : NULL;
     return source ? job_failure(source, source->outcome) : NULL;

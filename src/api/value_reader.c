@@ -157,6 +157,16 @@ static void read_fills(struct reader *reader)
     }
 }
 
+static tidepool_type type_in_c(struct attachment attachment)
+{
+    for (tidepool_type type = TIDEPOOL_CHANNEL; type <= TIDEPOOL_USERDATA; type++) {
+        if (handle_type_of(type) == attachment.type) {
+            return type;
+        }
+    }
+    return TIDEPOOL_OTHER;
+}
+
 static tidepool_value read_object(struct reader *reader, const struct token *token)
 {
     struct object object = {token->offset, other};
@@ -166,8 +176,8 @@ static tidepool_value read_object(struct reader *reader, const struct token *tok
         object.value = new_table(reader, token->items, token->pairs);
     } else if (token->tag == TAG_HANDLE && reader->is_whole) {
         struct attachment handle = parcel_attachment(reader->parcel, token->attachment);
-        if (handle.type == &channel_type) {
-            object.value = (tidepool_value){TIDEPOOL_CHANNEL, .channel = handle.object};
+        if (type_in_c(handle) != TIDEPOOL_OTHER) {
+            object.value = (tidepool_value){type_in_c(handle), .pointer = handle.object};
         }
     }
     if (token->flags & FLAG_SHARED) {
@@ -263,13 +273,19 @@ static struct extent make_tree(struct reader *reader, tidepool_value *value, int
     return table->extent;
 }
 
-static void hold_channels(struct values *values, const struct parcel *parcel)
+static void hold_handles(struct values *values, const struct parcel *parcel)
 {
     for (uint32_t i = 0; i < parcel->attachments; i++) {
         struct attachment handle = parcel_attachment(parcel, i);
-        if (handle.type == &channel_type && buffer_reserve(&values->channels, sizeof(void *))) {
+        if (type_in_c(handle) == TIDEPOOL_OTHER ||
+            !buffer_reserve(&values->handles, sizeof handle)) {
+            continue;
+        }
+        buffer_append(&values->handles, &handle, sizeof handle);
+        if (handle.type == &channel_type) {
             channel_hold_outside(handle.object);
-            buffer_append(&values->channels, &handle.object, sizeof(void *));
+        } else {
+            handle.type->retain(handle.object);
         }
     }
 }
@@ -294,9 +310,9 @@ struct values *values_read(const struct parcel *parcel, bool is_whole)
         make_tree(&reader, &values->list[i], 0);
     }
     if (is_whole) {
-        hold_channels(values, parcel);
+        hold_handles(values, parcel);
     }
-    bool has_failed = reader.is_out_of_memory || reader.objects.failed || values->channels.failed;
+    bool has_failed = reader.is_out_of_memory || reader.objects.failed || values->handles.failed;
     values->memory = reader.kept;
     free_chunks(reader.scratch);
     buffer_free(&reader.objects);
@@ -309,10 +325,15 @@ struct values *values_read(const struct parcel *parcel, bool is_whole)
 void values_free(struct values *values)
 {
     if (values) {
-        for (size_t i = 0; i < values->channels.size / sizeof(void *); i++) {
-            channel_release_outside(((void **)values->channels.data)[i]);
+        const struct attachment *handles = (const void *)values->handles.data;
+        for (size_t i = 0; i < values->handles.size / sizeof *handles; i++) {
+            if (handles[i].type == &channel_type) {
+                channel_release_outside(handles[i].object);
+            } else {
+                handles[i].type->release(handles[i].object);
+            }
         }
-        buffer_free(&values->channels);
+        buffer_free(&values->handles);
         free_chunks(values->memory);
         free(values);
     }

@@ -3,6 +3,8 @@
 
 #include "bind/bind.h"
 #include "parcel/format.h"
+#include "shared/region.h"
+#include "shared/userdata.h"
 
 #include <limits.h>
 #include <math.h>
@@ -40,9 +42,16 @@ static void put_table(struct value_writer *writer, const tidepool_value *table, 
     put_tag(&writer->out, TAG_NIL); /* its metatable */
 }
 
-static void put_channel(struct value_writer *writer, tidepool_channel *channel)
+const struct handle_type *handle_type_of(tidepool_type type)
 {
-    struct attachment attachment = {&channel_type, channel_of(channel)};
+    static const struct handle_type *const types[] = {
+        [TIDEPOOL_CHANNEL] = &channel_type, &array_type, &userdata_type};
+    return (unsigned)type <= TIDEPOOL_USERDATA ? types[type] : NULL;
+}
+
+static void put_handle(struct value_writer *writer, const tidepool_value *value)
+{
+    struct attachment attachment = {handle_type_of(value->type), value->pointer};
     uint32_t index = (uint32_t)(writer->attachments.size / sizeof attachment);
     buffer_append(&writer->attachments, &attachment, sizeof attachment);
     put_tagged(&writer->out, TAG_HANDLE, &index, sizeof index);
@@ -68,10 +77,10 @@ static void put_value(struct value_writer *writer, const tidepool_value *value, 
         put_string(out, value->string, strlen(value->string));
     } else if (value->type == TIDEPOOL_LIST || value->type == TIDEPOOL_TABLE) {
         put_table(writer, value, depth);
-    } else if (value->type == TIDEPOOL_CHANNEL && value->channel) {
-        put_channel(writer, value->channel);
+    } else if (handle_type_of(value->type) && value->pointer) {
+        put_handle(writer, value);
     } else {
-        writer->problem = "a value has a type that cannot be passed, or a NULL string or channel";
+        writer->problem = "a value has a type that cannot be passed, or a NULL string or handle";
     }
 }
 
@@ -97,15 +106,16 @@ tidepool_status write_parcel(struct value_writer *writer, const char *module, st
     }
     buffer_append(out, writer->attachments.data, writer->attachments.size);
     out->failed |= writer->problem || writer->attachments.failed;
-    size_t channels = writer->attachments.size / sizeof(struct attachment);
+    size_t handles = writer->attachments.size / sizeof(struct attachment);
     buffer_free(&writer->attachments);
-    if (!parcel_seal(parcel, out, writer->count, channels)) {
+    if (!parcel_seal(parcel, out, writer->count, handles)) {
         return writer->problem ? api_invalid(writer->problem) : api_refused(REFUSED_NO_MEMORY);
     }
     parcel->has_modules = module != NULL;
     parcel->has_pointer = writer->has_pointer;
-    for (uint32_t i = 0; i < channels; i++) {
-        channel_retain(parcel_attachment(parcel, i).object);
+    for (uint32_t i = 0; i < handles; i++) {
+        struct attachment handle = parcel_attachment(parcel, i);
+        handle.type->retain(handle.object);
     }
     return TIDEPOOL_OK;
 }

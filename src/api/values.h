@@ -13,7 +13,10 @@ static inline struct channel *channel_of(tidepool_channel *channel)
     return (struct channel *)channel;
 }
 
-/* value_writer.c: a parcel that is being written. Start it with VALUE_WRITER. */
+/* value_writer.c: the type of the handle that such a value is, or NULL. */
+const struct handle_type *handle_type_of(tidepool_type type);
+
+/* A parcel that is being written. Start it with VALUE_WRITER. */
 struct value_writer {
     struct buffer out, attachments;
     int count;
@@ -32,11 +35,11 @@ tidepool_status write_parcel(struct value_writer *writer, const char *module,
 /* value_reader.c: a copy of a parcel's values, which does not need the parcel any more. */
 struct values {
     struct chunk *memory;
-    struct buffer channels; /* that it holds */
+    struct buffer handles; /* attachments that it holds */
     size_t count;
     tidepool_value list[];
 };
 
-/* NULL when out of memory. Unless it `is_whole`, tables and channels are TIDEPOOL_OTHER. */
+/* NULL when out of memory. Unless it `is_whole`, tables and handles are TIDEPOOL_OTHER. */
 struct values *values_read(const struct parcel *parcel, bool is_whole);
 void values_free(struct values *values); /* NULL is harmless */

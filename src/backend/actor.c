@@ -257,7 +257,11 @@ static enum outcome run(struct task *task, void **local)
 
 static void settled(struct task *task)
 {
+    struct job_handle *handle = job_of(task)->handle;
     job_settled(task);
+    if (handle) {
+        handle->settled(handle);
+    }
     drop_use(call_of(task)->actor);
 }
 
@@ -288,26 +292,32 @@ struct job *actor_create_call(struct actor *actor, enum call_kind kind,
     return call ? &call->job : NULL;
 }
 
-struct key actor_key(struct actor *const *actor)
-{
-    return key_of(KEY_OF_AN_ACTOR, actor, sizeof(struct actor *));
-}
-
-bool actor_begin_submit(struct job *job)
+/* A call is no subtask: stopping it with its caller would end the actor for all the others. */
+bool actor_submit(struct job *job, struct task_request request, const char *method,
+                  enum admission *admission)
 {
     struct call *call = call_of(&job->task);
-    if (call->actor->is_closed || !refcount_add_if_alive(&call->actor->uses)) {
+    struct actor *actor = call->actor;
+    if (actor->is_closed || !refcount_add_if_alive(&actor->uses)) {
         return false;
     }
-    if (call->kind == CALL_MAKE && !call->actor->making) {
-        call->actor->making = task_retain(&job->task);
+    if (call->kind == CALL_MAKE && !actor->making) {
+        actor->making = task_retain(&job->task);
+    }
+    char storage[256];
+    struct buffer name = BUFFER_OVER(storage);
+    buffer_append(&name, actor->name, strnlen(actor->name, 127));
+    if (method) {
+        buffer_append(&name, ":", 1);
+        buffer_append(&name, method, strnlen(method, 127));
+    }
+    struct key key = key_of(KEY_OF_AN_ACTOR, &actor, sizeof(struct actor *));
+    request.name = buffer_text(&name);
+    request.key = &key;
+    request.is_independent = true;
+    request.is_from_inside = call->kind == CALL_CLOSE;
+    if ((*admission = pool_submit(actor->pool, &job->task, &request, false)) != ADMITTED) {
+        drop_use(actor);
     }
     return true;
-}
-
-void actor_end_submit(struct job *job, bool was_accepted)
-{
-    if (!was_accepted) {
-        drop_use(call_of(&job->task)->actor);
-    }
 }

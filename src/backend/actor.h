@@ -37,17 +37,16 @@ struct call_site {
     int line;
 };
 
-/* A job whose input is the function and its arguments, or the method's name and its arguments. NULL
+/* A job whose input is the function, or its module and its name, or else the method's name; and
+ * then the arguments. NULL
  * when out of memory. */
 struct job *actor_create_call(struct actor *actor, enum call_kind kind,
                               const struct call_site *site);
 
-/* Between these two, the call is submitted, with this key. The first is false if the actor is
- * closed.
- */
-struct key actor_key(struct actor *const *actor);
-bool actor_begin_submit(struct job *job);
-void actor_end_submit(struct job *job, bool was_accepted);
+/* As pool_submit, once. The task is named after the actor and `method`, which may be NULL. False if
+ * the actor is closed. */
+bool actor_submit(struct job *job, struct task_request request, const char *method,
+                  enum admission *admission);
 
 /* NULL for any other task. */
 struct actor *actor_of(const struct task *task);

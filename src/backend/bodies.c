@@ -4,9 +4,9 @@
 #include "guard/guard.h"
 #include "monitor/dependencies.h"
 #include "names/classes.h"
+#include "names/paths.h"
 #include "shared/line_reader.h"
 #include "stdlib/module_search.h"
-#include "value/paths.h"
 
 struct sending job_sending_results(const struct job *job)
 {
@@ -214,7 +214,11 @@ static int make_object(lua_State *L)
 {
     struct job *job = job_of(lua_touserdata(L, 1));
     lua_settop(L, 0);
-    job_call(L, job, parcel_unpack(L, &job->input, in_sandbox()) - 1, 2);
+    parcel_unpack(L, &job->input, in_sandbox());
+    if (lua_type(L, 1) == LUA_TSTRING) {
+        find_function(L);
+    }
+    job_call(L, job, lua_gettop(L) - 1, 2);
     check_actor_object(L, 1);
     lua_settop(L, 1);
     lua_rawsetp(L, LUA_REGISTRYINDEX, &object_key);

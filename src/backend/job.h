@@ -19,6 +19,7 @@ struct map_function {
 /* What the C API keeps with a job, for as long as the job lasts. */
 struct job_handle {
     void (*destroy)(struct job_handle *handle);
+    void (*settled)(struct job_handle *handle); /* for an actor's call */
 };
 
 struct job {

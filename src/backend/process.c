@@ -153,7 +153,7 @@ static void put_map_function(struct child *child, struct frame *frame,
     frame_put(frame, is_new);
     if (is_new) {
         codec_put_parcel(&child->codec, frame, &map->function);
-        codec_put_blob(frame, map->paths);
+        codec_put_blob(&child->codec, frame, map->paths);
         frame_put_text(frame, map->origin->label);
         frame_put(frame, map->is_step);
     }
@@ -205,7 +205,7 @@ static enum link_status send_task(struct child *child, const struct job *job, en
     if (job->map_function) {
         put_map_function(child, &frame, job->map_function);
     } else {
-        codec_put_blob(&frame, job->paths);
+        codec_put_blob(&child->codec, &frame, job->paths);
     }
     codec_put_parcel(&child->codec, &frame, &job->input);
     if (job->batch) {

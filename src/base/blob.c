@@ -14,6 +14,7 @@ struct blob *blob_create(const char *label, const void *bytes, size_t size)
     }
     external_add((ptrdiff_t)size);
     atomic_init(&blob->references, 1);
+    blob->more = NULL;
     blob->size = size;
     memcpy(blob->bytes, bytes, size);
     blob->bytes[size] = '\0';
@@ -33,6 +34,7 @@ void blob_release(struct blob *blob)
 {
     if (blob && refcount_drop(&blob->references)) {
         external_add(-(ptrdiff_t)blob->size);
+        blob_release(blob->more);
         free(blob);
     }
 }

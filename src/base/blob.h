@@ -10,6 +10,7 @@ struct blob {
     atomic_uint references;
     char apart[60]; /* submitters count while workers read: keep them off one cache line */
     const char *label;
+    struct blob *more; /* a reference that its maker may set, or NULL */
     size_t size;
     char bytes[]; /* followed by a NUL */
 };
@@ -25,5 +26,6 @@ bool blob_holds(const struct blob *blob, const char *label, const void *bytes, s
 
 static inline bool blob_equals(const struct blob *one, const struct blob *other)
 {
-    return one == other || (other && blob_holds(one, other->label, other->bytes, other->size));
+    return one == other || (other && blob_holds(one, other->label, other->bytes, other->size) &&
+                            one->more == other->more);
 }

@@ -2,9 +2,9 @@
 #include "backend/actor.h"
 #include "bind/bind.h"
 
+#include "names/paths.h"
 #include "value/code.h"
 #include "value/error.h"
-#include "value/paths.h"
 #include "value/weak_table.h"
 
 #include <stdlib.h>
@@ -72,23 +72,14 @@ static struct job *push_call(lua_State *L, const struct callee *callee, enum cal
     return job;
 }
 
-/* A call is no subtask: stopping it with its caller would end the actor for all the others. */
 static enum admission submit_call(lua_State *L, const struct callee *callee, struct job *job,
-                                  const char *name)
+                                  const char *method)
 {
-    struct key key = actor_key(&callee->actor);
-    struct task_request request = callee->request;
-    request.name = name;
-    request.key = &key;
-    request.is_independent = true;
-    request.is_from_inside = job->task.is_warm_up;
-    for (;;) {
-        if (!actor_begin_submit(job)) {
+    for (enum admission admission;;) {
+        if (!actor_submit(job, callee->request, method, &admission)) {
             parcel_recall(&job->input);
             raise_closed(L, callee->actor);
         }
-        enum admission admission = pool_submit(callee->actor->pool, &job->task, &request, false);
-        actor_end_submit(job, admission == ADMITTED);
         if (admission < ADMISSION_STOPPED) {
             return admission;
         }
@@ -100,12 +91,8 @@ static enum admission submit_call(lua_State *L, const struct callee *callee, str
 static int call_on_worker(lua_State *L, const struct callee *callee, enum call_kind kind, int first)
 {
     struct pool *pool = callee->actor->pool;
-    char storage[256];
-    struct buffer name = BUFFER_OVER(storage);
-    const char *method = kind == CALL_MAKE ? "" : lua_tostring(L, first);
-    buffer_append(&name, callee->actor->name, strnlen(callee->actor->name, 127));
-    buffer_append(&name, ":", kind != CALL_MAKE);
-    buffer_append(&name, method, strnlen(method, 127));
+    char method[128] = ""; /* packing pops it */
+    strncat(method, kind == CALL_MAKE ? "" : lua_tostring(L, first), sizeof method - 1);
     int count = lua_gettop(L) - first + 1;
     struct job *job = push_call(L, callee, kind);
     lua_insert(L, first);
@@ -115,7 +102,7 @@ static int call_on_worker(lua_State *L, const struct callee *callee, enum call_k
                       &origin);
         blob_release(origin);
     }
-    enum admission admission = submit_call(L, callee, job, buffer_text(&name));
+    enum admission admission = submit_call(L, callee, job, kind == CALL_MAKE ? NULL : method);
     if (admission != ADMITTED) {
         parcel_recall(&job->input);
         push_refusal(L, pool, admission);
@@ -226,7 +213,7 @@ static int method_close(lua_State *L)
     }
     struct job *job = push_call(L, callee, CALL_CLOSE);
     task_mark_read(&job->task);
-    bool is_accepted = submit_call(L, callee, job, actor->name) == ADMITTED;
+    bool is_accepted = submit_call(L, callee, job, NULL) == ADMITTED;
     actor_close(actor);
     if (is_accepted) {
         wait_for_task(L, &job->task, FOREVER, false);

@@ -29,6 +29,11 @@ struct pool_group *group_for_state(lua_State *L, struct host_config *config);
 /* See stdlib/left_behind.h. For a submit to `pool`, or for a look at a result. */
 void warn_of_left_behind(lua_State *L, struct pool *pool, bool is_submit);
 
+/* foreign_lua.c */
+bool is_foreign_state(lua_State *L); /* never raises; false if nothing tells */
+int refuse_foreign_state(lua_State *L);
+extern const char foreign_state_problem[];
+
 /* checks.c */
 extern const char pool_type_name[], future_type_name[];
 

@@ -4,8 +4,8 @@
 #include "backend/actor.h"
 #include "backend/job.h"
 #include "guard/guard.h"
+#include "names/paths.h"
 #include "value/error.h"
-#include "value/paths.h"
 
 /* Results that cannot arrive are a failure too, though the task succeeded. */
 void push_results(lua_State *L, const struct parcel *results)

@@ -59,6 +59,7 @@ int pool_method_tasks(lua_State *L)
     int choice = luaL_checkoption(L, 2, "running", names);
     lua_Number limit = luaL_optnumber(L, 3, USUAL_LIMIT);
     luaL_argcheck(L, limit >= 0, 3, "the limit must be 0 or more");
+    size_t most = limit < 1e9 ? (size_t)limit : 1000000000;
     if (choice >= (int)(sizeof statuses / sizeof *statuses)) {
         raise_unsupported(L, "listing tasks that have ended", "on a pool", "it keeps none",
                           "their futures, or on_error,");
@@ -69,10 +70,9 @@ int pool_method_tasks(lua_State *L)
     lua_pushstring(L, names[choice]);
     if (is_inline(pool) && statuses[choice] != TASK_QUEUED) {
         /* To the scheduler, a task that runs inline only waits. */
-        listing_make(pool, TASK_SCHEDULED,
-                     statuses[choice] == TASK_RUNNING ? (size_t)fmin(limit, 1e9) : 0, &list);
+        listing_make(pool, TASK_SCHEDULED, statuses[choice] == TASK_RUNNING ? most : 0, &list);
     } else {
-        listing_make(pool, statuses[choice], (size_t)fmin(limit, 1e9), &list);
+        listing_make(pool, statuses[choice], most, &list);
     }
     int status = lua_pcall(L, 2, 1, 0);
     listing_free(&list);

@@ -1,7 +1,7 @@
 #include "bind/map.h"
 
+#include "names/paths.h"
 #include "value/error.h"
-#include "value/paths.h"
 
 #include <stdlib.h>
 
@@ -252,15 +252,15 @@ static int call_exclusively(lua_State *L, int (*method)(lua_State *L, struct map
     return status == LUA_OK ? lua_gettop(L) - 1 : lua_error(L);
 }
 
-#define EXCLUSIVE(method)                                                                          \
-    static int method_##method(lua_State *L)                                                       \
+#define EXCLUSIVE(name, method)                                                                    \
+    static int name(lua_State *L)                                                                  \
     {                                                                                              \
         return call_exclusively(L, method);                                                        \
     }
-EXCLUSIVE(add)
-EXCLUSIVE(add_list)
-EXCLUSIVE(take)
-EXCLUSIVE(take_into)
+EXCLUSIVE(exclusive_add, add)
+EXCLUSIVE(exclusive_add_list, add_list)
+EXCLUSIVE(exclusive_take, take)
+EXCLUSIVE(exclusive_take_into, take_into)
 
 static int method_shape(lua_State *L)
 {
@@ -281,14 +281,14 @@ static int method_close(lua_State *L)
     return handle_close(L);
 }
 
-static const struct handle_type map_type = {.name = "tidepool.map",
-                                            .methods =
-                                                (const luaL_Reg[]){{"shape", method_shape},
-                                                                   {"add", method_add},
-                                                                   {"add_list", method_add_list},
-                                                                   {"take", method_take},
-                                                                   {"take_into", method_take_into},
-                                                                   {"close", method_close},
-                                                                   {NULL, NULL}},
-                                            .release = destroy,
-                                            .user_values = MAP_VALUES};
+static const struct handle_type map_type = {
+    .name = "tidepool.map",
+    .methods = (const luaL_Reg[]){{"shape", method_shape},
+                                  {"add", exclusive_add},
+                                  {"add_list", exclusive_add_list},
+                                  {"take", exclusive_take},
+                                  {"take_into", exclusive_take_into},
+                                  {"close", method_close},
+                                  {NULL, NULL}},
+    .release = destroy,
+    .user_values = MAP_VALUES};

@@ -122,6 +122,9 @@ int luaopen_tidepool(lua_State *L)
         {"metrics", module_metrics},     {"trace", module_trace},
         {"sleep", module_sleep},         {"now", module_now},
         {"cpus", module_cpus},           {NULL, NULL}};
+    if (is_foreign_state(L)) {
+        return refuse_foreign_state(L);
+    }
     struct host_context *context = host_context_get(L);
     if (context) {
         context->config.open_tidepool = luaopen_tidepool;

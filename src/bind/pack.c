@@ -1,9 +1,9 @@
 /* Functions and values on their way to a task. */
 #include "bind/bind.h"
 
+#include "names/paths.h"
 #include "value/code.h"
 #include "value/error.h"
-#include "value/paths.h"
 
 void pack_for_task(lua_State *L, struct pool *pool, int count, struct sending sending,
                    struct parcel *parcel, struct blob **origin)

@@ -4,8 +4,8 @@
 
 #include "backend/batch.h"
 #include "names/names.h"
+#include "names/paths.h"
 #include "value/error.h"
-#include "value/paths.h"
 
 static struct job *check_job(lua_State *L)
 {

@@ -2,9 +2,9 @@
 #include "bind/bind.h"
 
 #include "monitor/dependencies.h"
+#include "names/paths.h"
 #include "value/error.h"
 #include "value/lua_versions.h"
-#include "value/paths.h"
 
 /* Lua's stack holds a million values, and a function that takes `...` may copy them once. */
 enum { MOST_INPUTS = MOST_STACK_SLOTS / 2 - 1000 };

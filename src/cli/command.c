@@ -37,7 +37,7 @@ static const char usage[] =
     "Exit status: 0; 1 if the script raised or a task's failure went unread; 2 for bad usage;\n"
     "128 + the signal after SIGINT, SIGTERM or SIGHUP.\n";
 
-int command_parse(struct command *command)
+int command_parse(struct command_line *command)
 {
     static const struct option long_options[] = {{"help", no_argument, NULL, 'h'},
                                                  {"version", no_argument, NULL, 'v'},

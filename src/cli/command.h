@@ -15,7 +15,7 @@ struct action {
     const char *argument;
 };
 
-struct command {
+struct command_line {
     int count;
     char **words;
     int script; /* its index in `words`; `count` if there is none */
@@ -30,7 +30,7 @@ struct command {
 };
 
 /* KEEP_GOING, or the status to exit with. `actions` has room for `count`. */
-int command_parse(struct command *command);
+int command_parse(struct command_line *command);
 
 /* first_process.c: a container's first process inherits every orphan, and must reap them. The
  * script cannot, since it would also take the statuses that its own commands and C modules wait

@@ -16,7 +16,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-static struct command command;
+static struct command_line command;
 static struct pool_group *script_group;
 static atomic_bool has_unread_failures;
 static bool was_rejected;
@@ -269,7 +269,7 @@ int command_main(int count, char **words, const char *script)
         return reaper_main();
     }
     struct action actions[count + 1];
-    command = (struct command){.count = count, .words = words, .actions = actions};
+    command = (struct command_line){.count = count, .words = words, .actions = actions};
     int status = command_parse(&command);
     if (status != KEEP_GOING) {
         return status;

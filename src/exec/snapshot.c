@@ -143,5 +143,6 @@ bool task_visit_attempt(struct task *task, void (*visit)(struct attempt *attempt
 
 void attempt_signal(const struct attempt *attempt)
 {
+    thread_wake(attempt->task->runner);
     interrupt_send(attempt->task->runner, attempt->task->pool->config.environment.interrupt_signal);
 }

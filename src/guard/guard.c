@@ -45,9 +45,20 @@ static void answer_looks(bool only_borrows)
             if (only_borrows) {
                 guard_borrow_hook();
             } else {
-                look_answer(guard->look, sighting_of(running(guard), ""));
+                char waiting_for[256];
+                thread_describe_wait(thread_self(), waiting_for,
+                                     guard == guard_current ? sizeof waiting_for : 1);
+                look_answer(guard->look, sighting_of(running(guard), waiting_for));
             }
         }
+    }
+}
+
+/* Where nothing can read a sleeper's stack from outside. */
+static void answer_looks_in_wait(void)
+{
+    if (guard_current && guard_current->may_look) {
+        answer_looks(false);
     }
 }
 
@@ -86,6 +97,7 @@ void guard_enter(struct guard *guard, struct stop_token *stop)
 {
     if (stop) {
         stop->locate = locate;
+        stop->on_wake = answer_looks_in_wait;
         atomic_store_explicit(&stop->look.running, &guard->running, memory_order_relaxed);
     }
     guard->look = stop ? &stop->look : NULL;

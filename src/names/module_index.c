@@ -1,7 +1,9 @@
 #include "names/module_index.h"
 
+#include "base/clock.h"
 #include "base/text.h"
 #include "value/error.h"
+#include "value/transfer_cache.h"
 #include "value/weak_table.h"
 
 #include <lauxlib.h>
@@ -15,6 +17,7 @@ enum {
     LOADED,
     WATCHER, /* the metatable of package.loaded */
     RANKS,   /* module's name -> its place in the order of loading; at 1, the last place given */
+    RELOADS, /* module's name -> when it was last loaded again; nil until one is */
     ADAPTER,
     PENDING, /* values and names, each module before its fields, that the first two lack so far */
     IS_STALE
@@ -235,9 +238,21 @@ static void set_stale(lua_State *L, int index, bool is_stale)
     lua_rawseti(L, index, IS_STALE);
 }
 
+static void note_reload(lua_State *L, int index, int name)
+{
+    if (lua_rawgeti(L, index, RELOADS) == LUA_TNIL) {
+        lua_newtable(L);
+        lua_copy(L, -1, -2);
+        lua_rawseti(L, index, RELOADS);
+    }
+    lua_pushvalue(L, name);
+    lua_pushinteger(L, clock_now());
+    lua_rawset(L, -3);
+}
+
 /* Pops the name. A rank is negative until its module is stored, and one that is loaded again gets
  * a new one. */
-static void give_rank(lua_State *L, int ranks, bool is_stored)
+static void give_rank(lua_State *L, int index, int ranks, bool is_stored)
 {
     int name = lua_gettop(L);
     lua_pushvalue(L, name);
@@ -245,6 +260,9 @@ static void give_rank(lua_State *L, int ranks, bool is_stored)
     lua_Integer rank = lua_tointeger(L, -1);
     lua_pushvalue(L, name);
     if (lua_type(L, name) == LUA_TSTRING && (is_stored || lua_rawget(L, 1) == LUA_TNIL)) {
+        if (rank > 0) {
+            note_reload(L, index, name);
+        }
         if (rank >= 0) {
             lua_rawgeti(L, ranks, 1);
             rank = -(lua_tointeger(L, -1) + 1);
@@ -277,11 +295,11 @@ static void rank_module(lua_State *L, int index)
         lua_getinfo(L, "f", &frame);
         if (lua_iscfunction(L, -1) && lua_getupvalue(L, -1, 1) && lua_rawequal(L, -1, top + 2) &&
             lua_getlocal(L, &frame, 1)) {
-            give_rank(L, top + 1, false);
+            give_rank(L, index, top + 1, false);
         }
     }
     lua_pushvalue(L, 2);
-    give_rank(L, top + 1, true);
+    give_rank(L, index, top + 1, true);
     lua_settop(L, top);
 }
 
@@ -297,6 +315,10 @@ static int note_module(lua_State *L)
     lua_rawset(L, 1);
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &index_key) != LUA_TTABLE) {
         return 0;
+    }
+    struct transfer_cache *cache = transfer_cache_find(L);
+    if (cache) {
+        cache->path = NULL; /* its loader may have to travel */
     }
     rank_module(L, INDEX);
     if (lua_rawgeti(L, INDEX, ADAPTER) == LUA_TFUNCTION) {
@@ -381,6 +403,15 @@ static bool is_current(lua_State *L, int index)
     return has_seen_all;
 }
 
+bool module_index_is_watching(lua_State *L)
+{
+    int index = lua_gettop(L) + 1;
+    bool is_watching =
+        lua_rawgetp(L, LUA_REGISTRYINDEX, &index_key) == LUA_TTABLE && is_current(L, index);
+    lua_settop(L, index - 1);
+    return is_watching;
+}
+
 bool module_index_surely_lacks(lua_State *L, int value)
 {
     int index = lua_gettop(L) + 1;
@@ -435,6 +466,16 @@ lua_Integer module_index_rank(lua_State *L, const char *module)
     lua_Integer rank = lua_tointeger(L, -1);
     lua_pop(L, 3);
     return rank < 0 ? -rank : rank;
+}
+
+int64_t module_index_reloaded_at(lua_State *L, const char *module)
+{
+    int top = lua_gettop(L);
+    bool is_noted = lua_rawgetp(L, LUA_REGISTRYINDEX, &index_key) == LUA_TTABLE &&
+                    lua_rawgeti(L, -1, RELOADS) == LUA_TTABLE && lua_getfield(L, -1, module);
+    int64_t time = is_noted ? lua_tointeger(L, -1) : 0;
+    lua_settop(L, top);
+    return time;
 }
 
 int module_index_original(lua_State *L, const char *name, size_t size)

@@ -4,8 +4,8 @@
 #include "base/platform.h"
 #include "base/text.h"
 #include "names/module_index.h"
+#include "names/paths.h"
 #include "value/error.h"
-#include "value/paths.h"
 #include "value/transfer_cache.h"
 
 #include <lauxlib.h>

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/blob.h"
-#include "value/paths.h"
+#include "names/paths.h"
 
 #include <lua.h>
 

@@ -1,9 +1,9 @@
 /* The walk that turns Lua values into bytes. */
 #include "names/module_index.h"
 #include "names/names.h"
+#include "names/paths.h"
 #include "parcel/packer.h"
 #include "value/code.h"
-#include "value/paths.h"
 
 enum { MAX_RECURSION = 32, KEYS_PAY_FROM = 512 };
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "names/paths.h"
 #include "value/handle.h"
-#include "value/paths.h"
 
 #include <stdint.h>
 

@@ -241,6 +241,18 @@ static int to_string(lua_State *L)
     return 1;
 }
 
+struct region *array_create(enum region_kind kind, uint64_t length)
+{
+    return length <= (uint64_t)PTRDIFF_MAX >> size_shifts[kind]
+               ? region_create(kind, (size_t)length << size_shifts[kind])
+               : NULL;
+}
+
+size_t array_length(const struct region *region)
+{
+    return (size_t)(region->form.size >> size_shifts[region->form.kind]);
+}
+
 int array_new(lua_State *L)
 {
     int kind = 0;
@@ -261,10 +273,7 @@ int array_new(lua_State *L)
                    describe(L, 2));
     }
     struct handle *handle = handle_new(L, &array_type);
-    struct region *region =
-        count <= PTRDIFF_MAX >> size_shifts[kind]
-            ? region_create((enum region_kind)kind, (size_t)count << size_shifts[kind])
-            : NULL;
+    struct region *region = array_create((enum region_kind)kind, (uint64_t)count);
     if (!region) {
         error_raise(L, OUTCOME_MEMORY, "not enough memory for an array of %I numbers of %s", count,
                     name);

@@ -3,9 +3,9 @@
 #include "base/external.h"
 #include "base/platform.h"
 #include "base/refcount.h"
+#include "names/paths.h"
 #include "value/error.h"
 #include "value/handle.h"
-#include "value/paths.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -49,6 +49,8 @@ void region_release(void *object); /* NULL is harmless */
 
 /* array.c: tidepool.array. */
 extern const struct handle_type array_type;
+struct region *array_create(enum region_kind kind, uint64_t length); /* NULL when out of memory */
+size_t array_length(const struct region *region);
 int array_new(lua_State *L);
 
 /* line_reader.c: the handle of a file whose lines workers read. */

@@ -1,6 +1,7 @@
 #include "stdlib/left_behind.h"
 
 #include "base/blob.h"
+#include "base/clock.h"
 #include "base/hash.h"
 #include "base/process.h"
 #include "base/text.h"
@@ -19,6 +20,7 @@ struct module_note {
     struct blob *loaded;   /* its fields as `require` left them, labelled with its name */
     struct blob *prepared; /* as tasks find them; NULL until init is over */
     bool is_new;
+    int64_t made_at; /* a module that the script has loaded again since may be another version */
 };
 
 /* Under LOCK_LEFT_BEHIND. */
@@ -113,7 +115,8 @@ static struct module_note *add_note(struct left_behind *notes, struct blob *load
 {
     struct module_note *note = &notes->modules[notes->modules_noted++ % MOST_MODULES];
     clear_note(note);
-    *note = (struct module_note){pool, hash_bytes(loaded->label, strlen(loaded->label)), loaded};
+    *note = (struct module_note){pool, hash_bytes(loaded->label, strlen(loaded->label)), loaded,
+                                 .made_at = clock_now()};
     return note;
 }
 
@@ -313,11 +316,13 @@ static void compare_module(struct left_behind *notes, lua_State *L, size_t index
         snprintf(name, sizeof name, "%s", note->loaded->label);
     }
     uint64_t hash = note->name_hash;
+    int64_t made_at = note->made_at;
     note->is_new = false;
     process_unlock(LOCK_LEFT_BEHIND);
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
     lua_pushstring(L, name);
-    if (!*name || lua_rawget(L, -2) != LUA_TTABLE || was_warned(L, -1)) {
+    if (!*name || lua_rawget(L, -2) != LUA_TTABLE || was_warned(L, -1) ||
+        module_index_reloaded_at(L, name) > made_at) {
         return;
     }
     process_lock(LOCK_LEFT_BEHIND);

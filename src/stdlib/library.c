@@ -4,12 +4,12 @@
 #include "base/process.h"
 #include "guard/guard.h"
 #include "names/module_index.h"
+#include "names/paths.h"
 #include "stdlib/load_inputs.h"
 #include "stdlib/load_report.h"
 #include "stdlib/module_search.h"
 #include "stdlib/modules.h"
 #include "stdlib/replace.h"
-#include "value/paths.h"
 
 #include <locale.h>
 #include <lualib.h>

@@ -23,10 +23,11 @@ struct library {
     struct left_behind *left_behind;
     uint64_t pool_serial; /* tells its pool's notes there from others' */
     struct load_report *report;
-    struct buffer reported; /* hashes of the modules that it has told of */
-    bool is_kept;           /* under reuse_state, or as an actor's */
-    bool has_setup;         /* an application's own code prepares the state */
-    bool owns_process;      /* it is a worker process's */
+    struct buffer reported;       /* hashes of the modules that it has told of */
+    struct buffer sought_by_init; /* names of the modules that it looked for among the loaders */
+    bool is_kept;                 /* under reuse_state, or as an actor's */
+    bool has_setup;               /* an application's own code prepares the state */
+    bool owns_process;            /* it is a worker process's */
     enum library_phase phase;
     struct load_watch *watch;     /* NULL but while an image is being made */
     struct buffer *missed_chunks; /* if set, gets the path of each Lua module that is compiled */

@@ -122,7 +122,7 @@ static bool note_inputs(const struct call *call, enum purity purity)
     }
 }
 
-/* The module's name if the function is a loader that `require` calls, or NULL. */
+/* The module's name if the function is a searcher or a loader that `require` calls, or NULL. */
 static const char *module_being_opened(const struct call *call)
 {
     return modules_is_require_at(call->L, 1) ? text_argument(call, 1, NULL) : NULL;
@@ -153,6 +153,17 @@ static void on_call(lua_State *L, lua_Debug *event)
         lua_getinfo(L, "n", event);
         load_watch_note_impurity(watch, "it calls '%s' as it loads",
                                  event->name ? event->name : "a C function");
+    } else if (call.event->ntransfer < 2) { /* a loader also gets where it was found */
+        load_watch_note_impurity(watch,
+                                 "a searcher in C is asked for '%s', and may give another text "
+                                 "each time: put its chunk in package.preload",
+                                 module);
+    } else if (!known_modules_include(module) &&
+               strcmp(text_argument(&call, 2, ""), ":preload:") == 0) {
+        load_watch_note_impurity(
+            watch,
+            "package.preload has a C function for '%s'; if that only runs Lua, put the chunk there",
+            module);
     } else if (!known_modules_include(module)) {
         load_watch_note_impurity(watch, "'%s' is a C module that tidepool does not know", module);
     }

@@ -1,11 +1,15 @@
 #include "stdlib/module_search.h"
 
+#include "names/loaders.h"
 #include "stdlib/library.h"
 #include "stdlib/load_inputs.h"
 #include "value/code.h"
 #include "value/error.h"
 
 #include <limits.h>
+
+#define LOADER_MARK                                                                                \
+    "\n" /* before a module's name, it stands for its loader as a path does for a file */
 
 static const char chunks_key; /* path -> chunk, and chunk -> its file's version */
 
@@ -68,18 +72,31 @@ bool search_each_file(lua_State *L, const char *name, const char *templates, con
     return false;
 }
 
+static bool push_chunk(lua_State *L, const char *path, struct file_version *version)
+{
+    struct stat file;
+    if (*path != *LOADER_MARK) {
+        return stat(path, &file) == 0 && file_version_of(&file, version) &&
+               load_and_cache(L, path, version, NULL) == LUA_OK;
+    }
+    struct loader loader = loaders_find(loaders_current, path + 1);
+    *version = (struct file_version){.inode = loader.hash};
+    if (loader.code) {
+        loader_push(L, &loader);
+    }
+    return loader.code != NULL;
+}
+
 void search_keep_chunk(lua_State *L, const char *path)
 {
     int top = lua_gettop(L);
-    struct stat file;
     struct file_version version;
     if (lua_rawgetp(L, LUA_REGISTRYINDEX, &chunks_key) != LUA_TTABLE) {
         lua_newtable(L);
         lua_copy(L, -1, top + 1);
         lua_rawsetp(L, LUA_REGISTRYINDEX, &chunks_key);
     }
-    if (stat(path, &file) == 0 && file_version_of(&file, &version) &&
-        load_and_cache(L, path, &version, NULL) == LUA_OK) {
+    if (push_chunk(L, path, &version)) {
         lua_pushvalue(L, -1);
         lua_setfield(L, top + 1, path);
         lua_pushlstring(L, (const char *)&version, sizeof version);
@@ -110,6 +127,9 @@ static bool push_kept_chunk(lua_State *L, const struct file_version *version)
         lua_pushnil(L);
         lua_rawset(L, path + 1);
         lua_copy(L, path + 2, path + 1);
+    } else if (library_current()->missed_chunks) {
+        buffer_append(library_current()->missed_chunks, lua_tostring(L, path),
+                      (size_t)lua_rawlen(L, path) + 1);
     }
     lua_settop(L, path + is_kept);
     return is_kept;
@@ -118,19 +138,12 @@ static bool push_kept_chunk(lua_State *L, const struct file_version *version)
 /* The path is on top of the stack. */
 static int load_file(lua_State *L, const struct stat *file)
 {
-    struct library *library = library_current();
     const char *path = lua_tostring(L, -1);
     struct file_version version;
     if (!file || !file_version_of(file, &version)) {
         return luaL_loadfile(L, path);
     }
-    if (push_kept_chunk(L, &version)) {
-        return LUA_OK;
-    }
-    if (library->missed_chunks) {
-        buffer_append(library->missed_chunks, path, strlen(path) + 1);
-    }
-    return load_and_cache(L, path, &version, NULL);
+    return push_kept_chunk(L, &version) ? LUA_OK : load_and_cache(L, path, &version, NULL);
 }
 
 static bool exists(const char *path, void *file)
@@ -178,10 +191,44 @@ static int search_lua(lua_State *L)
     return 2;
 }
 
+/* Its upvalues are the package table and Lua's searcher. What `init` or `setup` has put in
+ * package.preload comes before what the script has. */
+static int search_preload(lua_State *L)
+{
+    struct library *library = library_current();
+    const char *name = luaL_checkstring(L, 1);
+    int results = lua_tocfunction(L, lua_upvalueindex(2))(L);
+    if (results > 1) {
+        return results;
+    }
+    if (library->phase == IN_INIT) {
+        buffer_append(&library->sought_by_init, name, strlen(name) + 1);
+    }
+    struct loader loader = loaders_find(loaders_current, name);
+    if (!loader.code) {
+        const char *reason =
+            loader.text ? loader.text : loaders_find(loaders_current, OTHER_MODULES).text;
+        if (reason) {
+            lua_pushfstring(L, "%s\n\t%s", lua_tostring(L, -1), reason);
+        }
+        return 1;
+    }
+    lua_pushfstring(L, LOADER_MARK "%s", name);
+    if (!push_kept_chunk(L, &(struct file_version){.inode = loader.hash})) {
+        loader_push(L, &loader);
+    }
+    lua_pushstring(L, *loader.text ? loader.text : NULL);
+    return 2;
+}
+
 void search_install(lua_State *L)
 {
-    enum { LUA_SEARCHER = 2 };
+    enum { PRELOAD_SEARCHER = 1, LUA_SEARCHER };
     lua_getfield(L, -1, "searchers");
+    lua_pushvalue(L, -2);
+    lua_rawgeti(L, -2, PRELOAD_SEARCHER);
+    lua_pushcclosure(L, search_preload, 2);
+    lua_rawseti(L, -2, PRELOAD_SEARCHER);
     lua_pushvalue(L, -2);
     lua_getfield(L, -1, "searchpath");
     lua_pushcclosure(L, search_lua, 2);

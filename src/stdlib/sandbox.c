@@ -2,9 +2,9 @@
  * a module which kept one in a local loses it too. */
 #include "base/text.h"
 #include "guard/guard.h"
+#include "names/paths.h"
 #include "stdlib/library.h"
 #include "stdlib/modules.h"
-#include "value/paths.h"
 
 #include <lualib.h>
 #include <stdbool.h>

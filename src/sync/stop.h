@@ -50,6 +50,8 @@ struct stop_token {
 
     struct look look;
     void (*locate)(struct buffer *text); /* may be NULL; writes the line that the code is at */
+    void (*on_wake)(
+        void); /* likewise, for a look; it is called while the thread is still in its wait */
 };
 
 /* NULL outside any task. */

@@ -23,6 +23,9 @@ enum wait_result wait_asleep(int64_t deadline, const char *what)
     atomic_store_explicit(&self->waits_untimed, limit == FOREVER, memory_order_relaxed);
     self->waiting_for = what;
     enum park_result result = park(self, limit);
+    if (stop && stop->on_wake) {
+        stop->on_wake();
+    }
     self->waiting_for = NULL;
     if (stop && (stop_is_due(stop) || (result == PARK_TIMED_OUT && limit < deadline))) {
         return WAIT_STOPPED;

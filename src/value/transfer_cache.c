@@ -58,11 +58,17 @@ void transfer_cache_push_weak(lua_State *L, struct transfer_cache *cache, enum c
     transfer_cache_push(L, cache, which);
 }
 
-void transfer_cache_close(lua_State *L)
+struct transfer_cache *transfer_cache_find(lua_State *L)
 {
     lua_rawgetp(L, LUA_REGISTRYINDEX, &cache_key);
     struct transfer_cache *cache = lua_touserdata(L, -1);
     lua_pop(L, 1);
+    return cache;
+}
+
+void transfer_cache_close(lua_State *L)
+{
+    struct transfer_cache *cache = transfer_cache_find(L);
     if (!cache || cache->closed) {
         return;
     }
@@ -71,6 +77,7 @@ void transfer_cache_close(lua_State *L)
         claim_release(CONTAINER_OF(link, struct claim, link));
     }
     blob_release(cache->paths);
+    blob_release(cache->loaders);
     for (int slot = 0; slot <= CODE_SLOTS; slot++) {
         blob_release(cache->code_by_closure[slot]);
     }

@@ -6,6 +6,7 @@
 #include "base/list.h"
 
 #include <lua.h>
+#include <stdint.h>
 
 enum { CODE_SLOTS = 64 };
 
@@ -19,6 +20,9 @@ enum cached_value {
     CACHE_CPATH_KEY,
     CACHE_PATH,
     CACHE_CPATH,
+    CACHE_PRELOAD,
+    CACHE_PRELOADED, /* a list of what was in it */
+    CACHE_SEARCHED,  /* what the script's own searchers have given */
     CACHE_METATABLE, /* of futures */
     CACHE_VALUES
 };
@@ -30,9 +34,19 @@ struct transfer_cache {
     ptrdiff_t external_floor; /* the least external memory seen since the last collection for it */
     int descriptors_floor;    /* likewise */
     struct blob *paths;
-    const void *path, *cpath; /* the strings that `paths` was made from */
+    const void *path, *cpath; /* the strings that `paths` was made from; NULL to make it anew */
+    bool is_a_tasks;
+
+    /* Of a script: see names/loaders.h. */
+    struct blob *loaders;
+    uint64_t preload_digest;
+    bool loaders_have_upvalues, is_asking_searchers;
+
     struct blob *code_by_closure[CODE_SLOTS + 1];
 };
+
+/* NULL if the state has none yet. */
+struct transfer_cache *transfer_cache_find(lua_State *L);
 
 /* Raises after transfer_cache_close. */
 struct transfer_cache *transfer_cache_get(lua_State *L);

@@ -4,8 +4,8 @@
 #include "base/blob.h"
 #include "base/buffer.h"
 #include "guard/arena.h"
+#include "names/paths.h"
 #include "stdlib/load_inputs.h"
-#include "value/paths.h"
 
 #include <stdint.h>
 

@@ -11,6 +11,7 @@
  * Whether a module is pure shows only by loading it. So that happens in a state which goes on to
  * serve the task, and nothing is ever loaded for no task. If it was loaded too far to be saved, the
  * next task stops earlier. */
+#include "names/loaders.h"
 #include "stdlib/load_watch.h"
 #include "stdlib/module_search.h"
 #include "value/error.h"
@@ -97,11 +98,30 @@ static enum outcome make_base(struct state *state)
     return outcome;
 }
 
+/* A task from C brings none, and a sandboxed worker process cannot run init again. */
+static bool have_loaders_of_init_changed(struct state *state)
+{
+    const struct buffer *names = &state->library.sought_by_init;
+    if (state->loaders == loaders_current || !state->request->needs.paths ||
+        (state->config->sandbox && state->config->after_init)) {
+        return false;
+    }
+    bool has_changed = names->failed;
+    for (size_t at = 0; !has_changed && at < names->size; at += strlen(names->data + at) + 1) {
+        has_changed = loaders_find(state->loaders, names->data + at).hash !=
+                      loaders_find(loaders_current, names->data + at).hash;
+    }
+    blob_release(state->loaders);
+    state->loaders = blob_retain(loaders_current);
+    return has_changed;
+}
+
 /* Every other image is built on it. */
 static void drop_base_if_stale(struct state *state)
 {
     struct load_inputs *inputs = &state->base.inputs;
-    if (!inputs_are_empty(inputs) && inputs_have_changed(inputs, state->request->submitted_at)) {
+    if (have_loaders_of_init_changed(state) ||
+        (!inputs_are_empty(inputs) && inputs_have_changed(inputs, state->request->submitted_at))) {
         images_drop_all(&state->images);
         images_unsave(&state->images, &state->base);
         state->untouched = NULL;

@@ -1,4 +1,5 @@
 #include "base/process.h"
+#include "names/loaders.h"
 #include "vm/state.h"
 
 #include <stdlib.h>
@@ -84,7 +85,10 @@ enum outcome state_run(const struct run_request *request, void **local, struct f
     state->failure = failure;
     struct cached_code *outer = recent_code;
     recent_code = state->recent_code;
+    struct blob *outer_loaders = loaders_current;
+    loaders_current = request->needs.paths ? request->needs.paths->more : NULL;
     enum outcome outcome = run_in(state);
+    loaders_current = outer_loaders;
     recent_code = outer;
     state->busy = false;
     states_destroy(borrowed);
@@ -143,6 +147,8 @@ void states_destroy(void *chain)
         inputs_free(&state->base.inputs);
         buffer_free(&state->missed_chunks);
         buffer_free(&state->library.reported);
+        buffer_free(&state->library.sought_by_init);
+        blob_release(state->loaders);
         arena_destroy(state->arena);
         blob_release(state->paths);
         for (int i = 0; i < RECENT_CODE; i++) {

@@ -4,12 +4,13 @@
 #include "vm/state.h"
 
 #include "guard/commands.h"
+#include "names/loaders.h"
 #include "names/module_index.h"
+#include "names/paths.h"
 #include "stdlib/load_watch.h"
 #include "stdlib/modules.h"
 #include "stdlib/replace.h"
 #include "value/lua_versions.h"
-#include "value/paths.h"
 #include "value/transfer_cache.h"
 
 /* Percent. A task that allocates little then never pays for marking the libraries. */
@@ -188,6 +189,9 @@ enum outcome state_run_init(struct state *state)
 {
     struct library *library = &state->library;
     keep_paths(state, state->request->needs.paths);
+    library->sought_by_init.size = 0;
+    blob_release(state->loaders);
+    state->loaders = blob_retain(loaders_current);
     library->guard.sandboxed = false;
     library->phase = IN_INIT;
     enum outcome outcome = state_call(state, run_init, NULL, 0, false);

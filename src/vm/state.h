@@ -18,8 +18,9 @@ struct state {
     enum stage stage;
     bool has_known_objects; /* the sentinel lists some */
     bool shows_warnings, is_mid_warning;
-    struct blob *paths; /* those that init was given, or a reused state last */
-    size_t baseline;    /* its size after init */
+    struct blob *paths;   /* those that init was given, or a reused state last */
+    struct blob *loaders; /* the latest that would give init what it was given */
+    size_t baseline;      /* its size after init */
 
     struct image base; /* the libraries, and init unless that must run for each task */
     struct images images;

@@ -24,15 +24,19 @@ struct wire_types {
 /* An attachment starts with one of these, or with its crossing. */
 enum { ATTACHED_BLOB = CROSSES_AS_MOVED + 1, ATTACHED_REFUSAL };
 
+/* Loaders go only to a worker, since the script has them all. */
+enum blob_form { NO_BLOB, PLAIN_BLOB, WITH_LAST_LOADERS, WITH_NEW_LOADERS, BLOB_FORMS };
+
 /* One end of a link. */
 struct codec {
     const struct wire_types *types;
     enum trust trust;  /* in the other end */
     bool is_sandboxed; /* this end is, so the other takes no descriptor from it */
     struct known_objects objects;
-    struct blob *paths;  /* the last that came, so that equal ones are one */
-    struct buffer loans; /* moved files in the frame that is being written */
-    struct buffer kept;  /* parcels that this frame borrows from */
+    struct blob *paths;   /* the last that came, so that equal ones are one */
+    struct blob *loaders; /* the last that crossed, which need not cross again */
+    struct buffer loans;  /* moved files in the frame that is being written */
+    struct buffer kept;   /* parcels that this frame borrows from */
 
     /* Set only in a worker. The first gives a channel or a store that was made there a place in the
      * pool's process. The second makes one that stands for a new number, with a reference. */
@@ -46,7 +50,8 @@ void codec_free(struct codec *codec);
 /* The frame borrows from the parcel. */
 void codec_put_parcel(struct codec *codec, struct frame *frame, const struct parcel *parcel);
 void codec_put_object(struct codec *codec, struct frame *frame, struct attachment it);
-void codec_put_blob(struct frame *frame, const struct blob *blob);       /* may be NULL */
+void codec_put_blob(struct codec *codec, struct frame *frame,
+                    const struct blob *blob);                            /* may be NULL */
 void codec_put_region(struct frame *frame, const struct region *region); /* with a descriptor */
 void codec_put_key(struct frame *frame, const struct key *key);
 void codec_put_number(struct frame *frame, struct number number);

@@ -14,6 +14,7 @@ void codec_free(struct codec *codec)
     codec_end_frame(codec, false);
     objects_free(&codec->objects);
     blob_release(codec->paths);
+    blob_release(codec->loaders);
 }
 
 void codec_end_frame(struct codec *codec, bool has_crossed)
@@ -24,16 +25,29 @@ void codec_end_frame(struct codec *codec, bool has_crossed)
     for (size_t i = 0; i < codec->kept.size / sizeof(struct parcel); i++) {
         parcel_clear(&((struct parcel *)codec->kept.data)[i]);
     }
+    if (!has_crossed && !codec->make_proxy) {
+        blob_release(codec->loaders);
+        codec->loaders = NULL;
+    }
     buffer_free(&codec->loans);
     buffer_free(&codec->kept);
 }
 
-void codec_put_blob(struct frame *frame, const struct blob *blob)
+void codec_put_blob(struct codec *codec, struct frame *frame, const struct blob *blob)
 {
-    frame_put(frame, blob != NULL);
+    enum blob_form form = !blob                              ? NO_BLOB
+                          : !blob->more || codec->make_proxy ? PLAIN_BLOB
+                          : blob->more == codec->loaders     ? WITH_LAST_LOADERS
+                                                             : WITH_NEW_LOADERS;
+    frame_put(frame, form);
     if (blob) {
         frame_put_text(frame, blob->label);
         frame_put_bytes(frame, blob->bytes, blob->size);
+    }
+    if (form == WITH_NEW_LOADERS) {
+        frame_put_bytes(frame, blob->more->bytes, blob->more->size);
+        blob_release(codec->loaders);
+        codec->loaders = blob_retain(blob->more);
     }
 }
 
@@ -130,7 +144,7 @@ static void put_attachment(struct codec *codec, struct frame *frame, struct atta
     enum crossing crossing = it.type ? it.type->crossing : CROSSES_NEVER;
     if (!it.type) {
         frame_put(frame, ATTACHED_BLOB);
-        codec_put_blob(frame, it.object);
+        codec_put_blob(codec, frame, it.object);
     } else if (crossing == CROSSES_NEVER ||
                (crossing == CROSSES_AS_MOVED && codec->trust == TRUST_PLAIN_DATA)) {
         put_refusal(frame, refusal_of(it) ? refusal_of(it)

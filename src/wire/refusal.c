@@ -3,7 +3,8 @@
 #include "value/error.h"
 
 static const char *const reasons[REFUSALS] = {
-    [REFUSED_HANDLE] = "a pool or a future cannot cross to another process",
+    [REFUSED_HANDLE] =
+        "a pool, a future, an actor or a shared userdata cannot cross to another process",
     [REFUSED_POINTER] = "a light userdata cannot cross to another process",
     [REFUSED_GONE] = "a moved file or socket can be delivered only once, and this one is gone",
     [REFUSED_IN_SANDBOX] = "a moved file or socket cannot enter a sandbox",

@@ -20,19 +20,29 @@ static void *or_no_memory(struct frame *frame, void *made)
 /* Equal code must be one blob, for a worker to see that a function keeps coming. */
 struct blob *codec_take_blob(struct codec *codec, struct frame *frame)
 {
-    if (!frame_take_below(frame, 2)) {
+    uint64_t form = frame_take_below(frame, codec->make_proxy ? BLOB_FORMS : WITH_LAST_LOADERS);
+    if (form == NO_BLOB) {
         return NULL;
     }
     size_t size;
     const char *label = frame_take_text(frame);
     const char *bytes = frame_take_bytes(frame, &size);
+    if (form == WITH_NEW_LOADERS) {
+        size_t loaders_size;
+        const char *loaders = frame_take_bytes(frame, &loaders_size);
+        blob_release(codec->loaders);
+        codec->loaders = or_no_memory(frame, blob_create("", loaders, loaders_size));
+    }
     if (frame->problem) {
         return NULL;
     }
     if (*bytes != *LUA_SIGNATURE) {
-        if (!codec->paths || !blob_holds(codec->paths, label, bytes, size)) {
+        struct blob *loaders = form == PLAIN_BLOB ? NULL : codec->loaders;
+        if (!blob_holds(codec->paths, label, bytes, size) || codec->paths->more != loaders) {
             blob_release(codec->paths);
-            codec->paths = or_no_memory(frame, blob_create(label, bytes, size));
+            if ((codec->paths = or_no_memory(frame, blob_create(label, bytes, size)))) {
+                codec->paths->more = blob_retain(loaders);
+            }
         }
         return blob_retain(codec->paths);
     }

@@ -1,5 +1,6 @@
-#include "value/paths.h"
+#include "names/paths.h"
 
+#include "names/loaders.h"
 #include "value/error.h"
 #include "value/transfer_cache.h"
 
@@ -32,7 +33,19 @@ static bool are_unchanged(lua_State *L, const struct transfer_cache *cache)
     lua_rawget(L, -3);
     bool unchanged = lua_topointer(L, -2) == cache->path && lua_topointer(L, -1) == cache->cpath;
     lua_pop(L, 3);
-    return unchanged;
+    return unchanged && (cache->is_a_tasks ? cache->paths->more == loaders_current
+                                           : loaders_are_unchanged(L, cache));
+}
+
+/* A task passes on the loaders that it was given. What its `init` adds, another task's does too. */
+static bool find_loaders(lua_State *L, struct transfer_cache *cache)
+{
+    int top = lua_gettop(L);
+    cache->is_a_tasks = lua_rawgetp(L, LUA_REGISTRYINDEX, &require_key) != LUA_TNIL;
+    bool will_last =
+        cache->is_a_tasks || !push_paths(L) || (lua_pop(L, 2), loaders_collect(L, cache));
+    lua_settop(L, top);
+    return will_last;
 }
 
 struct blob *paths_current(lua_State *L)
@@ -47,6 +60,7 @@ struct blob *paths_in(lua_State *L, struct transfer_cache *cache)
         return cache->paths;
     }
     cache->path = NULL;
+    bool will_last = find_loaders(L, cache);
     lua_pushliteral(L, "path");
     transfer_cache_set(L, cache, CACHE_PATH_KEY);
     lua_pushliteral(L, "cpath");
@@ -64,16 +78,20 @@ struct blob *paths_in(lua_State *L, struct transfer_cache *cache)
     transfer_cache_set(L, cache, CACHE_PATH);
     transfer_cache_set(L, cache, CACHE_PACKAGE);
     lua_pop(L, 1);
-    struct blob *paths = blob_create(path, cpath, size);
-    if (!paths) {
-        error_raise_memory(L);
+    struct blob *loaders = cache->is_a_tasks ? loaders_current : cache->loaders;
+    if (!blob_holds(cache->paths, path, cpath, size) || cache->paths->more != loaders) {
+        struct blob *paths = blob_create(path, cpath, size);
+        if (!paths) {
+            error_raise_memory(L);
+        }
+        paths->more = blob_retain(loaders);
+        blob_release(cache->paths);
+        cache->paths = paths;
     }
-    blob_release(cache->paths);
-    cache->paths = paths;
-    cache->path = addresses[0];
+    cache->path = will_last ? addresses[0] : NULL;
     cache->cpath = addresses[1];
     ASSERT_STACK(L, 0);
-    return paths;
+    return cache->paths;
 }
 
 static void apply(lua_State *L, int package, const char *field, const char *wanted,
@@ -153,7 +171,10 @@ void paths_require(lua_State *L, const char *module, const struct blob *paths)
         lua_getglobal(L, "require");
     }
     lua_pushstring(L, module);
+    struct blob *own_loaders = loaders_current;
+    loaders_current = paths && paths->more ? paths->more : own_loaders;
     int status = lua_pcall(L, 1, 1, 0);
+    loaders_current = own_loaders;
     if (borrows) {
         give_back(L, package, "path", package + 1, package + 3);
         give_back(L, package, "cpath", package + 2, package + 4);

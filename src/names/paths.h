@@ -1,4 +1,5 @@
-/* A state's package.path (the blob's label) and package.cpath (its bytes). */
+/* Where a state's modules come from: its package.path (the blob's label), its package.cpath (the
+ * bytes), and its other loaders (`more`; see loaders.h). */
 #pragma once
 
 #include "base/blob.h"

@@ -1,0 +1,183 @@
+local helpers = require "spec.helpers"
+
+local function prints(expected, source)
+  assert.same({ status = 0, out = expected, err = "" }, helpers.script(source))
+end
+
+local SEARCHER = [[
+  local texts, asked = {}, 0
+  table.insert(package.searchers, %s, function(name)
+    asked = asked + (texts[name] and 1 or 0)
+    return texts[name] and load(texts[name], "=" .. name), "in memory"
+  end)
+  local pool <close> = tidepool.new { max_workers = 1 }
+]]
+
+describe("a module from package.preload", function()
+  it(
+    "travels by name, or is required by a task, with the modules that it needs",
+    function()
+      prints(
+        "6\t:preload:\t8\ttrue\n",
+        [[
+      local factor = 2
+      package.preload.base = function(_, where) return { factor = factor, where = where } end
+      package.preload.top = load "local base = require 'base' return { scale = function(x) return x * base.factor end }"
+      local pool <close> = tidepool.new()
+      local required, where = pool:submit(function() return require("top").scale(3), require("base").where end):get()
+      local top = require "top"
+      print(required, where, pool:submit(top.scale, 4):get(), pool:submit(function() return top end):get() == top)]]
+      )
+    end
+  )
+
+  it(
+    "is new for every task, and as the script has it at the submit, in and out of images",
+    function()
+      prints(
+        "right\n",
+        [[
+      local pool <close> = tidepool.new { max_workers = 1 }
+      local function read()
+        local m = require "m"
+        m.uses = m.uses + 1
+        return m.version .. " " .. m.uses
+      end
+      local text
+      for version = 1, 6 do
+        text = version
+        if version <= 3 then package.preload.m = load("return { uses = 0, version = " .. version .. " }") end
+        if version == 4 then package.preload.m = function() return { uses = 0, version = text } end end
+        for _ = 1, 100 do assert(pool:submit(read):get() == version .. " 1") end
+      end
+      package.preload.m = nil
+      print(select(2, pool:submit(read):result()).message:find "'m' not found" and "right")]]
+      )
+    end
+  )
+
+  it(
+    "reaches subtasks, actors and init, which runs again only if one of its own changes #plain",
+    function()
+      prints(
+        "init\n1\t1\t1\n1\ninit\n2\n",
+        [[
+      io.stdout:setvbuf "line"
+      package.preload.m = load "return { version = 1 }"
+      local function version() return require("m").version end
+      local plain <close> = tidepool.new()
+      local actor <close> = plain:actor(function() return { version = version } end)
+      local pool <close> = tidepool.new { max_workers = 1, init = function() print "init" require "m" end }
+      print(plain:submit(function() return tidepool.new():submit(version):get() end):get(),
+        actor:call("version"):get(), pool:submit(version):get())
+      package.preload.other = load "return 0"
+      print(pool:submit(version):get())
+      package.preload.m = load "return { version = 2 }"
+      print(pool:submit(version):get())]]
+      )
+    end
+  )
+
+  it(
+    "gives way to the one that init sets",
+    function()
+      prints(
+        "init\n",
+        [[
+      package.preload.m = load "return 'script'"
+      local pool <close> = tidepool.new { init = function() package.preload.m = load "return 'init'" end }
+      print(pool:submit(function() return (require "m") end):get())]]
+      )
+    end
+  )
+
+  it("says why its loader does not travel, and the cure", function()
+    local run = helpers.script [[
+      local settings = {}
+      package.preload.held, package.preload.in_c = function() return settings end, os.clock
+      local pool <close> = tidepool.new()
+      for _, name in ipairs { "held", "in_c" } do print(select(2, pool:submit(require, name):result())) end]]
+    helpers.contains(run.out, "its upvalue 'settings' is a table: make that inside the loader")
+    helpers.contains(
+      run.out,
+      "is a C function, which does not travel: give it to tasks in the pool's"
+    )
+  end)
+end)
+
+describe("a module from a searcher of the script's", function()
+  for _, place in ipairs { "1", "2", "#package.searchers + 1" } do
+    it(
+      "at " .. place .. " travels, and so does its next version",
+      function()
+        prints("1\tin memory\t2\t0\n", SEARCHER:format(place) .. [[
+        texts.inner = "return { version = 1, where = select(2, ...) }"
+        texts.outer = "local inner = require 'inner' return { get = function() return inner.version, inner.where end }"
+        local first, where = pool:submit(require("outer").get):get()
+        texts.inner, package.loaded.inner, package.loaded.outer = "return { version = 2 }", nil, nil
+        local get = require("outer").get
+        local second, before = pool:submit(get):get(), asked
+        for _ = 1, 50 do assert(pool:submit(get):get() == 2) end
+        print(first, where, second, asked - before)
+        assert(next(pool:stats().reloaded_modules) == nil)]])
+      end
+    )
+  end
+
+  it("is taken before a file only if the searcher comes first", function()
+    local source = [[
+      package.path = os.tmpname()
+      io.open(package.path, "w"):write("return { from = 'file' }"):close()
+      texts.m = "return { from = 'memory' }"
+      local m = require "m"
+      print(m.from, pool:submit(function() return m.from end):get())
+      os.remove(package.path)]]
+    prints("memory\tmemory\n", SEARCHER:format(2) .. source)
+    prints("file\tfile\n", SEARCHER:format "#package.searchers + 1" .. source)
+  end)
+
+  it(
+    "travels when package.loaded has another metatable, or it was loaded before tidepool #plain",
+    function()
+      prints("7\t8\n", SEARCHER:format(2) .. [[
+      setmetatable(package.loaded, {})
+      local function sum(...) return pool:submit(function(m) return m.value end, ...):get() end
+      texts.a, texts.b = "return { value = 7 }", "return { value = 8 }"
+      print(sum((require "a")), sum((require "b")))]])
+      local early =
+        [[table.insert(package.searchers, function(name) return name == "m" and load "return { 9 }" end)
+      local m = require "m" print(require("tidepool").new():submit(function() return m[1] end):get())]]
+      assert.equal("9\n", helpers.shell(helpers.stock_lua .. " -e " .. helpers.quote(early)).out)
+    end
+  )
+
+  it(
+    "stays a file's, if the searcher only passes that on",
+    function()
+      prints(
+        "1\t22\n",
+        [[
+      local of_files = package.searchers[2]
+      table.insert(package.searchers, 1, function(name) return of_files(name) end)
+      package.path = os.tmpname()
+      local pool <close> = tidepool.new()
+      local function store_and_read(value)
+        io.open(package.path, "w"):write("return ", value):close()
+        require "m"
+        return (pool:submit(require, "m"):get())
+      end
+      print(store_and_read(1), store_and_read(22))
+      os.remove(package.path)]]
+      )
+    end
+  )
+
+  it("must be required by the script first, as the error says", function()
+    local run = helpers.script(SEARCHER:format(2) .. [[
+      texts.m = "return 1" print(select(2, pool:submit(require, "m"):result()))]])
+    helpers.contains(
+      run.out,
+      "searchers do not run in a task: require the module in the script first"
+    )
+  end)
+end)
