@@ -64,7 +64,7 @@ released: specs
 	  CC='$(CC)' FLAGS='-std=c11 -D_XOPEN_SOURCE=700 -pthread $(LUA_CFLAGS)' LIBS='$(TEST_LIBS)' \
 	  BUSTED='$(LUA) $(BUSTED)' BUSTED_FLAGS='$(BUSTED_FLAGS)' sh spec/released.sh $$(basename $$list .txt) || exit; done
 
-PORTS ?= posix lua-5.4.6 lua-5.4.8 lua-5.5 glibc-2.28 musl aarch64 armv7
+PORTS ?= posix lua-5.4.6 lua-5.4.8 lua-5.5 glibc-2.28 musl aarch64 armv7 redis-i386
 
 ports: | $(AFTER_DEPS)
 	failed=; for port in $(PORTS); do echo "== $$port"; bash spec/ports/run.sh $$port || failed="$$failed $$port"; done; \

@@ -31,14 +31,17 @@ scripts.submit = WATCH
   .. [=[
 local client, milliseconds, more, found = ARGV[1], tonumber(ARGV[5]), cmsgpack.unpack(ARGV[6]), {}
 local fields, restarts = { version = '1' }, table.remove(more, 1)
-for at = 1, #more, 2 do fields[more[at]] = more[at + 1] end
+local field_count = #more
+for at = 1, field_count, 2 do fields[more[at]] = more[at + 1] end
 
 local function create(key, arguments)
   local is_scheduled, is_ranked, entry = milliseconds > 0 or fields.waits, fields.key or fields.priority, ''
   if not (is_scheduled or is_ranked) then entry = call('XADD', READY, '*', 'job', id_of(key)) end
-  call('HSET', key, 'version', 1, 'state', is_scheduled and 'scheduled' or 'queued', 'entry', entry,
+  local place = is_ranked and not fields.period and next_place()
+  if place then more[field_count + 1], more[field_count + 2] = 'place', place end
+  call('HSET', key, 'version', '1', 'state', is_scheduled and 'scheduled' or 'queued', 'entry', entry,
     'function', ARGV[2], 'arguments', arguments, 'options', ARGV[3], 'keep', ARGV[4], 'clients', client, unpack(more))
-  local place = is_ranked and not fields.period and take_place(key, fields.key, fields.priority)
+  if place then join_line(key, fields.key, fields.priority, place) end
   if is_scheduled then call('HSET', key, 'since', whole(now())) end
   if fields.waits then
     call('ZADD', DELAYED, 'inf', id_of(key))

@@ -18,7 +18,7 @@ local function now() return math.floor(microseconds() / 1000) end
 
 -- '%d' has only 32 bits on some servers.
 local function whole(number) return string.format('%.0f', number) end
-local function counter(text) return text and text:find('^%d%d?%d?%d?%d?%d?%d?%d?%d?$') and tonumber(text) or 0 end
+local function counter(text) return text == '1' and 1 or text and #text < 10 and text:find('^%d+$') and tonumber(text) or 0 end
 local function id_of(key) return key:sub(#PREFIX + 5) end
 local function is_over(state) return state == 'done' or state == 'failed' or state == 'cancelled' end
 
@@ -55,9 +55,11 @@ end
 
 local function prefix_for(text) return #text .. ':' .. text .. ':' end
 
+-- While any job is ranked, each worker that takes its fill wakes the next, so only the first needs to.
+local has_ranked
 local function rank(priority, place, id)
+  wakes, has_ranked = wakes or not has_ranked and call('EXISTS', RANKED) == 0, true
   call('ZADD', RANKED, whole(0 - (tonumber(priority) or 0)), place .. ':' .. id)
-  wakes = true
 end
 
 local function turn_of(key, line, place, priority)
@@ -77,15 +79,16 @@ local function leave_line(key, line, place, priority)
   end
 end
 
-local function take_place(key, line, priority)
-  local place = next_place()
-  call('HSET', key, 'place', place)
+local function join_line(key, line, priority, place)
   if line then call('ZADD', LINES, 0, turn_of(key, line, place, priority)) end
-  return place
 end
 
 local function enqueue_ranked(key, line, priority, place)
-  place = place or take_place(key, line, priority)
+  if not place then
+    place = next_place()
+    call('HSET', key, 'place', place)
+    join_line(key, line, priority, place)
+  end
   local turn = line and turn_of(key, line, place, priority)
   if turn and starting_with(LINES, prefix_for(line), 1)[1] ~= turn then
     call('ZADD', HELD, whole(now()), turn)
@@ -114,31 +117,34 @@ local function expire(key, keep)
   if keep and #keep < 16 and keep:find('^%d+$') then call('PEXPIRE', key, keep) end
 end
 
-local function conclude(key, state, outcome)
-  local keep, clients, line, priority, place, is_awaited = read(key, 'keep', 'clients', 'key', 'priority', 'place', 'awaited')
+local CONCLUDING = { 'keep', 'clients', 'key', 'priority', 'place', 'awaited' }
+
+local function conclude_with(key, state, outcome, keep, clients, line, priority, place, is_awaited)
+  local id = id_of(key)
   call('HSET', key, 'state', state, 'outcome', outcome)
-  if place then
-    if line then leave_line(key, line, place, priority) end
-    if state ~= 'done' then call('ZREM', RANKED, place .. ':' .. id_of(key)) end
-    call('HDEL', key, 'place')
-  end
+  if place and line then leave_line(key, line, place, priority) end
+  if place and state ~= 'done' then call('ZREM', RANKED, place .. ':' .. id) end
   if is_awaited then
-    call('ZADD', ENDED, whole(now()), id_of(key))
+    call('ZADD', ENDED, whole(now()), id)
     wakes = true
   end
   if state == 'failed' then
-    call('ZADD', FAILED, whole(now()), id_of(key))
+    call('ZADD', FAILED, whole(now()), id)
+    call('HDEL', key, 'place')
   else
-    call('HDEL', key, 'arguments')
+    call('HDEL', key, 'arguments', 'place')
     if not is_awaited then expire(key, keep) end
   end
   tallies[state] = (tallies[state] or 0) + 1
   for client in (clients or ''):gmatch('%S+') do
     local list = notices[client] or {}
+    local last = #list
     notices[client] = list
-    list[#list + 1], list[#list + 2], list[#list + 3] = id_of(key), state, (#outcome <= LARGEST_NOTICE or keep == '0') and outcome
+    list[last + 1], list[last + 2], list[last + 3] = id, state, (#outcome <= LARGEST_NOTICE or keep == '0') and outcome
   end
 end
+
+local function conclude(key, state, outcome) conclude_with(key, state, outcome, read(key, unpack(CONCLUDING))) end
 
 local function fail(key, kind, message) conclude(key, 'failed', cmsgpack.pack({ kind, message })) end
 

@@ -156,13 +156,14 @@ end
 for place = FIRST_JOB, #KEYS do
   local key, at = KEYS[place], (place - FIRST_JOB) * 3 + 2
   local entry, action, detail = ARGV[at], ARGV[at + 1], ARGV[at + 2]
-  local state, current, owner, used, declined, period = read(key, 'state', 'entry', 'worker', 'retries_used', 'declined', 'period')
+  local state, current, owner, period, keep, clients, line, priority, its_place, is_awaited =
+    read(key, 'state', 'entry', 'worker', 'period', unpack(CONCLUDING))
   local is_mine = state == 'running' and current == entry and owner == worker
   -- A server that lost its latest writes has delivered the entry again, while the job still ran here.
   local was_rolled_back = state == 'queued' and (not current or current == entry)
   if is_mine or was_rolled_back or current ~= entry then acknowledge(entry) end
   if is_mine and action == 'decline' then
-    declined = (declined or ' ') .. worker .. ' '
+    local declined = (read(key, 'declined') or ' ') .. worker .. ' '
     call('HSET', key, 'declined', declined:sub(-4096))
     if have_all_declined(declined) then action, given_up[#given_up + 1] = 'failed', place - FIRST_JOB + 1 end
   end
@@ -173,9 +174,9 @@ for place = FIRST_JOB, #KEYS do
   elseif is_mine and period and (action == 'done' or action == 'failed' and goes_on) then
     await_next_period(key, math.max(tonumber(period) or 1, 1), since, is_fixed)
   elseif is_mine and (action == 'done' or action == 'failed') then
-    conclude(key, action, detail)
+    conclude_with(key, action, detail, keep, clients, line, priority, its_place, is_awaited)
   elseif is_mine and action == 'retry' then
-    call('HSET', key, 'retries_used', counter(used) + 1, 'state', 'scheduled', 'entry', '')
+    call('HSET', key, 'retries_used', counter((read(key, 'retries_used'))) + 1, 'state', 'scheduled', 'entry', '')
     if tonumber(detail) > 0 then delay(key, tonumber(detail)) else enqueue(key) end
   elseif is_mine then
     enqueue(key, action == 'release')

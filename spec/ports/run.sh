@@ -70,6 +70,12 @@ case $port in
   musl) on_musl ;;
   aarch64) emulated arm64 aarch64-linux-gnu aarch64 ;;
   armv7) emulated armhf arm-linux-gnueabihf arm ;;
+  redis-i386)
+    from_debian bookworm redis-tools --variant=extract --arch=i386
+    patchelf --output "$root/redis-server" --set-interpreter "$root/lib/i386-linux-gnu/ld-linux.so.2" "$root/usr/bin/redis-check-rdb"
+    patchelf --force-rpath --set-rpath "$root/lib/i386-linux-gnu:$root/usr/lib/i386-linux-gnu" "$root/redis-server"
+    REDIS_SERVER=$root/redis-server run_specs BUSTED_FLAGS='spec/queues spec/conformance'
+    ;;
   glibc-2.28)
     from_conda lua=5.4.8 sysroot_linux-64=2.28 libhiredis msgpack-c libseccomp
     sysroot=$root/x86_64-conda-linux-gnu/sysroot

@@ -1,0 +1,108 @@
+local helpers = require "spec.helpers"
+local jobs = require "jobs"
+local open_site = require "spec.queues.site"
+local redis = require "tidepool.redis"
+local tidepool = require "tidepool"
+local unix = require "socket.unix"
+
+-- Passes bytes on both ways. For each true from `cuts`, it drops the connection of the next script in
+-- the place of its reply.
+local function relay(path, server_path, cuts, ready)
+  local socket, listener = require "socket", unix.stream()
+  assert(listener:bind(path))
+  assert(listener:listen())
+  ready:send(true)
+  local peers, doomed = {}, {}
+  while true do
+    local watched = { listener }
+    for one in pairs(peers) do
+      watched[#watched + 1] = one
+    end
+    for _, from in ipairs((socket.select(watched, nil, 0.05))) do
+      if from == listener then
+        local client, server = listener:accept(), unix.stream()
+        assert(server:connect(server_path))
+        peers[client], peers[server] = server, client
+      elseif peers[from] then
+        from:settimeout(0)
+        local to, _, problem, bytes = peers[from], from:receive "*a"
+        if problem ~= "timeout" or doomed[from] then
+          peers[from], peers[to] = nil, nil
+          from:close()
+          to:close()
+        else
+          doomed[to] = bytes:find "EVALSHA" and cuts:receive(0)
+          to:settimeout(nil)
+          to:send(bytes)
+        end
+      end
+    end
+  end
+end
+
+describe("a queue's client #needs_own_executor", function()
+  it("answers as if a reply that was lost had arrived", function()
+    local site <close>, direct, server = open_site()
+    local path, cuts, ready = server.folder .. "/relay", tidepool.channel(), tidepool.channel()
+    local pool = tidepool.new { isolation = "state" }
+    local _ <close> = setmetatable({}, { __close = function() pool:close(0) end })
+    pool:submit(relay, path, server.path, cuts, ready)
+    assert(ready:receive(60))
+    local queue = redis.connect("unix://" .. path)
+    local function with_lost_reply(method, ...)
+      cuts:send(true)
+      local result = queue[method](queue, ...)
+      assert.equal(0, #cuts)
+      return result
+    end
+    site:serve()
+    local tries = server.folder .. "/tries"
+    helpers.failure(direct:with({ id = "a" }):submit(jobs.fail_until, tries, 100))
+    helpers.failure(with_lost_reply("retry", "a"))
+    assert.equal(2, jobs.runs(tries))
+    queue:close()
+    queue = redis.connect("unix://" .. path)
+    assert.is_true(with_lost_reply("forget", "a"))
+    assert.is_nil(direct:future "a")
+    queue:close()
+  end)
+
+  it("gives up `all` at its timeout while the server hangs, without a word from it", function()
+    local _ <close>, queue, server = open_site()
+    local futures = { queue:submit(jobs.echo), queue:submit(jobs.echo), queue:submit(jobs.echo) }
+    server.program:signal "STOP"
+    assert.equal("pending", helpers.raised(tidepool.all, futures, 0.01).kind)
+    server.program:signal "CONT"
+    assert.equal("queued", futures[3]:status())
+  end)
+
+  it("does not grow with the futures that it drops #plain", function()
+    local _ <close>, _, server = open_site()
+    local script = [[
+      local queue = require("tidepool.redis").connect(arg[1])
+      local client = debug.getregistry()["tidepool.redis"]("client").list_open()[1]
+      for i = 1, 8000 do
+        queue:after(1000, "jobs.echo")
+        if i % 100 == 0 then collectgarbage() end
+      end
+      print(#client.watch.futures)]]
+    assert.is_true(tonumber(helpers.script(script, nil, server.url).out) < 3000)
+  end)
+
+  it("leaves a job no list of all the connections that have asked for it", function()
+    local _ <close>, queue, server = open_site()
+    queue:with({ id = "polled" }):after(1000, jobs.echo)
+    for _ = 1, 150 do
+      local poller <close> = redis.connect(server.url)
+      assert(poller:future "polled")
+    end
+    assert.is_true(server:call("HSTRLEN", "tidepool:{default}:job:polled", "clients") < 1000)
+  end)
+
+  it("names a server that has too many clients, and not its password", function()
+    local _ <close>, _, server = open_site()
+    server:call("ACL", "SETUSER", "ann", "on", ">secret", "~*", "&*", "+@all")
+    server:call("CONFIG", "SET", "maxclients", 1)
+    helpers.refuses("max number of clients", redis.connect, "unix://ann:secret@" .. server.path)
+  end)
+end)
