@@ -186,6 +186,15 @@ function commands.queue(given)
   if (action == "pause" or action == "resume") and #given == 0 then
     return function(clients)
       clients[1]:run("configure", {}, { "paused", action == "pause" and 1 or "" })
+      local stats = clients[1]:stats() -- these show a mistyped name
+      print(
+        ("%sd queue '%s', which has %d worker(s) and %d queued job(s)"):format(
+          action,
+          core.label(clients[1].name),
+          stats.workers,
+          stats.queued
+        )
+      )
     end
   elseif action == "retry" and (#given > 0) ~= (given.all or false) then
     return function(clients)

@@ -16,7 +16,7 @@ local options, outcomes = core.import "options", import "outcomes"
 ---@field stored { arguments: string, options: string, input_count: integer, inputs: string[] }
 ---@field ask? fun(err: table) starts the task of its retry_if
 ---@field doubted? table the error that retry_if is being asked about
----@field action? "done"|"failed"|"retry"|"release"|"decline"
+---@field action? "done"|"failed"|"retry"|"release"|"decline"|"defer"
 ---@field failure? { kind: string, message: string }
 ---@field detail? string|integer the outcome, or a delay in milliseconds
 
@@ -71,12 +71,26 @@ local function fail(self, err)
   self.action, self.detail, self.failure = "failed", outcomes.encode_failure(err, index), err
 end
 
----Another worker may have the module or the function, as in the middle of a deploy.
+---@param self tidepool.redis.Job
+---@return integer milliseconds
+local function retry_delay(self)
+  local settings = self.settings
+  local doubled = (settings.retry_delay or 0) * 2.0 ^ math.min(self.retries_used, 100)
+  local seconds = math.min(doubled, settings.max_retry_delay or math.huge, 1e12)
+  return math.ceil(1000 * seconds * (1 - (settings.retry_jitter or 0) * math.random()))
+end
+
+---Another worker may have the module or the function, as in the middle of a deploy. If none has, a job
+---that is deferred uses a retry, and one that is declined fails.
 ---@param self tidepool.redis.Job
 ---@param err { kind: string, message: string }
 local function decline(self, err)
-  fail(self, err)
-  self.action = "decline"
+  if self.retries_used < (self.settings.retries or 0) and not self.settings.retry_if then
+    self.action, self.detail = "defer", retry_delay(self)
+  else
+    fail(self, err)
+    self.action = "decline"
+  end
 end
 
 ---@param self tidepool.redis.Job
@@ -88,7 +102,7 @@ local function is_fault_of_this_worker(self, err)
   return err.kind == "error"
     and (
       err.message:find(("module '%s' has no function '%s'"):format(module, field), 1, true) ~= nil
-      or err.message:find(("module '%s' not found"):format(module), 1, true) ~= nil
+      or err.message:find(("module '%s' cannot be loaded"):format(module), 1, true) ~= nil
     )
 end
 
@@ -190,15 +204,6 @@ function job.starter(pool, allow)
     local report = failure.kind == "rejected" and decline or fail
     report(self, { kind = failure.kind, message = failure.message })
   end
-end
-
----@param self tidepool.redis.Job
----@return integer milliseconds
-local function retry_delay(self)
-  local settings = self.settings
-  local doubled = (settings.retry_delay or 0) * 2.0 ^ math.min(self.retries_used, 100)
-  local seconds = math.min(doubled, settings.max_retry_delay or math.huge, 1e12)
-  return math.ceil(1000 * seconds * (1 - (settings.retry_jitter or 0) * math.random()))
 end
 
 ---@param self tidepool.redis.Job

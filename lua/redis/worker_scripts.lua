@@ -162,10 +162,15 @@ for place = FIRST_JOB, #KEYS do
   -- A server that lost its latest writes has delivered the entry again, while the job still ran here.
   local was_rolled_back = state == 'queued' and (not current or current == entry)
   if is_mine or was_rolled_back or current ~= entry then acknowledge(entry) end
-  if is_mine and action == 'decline' then
+  if is_mine and (action == 'decline' or action == 'defer') then
     local declined = (read(key, 'declined') or ' ') .. worker .. ' '
     call('HSET', key, 'declined', declined:sub(-4096))
-    if have_all_declined(declined) then action, given_up[#given_up + 1] = 'failed', place - FIRST_JOB + 1 end
+    if have_all_declined(declined) and action == 'defer' then
+      call('HDEL', key, 'declined')
+      action = 'retry'
+    elseif have_all_declined(declined) then
+      action, given_up[#given_up + 1] = 'failed', place - FIRST_JOB + 1
+    end
   end
   local since, goes_on, is_fixed
   if period then since, goes_on, is_fixed = read(key, 'since', 'keep_going', 'fixed_delay') end

@@ -90,7 +90,12 @@ return function(view, items, state, control)
   end
   if core.is_callable(items) then return from_iterator(items, state, control) end
   if type(items) ~= "table" and not core.is_shared(items) then
-    core.raise_at_caller(("items must be a list or an iterator (got %s)"):format(type(items)))
+    local hint = (type(items) == "string" or type(items) == "userdata")
+        and "; for a file, use tidepool.lines"
+      or ""
+    core.raise_at_caller(
+      ("items must be a list or an iterator (got %s)%s"):format(type(items), hint)
+    )
   end
   check_extra(view, state)
   return { list = items, length = core.length_if_plain_list(items) or length_of_list(items) }

@@ -253,3 +253,17 @@ describe("a program that takes the signal which stops tasks #plain", function()
     )
   end)
 end)
+
+describe("a limit on the size of files #plain #needs_own_executor", function()
+  it("leaves arrays on threads, and worker processes that can be stopped", function()
+    local run = script(
+      [[
+      local pool = processes { timeout = 0.05 }
+      local _, err = pool:submit(function() while true do end end):result()
+      os.exit(err.kind == "timeout" and pool:with({ timeout = 60 }):submit(math.abs, -1):get() + #tidepool.array("u8", 6))
+    ]],
+      "prlimit --fsize=0 " .. helpers.host
+    )
+    assert.equal(7, run.status)
+  end)
+end)

@@ -77,6 +77,31 @@ describe("a deploy #needs_own_executor", function()
     assert.equal(100, queue:map("math.abs", tidepool.range(-1, -100, -1))[100])
   end)
 
+  it("loses no job to a worker whose module is broken", function()
+    local site <close>, queue, server = open_site()
+    helpers.write(server.folder .. "/jobs.lua", 'require "a dependency that is missing"')
+    local command = "env LUA_PATH=%s/?.lua %s serve %s --allow jobs"
+    local _ <close> =
+      require("programs").start(command:format(server.folder, helpers.host, server.url))
+    helpers.contains(helpers.failure(queue:submit(jobs.echo)), "dependency that is missing")
+    site:serve()
+    helpers.eventually(function() return queue:stats().workers == 2 end)
+    assert.equal(50, queue:map(jobs.echo, tidepool.range(1, 50))[50])
+  end)
+
+  it("lets a job with retries wait for a worker that can run it", function()
+    local site <close>, queue, server = open_site()
+    site:serve()
+    local future = queue
+      :with({ id = "new", retries = 1000, retry_delay = 0.01, max_retry_delay = 0.1 })
+      :submit("math.abs", -1)
+    helpers.eventually(
+      function() return server:call("HGET", "tidepool:{default}:job:new", "retries_used") end
+    )
+    site:serve "--allow math"
+    assert.equal(1, future:get(60))
+  end)
+
   it("goes on after its server has been a replica", function()
     local site <close>, queue, server = open_site()
     site:serve()

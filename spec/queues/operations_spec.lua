@@ -160,7 +160,7 @@ describe("an operator #needs_own_executor", function()
     site:serve()
     local future = queue:submit(jobs.fail_until, server.folder .. "/tries", 2)
     failure(future)
-    shell "queue pause"
+    contains(shell "queue pause", "paused queue 'default', which has 1 worker")
     assert.equal("retried 1 job(s)\n", shell "queue retry --all")
     contains(shell "status", "paused")
     shell "queue resume"

@@ -91,6 +91,22 @@ describe("a module from package.preload", function()
     end
   )
 
+  it(
+    "is reloaded for an init that holds it, and may have set its own _ENV to nil",
+    function()
+      prints(
+        "1\t2\n",
+        [[
+      package.preload.m = load "_ENV = nil return { version = 1 }"
+      local m = require "m"
+      local pool <close> = tidepool.new { init = function() version = m.version end }
+      local first = pool:submit(load "return version"):get()
+      package.preload.m, package.loaded.m = load "return { version = 2 }", nil
+      print(first, pool:submit(load "return version"):get())]]
+      )
+    end
+  )
+
   it("says why its loader does not travel, and the cure", function()
     local run = helpers.script [[
       local settings = {}
@@ -168,6 +184,47 @@ describe("a module from a searcher of the script's", function()
       end
       print(store_and_read(1), store_and_read(22))
       os.remove(package.path)]]
+      )
+    end
+  )
+
+  it(
+    "is the one that the script got, however its searchers change",
+    function()
+      prints(
+        "file\tgone\tfirst\trewritten\n",
+        [[
+      local folder = os.tmpname()
+      package.path = folder .. "?"
+      local function add(place, wanted, text)
+        table.insert(package.searchers, place, function(name)
+          return name == wanted and load(("return %q"):format(text), "@" .. folder .. name)
+        end)
+      end
+      for _, name in ipairs { "a", "d" } do io.open(folder .. name, "w"):write("return 'file'"):close() end
+      require "a" add(2, "a", "late")
+      add(2, "b", "gone") require "b" table.remove(package.searchers, 2)
+      package.preload.c = load "return 'preload'" add(1, "c", "first") require "c"
+      add(1, "d", "rewritten") require "d"
+      print(table.unpack(tidepool.new():map(function(name) return (require(name)) end, { "a", "b", "c", "d" })))
+      for _, name in ipairs { "", "a", "d" } do os.remove(folder .. name) end]]
+      )
+    end
+  )
+
+  it(
+    "gets the searcher's second result, and gives way to a searcher of init's",
+    function()
+      prints(
+        "42\t3\tinit\n",
+        [[
+      local data = { number = 42, text = "a\0b", other = true }
+      table.insert(package.searchers, function(name) return data[name] and load "return (select(2, ...))", data[name] end)
+      for name in pairs(data) do require(name) end
+      local pool <close> = tidepool.new { init = function()
+        table.insert(package.searchers, function(name) return name == "other" and load "return 'init'" end)
+      end }
+      print(pool:submit(function() return require "number", #require "text", (require "other") end):get())]]
       )
     end
   )

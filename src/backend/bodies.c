@@ -7,6 +7,7 @@
 #include "names/paths.h"
 #include "shared/line_reader.h"
 #include "stdlib/module_search.h"
+#include "value/error.h"
 
 struct sending job_sending_results(const struct job *job)
 {
@@ -153,11 +154,23 @@ static void compile_source(lua_State *L, const char *name)
     lua_pop(L, 1);
 }
 
-static void find_function(lua_State *L)
+static int require_module(lua_State *L)
+{
+    paths_require(L, lua_tostring(L, 1), NULL);
+    return 1;
+}
+
+/* A queue's worker must be able to tell its own broken module from a job that fails. */
+static void find_function(lua_State *L, const struct job *job)
 {
     const char *module = lua_tostring(L, 1);
     const char *function = lua_tostring(L, 2);
-    paths_require(L, module, NULL);
+    if (!job->id) {
+        paths_require(L, module, NULL);
+    } else if (lua_pushcfunction(L, require_module), lua_pushvalue(L, 1),
+               !error_try_call(L, 1, 1)) {
+        luaL_error(L, "module '%s' cannot be loaded: %s", module, error_push_text(L, -1));
+    }
     if (!lua_istable(L, -1) || lua_getfield(L, -1, function) == LUA_TNIL) {
         luaL_error(L, "module '%s' has no function '%s'", module, function);
     }
@@ -174,7 +187,7 @@ static int call_by_text(lua_State *L, enum job_body body)
     if (body == BODY_SOURCE) {
         compile_source(L, label_of(task_name(&job->task)).text);
     } else {
-        find_function(L);
+        find_function(L, job);
     }
     if (job->batch || body == BODY_STEP_BY_NAME) {
         return job->batch ? batch_run(L, job) : run_part(L, job);
@@ -216,7 +229,7 @@ static int make_object(lua_State *L)
     lua_settop(L, 0);
     parcel_unpack(L, &job->input, in_sandbox());
     if (lua_type(L, 1) == LUA_TSTRING) {
-        find_function(L);
+        find_function(L, job);
     }
     job_call(L, job, lua_gettop(L) - 1, 2);
     check_actor_object(L, 1);

@@ -88,8 +88,10 @@ static int spawn(struct child *child)
     const struct launch *launch = child->backend->launch;
     bool is_sandboxed = child->backend->config.sandbox;
     int ends[2];
-    if (!(child->notes = region_create_to_cross(sizeof(struct worker_notes))) ||
-        !platform_socket_pair(ends)) {
+    if (!(child->notes = region_create(REGION_U8, sizeof(struct worker_notes)))) {
+        return ENOMEM;
+    }
+    if (!platform_socket_pair(ends)) {
         return errno;
     }
     char number[16];
@@ -142,7 +144,10 @@ static enum link_status send_setup(struct child *child, bool is_for_an_actor)
         if (folder >= 0) {
             frame_put_descriptor(&frame, folder);
         }
-        codec_put_region(&frame, child->notes);
+        frame_put(&frame, child->notes->is_mapped);
+        if (child->notes->is_mapped) {
+            codec_put_region(&frame, child->notes);
+        }
     }
     enum link_status status = child_send(child, &frame);
     codec_end_frame(&child->codec, status == LINK_OK);

@@ -19,8 +19,8 @@ struct child {
     struct codec codec;
     struct map_ticket *maps[MAP_SLOTS]; /* references */
     struct region *journal;             /* from its first batch on; see batch.h */
-    struct region *notes;               /* a struct worker_notes */
-    int64_t stopped_at;                 /* when it was seen that its task is to stop, or 0 */
+    struct region *notes; /* a struct worker_notes; the worker has it too if it `is_mapped` */
+    int64_t stopped_at;   /* when it was seen that its task is to stop, or 0 */
     unsigned attempts;
     bool has_rested;
     bool is_spent; /* it must not get another task */

@@ -357,6 +357,7 @@ static enum outcome run_in_child(struct job *job, struct child **child, enum job
         }
         if (*child) {
             running = NULL;
+            notes_of(*child)->stop = 0; /* the numbers come round again */
             (*child)->link.attempt = (*child)->attempts++ % ATTEMPT_NUMBERS;
             running = *child;
         }
@@ -405,6 +406,9 @@ static enum outcome run(struct job *job, void **local, enum job_body body)
     enum outcome outcome = run_in_child(job, &child, body);
     busy_workers--;
     running = NULL;
+    if (child && !child->notes->is_mapped && notes_of(child)->stop != 0) {
+        child->is_spent = true; /* it cannot tell which task the signal was for */
+    }
     job->has_lost_state = !child || child->is_spent;
     if (local) {
         *local = child;

@@ -27,9 +27,9 @@ static inline void broken_pipe_release(const sigset_t *previous, bool may_have_c
 {
     sigset_t only = only_signal(SIGPIPE);
     sigset_t pending;
-    if (may_have_come && !sigismember(previous, SIGPIPE) && sigpending(&pending) == 0 &&
-        sigismember(&pending, SIGPIPE)) {
-        raise(SIGPIPE); /* the pending one may be the process's, which another thread could take */
+    /* FreeBSD keeps one for each write. */
+    while (may_have_come && !sigismember(previous, SIGPIPE) && sigpending(&pending) == 0 &&
+           sigismember(&pending, SIGPIPE)) {
         sigwait(&only, &(int){0});
     }
     pthread_sigmask(SIG_SETMASK, previous, NULL);

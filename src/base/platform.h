@@ -31,6 +31,9 @@ bool platform_sleep(atomic_uint *word, unsigned expected, int64_t deadline);
 /* Never touches *word, which may be gone by now. */
 void platform_wake(atomic_uint *word);
 
+/* For a signal handler that has changed the word on which its own thread is about to sleep. */
+void platform_wake_self(void);
+
 static inline void platform_pause(void)
 {
 #if defined(__x86_64__) || defined(__i386__)

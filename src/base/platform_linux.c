@@ -43,6 +43,11 @@ void platform_wake(atomic_uint *word)
     syscall(SYS_futex, word, FUTEX_WAKE_ONE, 1, NULL, NULL, 0);
 }
 
+/* The kernel compares the word itself. */
+void platform_wake_self(void)
+{
+}
+
 size_t platform_cores(void)
 {
     cpu_set_t allowed[8];

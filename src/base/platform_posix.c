@@ -36,6 +36,7 @@ static struct bucket {
     struct list pipe_sleepers;
 } buckets[BUCKETS];
 
+static THREAD_LOCAL const struct pipe_sleeper *_Atomic own_sleeper;
 static pthread_t first_thread;
 static struct stack_range first_stack;
 
@@ -67,15 +68,19 @@ static struct bucket *bucket_of(const atomic_uint *word)
 }
 
 /* With the bucket's mutex. Without a descriptor to spare, it only naps. */
-static bool sleep_on_pipe(struct bucket *bucket, const atomic_uint *word, int64_t span)
+static bool sleep_on_pipe(struct bucket *bucket, const atomic_uint *word, unsigned expected,
+                          int64_t span)
 {
     struct pipe_sleeper self = {.word = word, .flag = platform_flag_open()};
     int milliseconds = self.flag.readable < 0 ? 1 : (int)((span + MILLISECOND - 1) / MILLISECOND);
     list_append(&bucket->pipe_sleepers, &self.link);
     pthread_mutex_unlock(&bucket->mutex);
+    own_sleeper = &self;
     bool was_signalled =
+        atomic_load(word) == expected &&
         poll(&(struct pollfd){self.flag.readable, POLLIN, 0}, 1, milliseconds) < 0 &&
         errno == EINTR;
+    own_sleeper = NULL;
     pthread_mutex_lock(&bucket->mutex);
     list_remove(&self.link);
     platform_flag_close(self.flag);
@@ -96,7 +101,7 @@ bool platform_sleep(atomic_uint *word, unsigned expected, int64_t deadline)
     if (sleeps && sigismember(&blocked, SIGINT)) { /* as in our own threads */
         pthread_cond_timedwait(&bucket->condition, &bucket->mutex, &until);
     } else if (sleeps) {
-        was_quiet = sleep_on_pipe(bucket, word, span);
+        was_quiet = sleep_on_pipe(bucket, word, expected, span);
     }
     pthread_mutex_unlock(&bucket->mutex);
     return was_quiet;
@@ -115,6 +120,13 @@ void platform_wake(atomic_uint *word)
         }
     }
     pthread_mutex_unlock(&bucket->mutex);
+}
+
+void platform_wake_self(void)
+{
+    if (own_sleeper) {
+        platform_flag_raise(own_sleeper->flag);
+    }
 }
 
 size_t platform_cores(void)

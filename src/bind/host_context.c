@@ -139,7 +139,7 @@ struct host_context *host_context_get(lua_State *L)
         return NULL;
     }
     luaL_checkversion(L);
-    transfer_cache_get(L);
+    transfer_cache_get(L)->is_a_scripts = true;
     struct host_context *context = find(L);
     context = context ? context : create(L);
     if (context->group && !group_inherited(context->group)) {

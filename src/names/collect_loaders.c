@@ -8,9 +8,11 @@
 #include "value/error.h"
 
 #include <lauxlib.h>
+#include <lualib.h>
 
-/* What is kept of each module that the searchers were asked for: a table of these. */
-enum { MODULE = 1, RANK, LOADER, LOADER_DATA };
+/* What is kept of each loaded module: a table of these. Until they are asked, it has the searchers
+ * as they were when it was loaded, unless those were only Lua's own. */
+enum { ADDRESS = 1, SEARCHERS, LOADER, LOADER_DATA };
 
 /* ---- Changes to package.preload ---- */
 
@@ -62,24 +64,47 @@ bool loaders_are_unchanged(lua_State *L, const struct transfer_cache *cache)
 
 /* ---- Asking the searchers ---- */
 
-static bool is_luas_own(lua_State *L, int searcher, int package)
+/* Pushes a record of the module on top of the stack. */
+static void push_new_record(lua_State *L, int package)
 {
-    int top = lua_gettop(L);
-    bool is_own = lua_iscfunction(L, searcher) && lua_getupvalue(L, searcher, 1) &&
-                  lua_rawequal(L, -1, package);
-    lua_settop(L, top);
-    return is_own;
+    lua_createtable(L, LOADER_DATA, 0);
+    int record = lua_gettop(L);
+    lua_pushlightuserdata(L, (void *)lua_topointer(L, record - 1));
+    lua_rawseti(L, record, ADDRESS);
+    bool has_own = false;
+    lua_pushliteral(L, "searchers");
+    bool has_list = lua_rawget(L, package) == LUA_TTABLE;
+    lua_newtable(L);
+    for (lua_Integer i = 1; has_list && lua_rawgeti(L, record + 1, i) != LUA_TNIL; i++) {
+        has_own |= !searcher_is_standard(L, package);
+        lua_rawseti(L, record + 2, i);
+    }
+    lua_settop(L, record + 2);
+    if (has_own) {
+        lua_rawseti(L, record, SEARCHERS);
+    }
+    lua_settop(L, record);
 }
 
-static bool has_own_searcher(lua_State *L, int package, int searchers)
+void loaders_note_module(lua_State *L, struct transfer_cache *cache)
 {
-    bool found = false;
-    for (lua_Integer i = 1; !found && lua_rawgeti(L, searchers, i) != LUA_TNIL; i++) {
-        found = !is_luas_own(L, lua_gettop(L), package);
-        lua_pop(L, 1);
+    enum { LOADED = 1, NAME, MODULE };
+    int top = lua_gettop(L);
+    cache->path = NULL;
+    lua_pushliteral(L, LUA_LOADLIBNAME);
+    if (cache->is_a_scripts && lua_rawget(L, LOADED) == LUA_TTABLE) {
+        if (transfer_cache_push(L, cache, CACHE_SEARCHED) == LUA_TNIL) {
+            lua_newtable(L);
+            lua_copy(L, -1, -2);
+            transfer_cache_set(L, cache, CACHE_SEARCHED);
+        }
+        lua_pushvalue(L, NAME);
+        lua_pushvalue(L, MODULE);
+        push_new_record(L, top + 1);
+        lua_remove(L, -2);
+        lua_rawset(L, top + 2);
     }
-    lua_settop(L, searchers);
-    return found;
+    lua_settop(L, top);
 }
 
 /* Pushes the file that Lua's own searchers would find, or nil. */
@@ -95,31 +120,47 @@ static const char *push_file(lua_State *L, int package, const char *module, cons
     return lua_tostring(L, -1);
 }
 
+static int hash_piece(lua_State *L, const void *piece, size_t size, void *hash)
+{
+    (void)L;
+    *(uint64_t *)hash = hash_seeded(*(uint64_t *)hash, piece, size);
+    return 0;
+}
+
 /* LuaRocks' searcher, for one, only passes on what Lua's own find. */
 static bool comes_from(lua_State *L, int loader, const char *lua_file, const char *c_file)
 {
-    lua_Debug function;
-    lua_pushvalue(L, loader);
-    lua_getinfo(L, ">S", &function);
-    return *function.what == 'C'
-               ? c_file != NULL
-               : lua_file && *function.source == '@' && strcmp(function.source + 1, lua_file) == 0;
+    int top = lua_gettop(L);
+    uint64_t hashes[2] = {0, 0};
+    if (lua_iscfunction(L, loader)) {
+        return c_file != NULL;
+    }
+    if (lua_file && luaL_loadfile(L, lua_file) == LUA_OK) {
+        lua_dump(L, hash_piece, &hashes[0], true);
+        lua_pushvalue(L, loader);
+        lua_dump(L, hash_piece, &hashes[1], true);
+    }
+    lua_settop(L, top);
+    return hashes[0] != 0 && hashes[0] == hashes[1];
 }
 
-/* Fills in the record on top of the stack, if it is a searcher of the script's that finds the
- * module. The first of Lua's own looks in package.preload, and the others for files. */
-static void ask_searchers(lua_State *L, struct transfer_cache *cache, int package, int searchers,
+/* A record and its searchers are on top of the stack. It gets a loader if one of the script's own
+ * is the first to find the module. The first of Lua's looks in package.preload, and the others for
+ * files. */
+static void ask_searchers(lua_State *L, struct transfer_cache *cache, int package,
                           const char *module)
 {
-    int record = lua_gettop(L);
+    int searchers = lua_gettop(L);
     const char *lua_file = push_file(L, package, module, "path");
     const char *c_file = push_file(L, package, module, "cpath");
+    luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
+    bool is_preloaded = lua_getfield(L, -1, module) != LUA_TNIL;
     int loader = lua_gettop(L) + 1;
-    int luas_own = 0;
+    int standard = 0;
     for (lua_Integer i = 1; lua_rawgeti(L, searchers, i) != LUA_TNIL;
          i++, lua_settop(L, loader - 1)) {
-        if (is_luas_own(L, loader, package)) {
-            if (++luas_own > 1 && (lua_file || c_file)) {
+        if (searcher_is_standard(L, package)) {
+            if (++standard == 1 ? is_preloaded : lua_file || c_file) {
                 break;
             }
             continue;
@@ -133,35 +174,32 @@ static void ask_searchers(lua_State *L, struct transfer_cache *cache, int packag
         }
         if (status == LUA_OK && lua_isfunction(L, loader)) {
             if (!comes_from(L, loader, lua_file, c_file)) {
-                lua_rawseti(L, record, LOADER_DATA);
-                lua_rawseti(L, record, LOADER);
+                lua_rawseti(L, searchers - 1, LOADER_DATA);
+                lua_rawseti(L, searchers - 1, LOADER);
             }
             break;
         }
     }
-    lua_settop(L, record);
+    lua_settop(L, searchers);
 }
 
-/* The module's name and the module are on top of the stack. Pushes its earlier record, unless it
- * has been loaded again since, or else a new one that has no rank yet. */
-static void push_record(lua_State *L, int earlier)
+/* The module's name and the module are on top of the stack. Pushes its earlier record, or a new one
+ * if it was loaded unseen. */
+static void push_record(lua_State *L, int package, int earlier)
 {
     int module = lua_gettop(L);
     lua_pushvalue(L, module - 1);
     bool is_current = lua_istable(L, earlier) && lua_rawget(L, earlier) == LUA_TTABLE &&
-                      (lua_rawgeti(L, module + 1, MODULE), lua_rawequal(L, -1, module)) &&
-                      lua_rawgeti(L, module + 1, RANK) &&
-                      lua_tointeger(L, -1) == module_index_rank(L, lua_tostring(L, module - 1));
+                      lua_rawgeti(L, module + 1, ADDRESS) &&
+                      lua_touserdata(L, -1) == lua_topointer(L, module);
     lua_settop(L, module + is_current);
     if (!is_current) {
-        lua_createtable(L, LOADER_DATA, 0);
-        lua_pushvalue(L, module);
-        lua_rawseti(L, -2, MODULE);
+        push_new_record(L, package);
     }
 }
 
 /* Pushes the records by name. A searcher may load modules, so all are listed before it is asked. */
-static void push_records(lua_State *L, struct transfer_cache *cache, int package, int searchers)
+static void push_records(lua_State *L, struct transfer_cache *cache, int package)
 {
     lua_newtable(L);
     int records = lua_gettop(L);
@@ -169,21 +207,20 @@ static void push_records(lua_State *L, struct transfer_cache *cache, int package
     lua_getfield(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
     for (lua_pushnil(L); lua_next(L, records + 2); lua_pop(L, 1)) {
         if (lua_type(L, -2) == LUA_TSTRING && !module_is_standard(lua_tostring(L, -2))) {
-            push_record(L, records + 1);
+            push_record(L, package, records + 1);
             lua_setfield(L, records, lua_tostring(L, -3));
         }
     }
-    for (lua_pushnil(L); lua_next(L, records); lua_pop(L, 1)) {
-        const char *module = lua_tostring(L, -2);
-        bool is_new = lua_rawgeti(L, -1, RANK) == LUA_TNIL;
-        lua_pop(L, 1);
-        if (is_new) {
-            ask_searchers(L, cache, package, searchers, module);
-            lua_pushinteger(L, module_index_rank(L, module));
-            lua_rawseti(L, -2, RANK);
+    for (lua_pushnil(L); lua_next(L, records); lua_pop(L, 2)) {
+        if (lua_rawgeti(L, -1, SEARCHERS) == LUA_TTABLE) {
+            ask_searchers(L, cache, package, lua_tostring(L, -3));
+            lua_pushnil(L);
+            lua_rawseti(L, -3, SEARCHERS);
         }
     }
     lua_settop(L, records);
+    lua_pushvalue(L, records);
+    transfer_cache_set(L, cache, CACHE_SEARCHED);
 }
 
 /* ---- Writing the blob. Nothing here raises. ---- */
@@ -197,7 +234,22 @@ static int append_piece(lua_State *L, const void *piece, size_t size, void *out)
     return ((struct buffer *)out)->failed;
 }
 
-static bool are_globals(lua_State *L)
+/* Of the function on top of the stack; pushes its upvalue. A chunk may have set its own _ENV to
+ * nil. */
+static const char *push_upvalue(lua_State *L, int number)
+{
+    lua_Debug function;
+    lua_pushvalue(L, -1);
+    lua_getinfo(L, ">S", &function);
+    const char *name = lua_getupvalue(L, -1, number);
+    if (name && *function.what == 'm' && lua_isnil(L, -1)) {
+        lua_pop(L, 1);
+        lua_pushglobaltable(L);
+    }
+    return name;
+}
+
+static bool is_the_globals(lua_State *L)
 {
     lua_pushglobaltable(L);
     bool are_same = lua_rawequal(L, -1, -2);
@@ -205,60 +257,67 @@ static bool are_globals(lua_State *L)
     return are_same;
 }
 
-/* Of the function on top of the stack. A table could change with no sign of it. */
-static bool explain_if_it_stays(lua_State *L, struct transfer_cache *cache, struct buffer *out)
+/* Pops the value. False, with the reason in place of the loader that began at `start`, if it is one
+ * that could change with no sign of that. */
+static bool put_value(lua_State *L, struct buffer *out, size_t start, const char *name)
 {
-    if (lua_iscfunction(L, -1)) {
+    struct loader_upvalue value = describe_upvalue(L);
+    bool travels =
+        lua_isstring(L, -1) || lua_isnil(L, -1) || lua_isboolean(L, -1) || is_the_globals(L);
+    if (travels) {
+        buffer_append(out, &value, sizeof value);
+        buffer_append(out, value.type == LUA_TSTRING ? lua_tostring(L, -1) : "",
+                      value.type == LUA_TSTRING ? (size_t)value.integer : 0);
+    } else {
+        out->size = start;
+        buffer_format(out,
+                      "the script's loader for it does not travel, since its %s%s%s is a %s: make "
+                      "that inside the loader, or set the loader in the pool's `init`%c",
+                      name ? "upvalue '" : "second argument", name ? name : "", name ? "'" : "",
+                      luaL_typename(L, -1), '\0');
+    }
+    lua_pop(L, 1);
+    return travels;
+}
+
+/* The function and its second argument are on top of the stack. Pops the second. */
+static void put_function(lua_State *L, struct transfer_cache *cache, struct buffer *out)
+{
+    size_t start = out->size;
+    if (lua_iscfunction(L, -2)) {
         buffer_format(out,
                       "the script's loader for it is a C function, which does not travel: give it "
                       "to tasks in the pool's `setup`%c",
                       '\0');
-        return true;
-    }
-    const char *name;
-    for (int i = 1; (name = lua_getupvalue(L, -1, i)); i++) {
-        int type = lua_type(L, -1);
-        bool is_other = !are_globals(L);
         lua_pop(L, 1);
-        cache->loaders_have_upvalues |= is_other;
-        if (is_other && (type > LUA_TSTRING || type == LUA_TLIGHTUSERDATA)) {
-            buffer_format(
-                out,
-                "the script's loader for it does not travel, since its upvalue '%s' is a %s: make "
-                "that inside the loader, or set the loader in the pool's `init`%c",
-                name, lua_typename(L, type), '\0');
-            return true;
-        }
+        return;
     }
-    return false;
+    buffer_append(out, "", 1);
+    bool travels = put_value(L, out, start, NULL);
+    const char *name;
+    for (int i = 1; travels && (name = push_upvalue(L, i)); i++) {
+        cache->loaders_have_upvalues |= !is_the_globals(L);
+        travels = put_value(L, out, start, name);
+    }
+    if (travels) {
+        buffer_append(out, &(struct loader_upvalue){END_OF_UPVALUES},
+                      sizeof(struct loader_upvalue));
+        lua_dump(L, append_piece, out, false);
+    }
 }
 
-static void put_code(lua_State *L, struct buffer *out)
-{
-    for (int i = 1; lua_getupvalue(L, -1, i); i++, lua_pop(L, 1)) {
-        struct loader_upvalue upvalue = describe_upvalue(L);
-        buffer_append(out, &upvalue, sizeof upvalue);
-        if (upvalue.type == LUA_TSTRING) {
-            buffer_append(out, lua_tostring(L, -1), (size_t)upvalue.integer);
-        }
-    }
-    buffer_append(out, &(struct loader_upvalue){END_OF_UPVALUES}, sizeof(struct loader_upvalue));
-    lua_dump(L, append_piece, out, false);
-}
-
-/* Of the function on top of the stack, or with only `text` if that is something else. */
+/* As put_function, unless there is only a `reason`. */
 static void put_loader(lua_State *L, struct transfer_cache *cache, struct buffer *out,
-                       const char *module, const char *text)
+                       const char *module, const char *reason)
 {
     struct loader_header header = {0};
     buffer_append(out, module, strlen(module) + 1);
     buffer_append(out, &header, sizeof header);
     size_t start = out->size;
-    if (!lua_isfunction(L, -1)) {
-        buffer_append(out, text, strlen(text) + 1);
-    } else if (!explain_if_it_stays(L, cache, out)) {
-        buffer_append(out, text, strlen(text) + 1);
-        put_code(L, out);
+    if (reason) {
+        buffer_append(out, reason, strlen(reason) + 1);
+    } else {
+        put_function(L, cache, out);
     }
     if (!out->failed) {
         header.size = out->size - start;
@@ -267,31 +326,24 @@ static void put_loader(lua_State *L, struct transfer_cache *cache, struct buffer
     }
 }
 
-/* A module in both is found in the first. `records` is 0 if the script has no searcher of its own.
- */
-static void put_all(lua_State *L, struct transfer_cache *cache, struct buffer *out, int preload,
-                    int records)
+/* The records, ":preload:" and package.preload are on top of the stack. A module in both was found
+ * by a searcher that comes first. */
+static void put_all(lua_State *L, struct transfer_cache *cache, struct buffer *out)
 {
+    int preload = lua_gettop(L);
+    for (lua_pushnil(L); lua_next(L, preload - 2); lua_pop(L, 2)) {
+        if (lua_rawgeti(L, -1, LOADER) == LUA_TFUNCTION) {
+            lua_rawgeti(L, -2, LOADER_DATA);
+            put_loader(L, cache, out, lua_tostring(L, -4), NULL);
+        }
+    }
     for (lua_pushnil(L); lua_next(L, preload); lua_pop(L, 1)) {
         if (lua_type(L, -2) == LUA_TSTRING && lua_isfunction(L, -1) &&
             !module_is_standard(lua_tostring(L, -2))) {
-            put_loader(L, cache, out, lua_tostring(L, -2), ":preload:");
+            lua_pushvalue(L, preload - 1);
+            put_loader(L, cache, out, lua_tostring(L, -3), NULL);
         }
     }
-    if (!records) {
-        return;
-    }
-    for (lua_pushnil(L); lua_next(L, records); lua_pop(L, 3)) {
-        bool has_data = lua_rawgeti(L, -1, LOADER_DATA) == LUA_TSTRING;
-        if (lua_rawgeti(L, -2, LOADER) == LUA_TFUNCTION) {
-            put_loader(L, cache, out, lua_tostring(L, -4), has_data ? lua_tostring(L, -2) : "");
-        }
-    }
-    lua_pushnil(L);
-    put_loader(
-        L, cache, out, OTHER_MODULES,
-        "the script's own searchers do not run in a task: require the module in the script first");
-    lua_pop(L, 1);
 }
 
 bool loaders_collect(lua_State *L, struct transfer_cache *cache)
@@ -300,20 +352,23 @@ bool loaders_collect(lua_State *L, struct transfer_cache *cache)
         return false;
     }
     int package = lua_gettop(L);
-    int records = 0;
     error_need_stack(L, 2 * LUA_MINSTACK);
-    if (lua_getfield(L, package, "searchers") == LUA_TTABLE &&
-        has_own_searcher(L, package, package + 1)) {
+    push_new_record(L, package);
+    bool has_own_searchers = lua_rawgeti(L, -1, SEARCHERS) != LUA_TNIL;
+    if (has_own_searchers) {
         module_index_push(L);
-        push_records(L, cache, package, package + 1);
-        records = lua_gettop(L);
-        lua_pushvalue(L, records);
-        transfer_cache_set(L, cache, CACHE_SEARCHED);
     }
+    push_records(L, cache, package);
+    lua_pushliteral(L, ":preload:");
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
     struct buffer out = {0};
     cache->loaders_have_upvalues = false;
-    put_all(L, cache, &out, lua_gettop(L), records);
+    put_all(L, cache, &out);
+    if (has_own_searchers) {
+        put_loader(L, cache, &out, OTHER_MODULES,
+                   "the script's own searchers do not run in a task: require the module in the "
+                   "script first");
+    }
     bool has_failed = out.failed;
     if (!has_failed && !blob_holds(cache->loaders, "", out.data, out.size)) {
         blob_release(cache->loaders);
@@ -329,5 +384,5 @@ bool loaders_collect(lua_State *L, struct transfer_cache *cache)
     cache->preload_digest = digest_of_preload(L, cache, lua_gettop(L));
     transfer_cache_set(L, cache, CACHE_PRELOADED);
     lua_settop(L, package);
-    return !records || module_index_is_watching(L);
+    return !has_own_searchers || module_index_is_watching(L);
 }

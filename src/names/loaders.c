@@ -3,7 +3,7 @@
 #include <lauxlib.h>
 #include <string.h>
 
-THREAD_LOCAL struct blob *loaders_current;
+THREAD_LOCAL struct blob *loaders_current, *loaders_lent;
 
 struct loader loaders_find(const struct blob *loaders, const char *module)
 {
@@ -23,7 +23,7 @@ struct loader loaders_find(const struct blob *loaders, const char *module)
     return (struct loader){0};
 }
 
-/* Gives what follows the last. */
+/* The second argument first. Gives what follows the last. */
 static const char *push_upvalues(lua_State *L, const char *next)
 {
     for (struct loader_upvalue upvalue;;) {
@@ -59,6 +59,7 @@ void loader_push(lua_State *L, const struct loader *loader)
 {
     int function = lua_gettop(L) + 1;
     const char *code = push_upvalues(L, loader->code);
+    lua_remove(L, function);
     if (luaL_loadbufferx(L, code, (size_t)(loader->end - code), "=?", "b") != LUA_OK) {
         lua_error(L);
     }
@@ -66,4 +67,20 @@ void loader_push(lua_State *L, const struct loader *loader)
     while (lua_gettop(L) > function) {
         lua_setupvalue(L, function, lua_gettop(L) - function);
     }
+}
+
+void loader_push_argument(lua_State *L, const struct loader *loader)
+{
+    int argument = lua_gettop(L) + 1;
+    push_upvalues(L, loader->code);
+    lua_settop(L, argument);
+}
+
+bool searcher_is_standard(lua_State *L, int package)
+{
+    int top = lua_gettop(L);
+    bool is_standard =
+        lua_iscfunction(L, top) && lua_getupvalue(L, top, 1) && lua_rawequal(L, -1, package);
+    lua_settop(L, top);
+    return is_standard;
 }

@@ -13,16 +13,21 @@
  * could be loaded by those without the cache being told. */
 bool loaders_collect(lua_State *L, struct transfer_cache *cache);
 
+/* For the __newindex of package.loaded, in its frame. */
+void loaders_note_module(lua_State *L, struct transfer_cache *cache);
+
 /* Whether package.preload is as it was then. */
 bool loaders_are_unchanged(lua_State *L, const struct transfer_cache *cache);
 
 /* ---- In a task: loaders.c ---- */
 
-/* Those of the script that the present task came from. May be NULL, here and below. */
-extern THREAD_LOCAL struct blob *loaders_current;
+/* Those of the script that the present task came from, and those that came with the value that is
+ * being unpacked. They may be NULL, here and below. */
+extern THREAD_LOCAL struct blob *loaders_current, *loaders_lent;
 
-/* In the blob, each is its module's name, this header, its `text`, and then its upvalues and its
- * bytecode. An upvalue is a struct loader_upvalue, and for a string that many bytes. */
+/* In the blob, each is its module's name, this header and its `reason`. Then come its second
+ * argument, its upvalues and its bytecode. Such a value is a struct loader_upvalue, and for a
+ * string its bytes. */
 struct loader_header {
     uint64_t size, hash; /* of all that follows */
 };
@@ -36,15 +41,20 @@ struct loader_upvalue {
 };
 enum { UPVALUE_INTEGER = LUA_NUMTYPES, END_OF_UPVALUES };
 
-#define OTHER_MODULES "" /* the name of a loader whose text is for any module that has none */
+#define OTHER_MODULES "" /* the name of a loader whose reason is for any module that has none */
 
 struct loader {
-    uint64_t hash;    /* 0 if there is none */
-    const char *text; /* its second argument; or, if it has no code, why it could not travel */
+    uint64_t hash;      /* 0 if there is none */
+    const char *reason; /* why it could not travel, if it has no code */
     const char *code, *end;
 };
 
 struct loader loaders_find(const struct blob *loaders, const char *module);
 
-/* For one that has code. Pushes its function, or raises. */
+/* For one that has code. These push its function and its second argument, or raise. */
 void loader_push(lua_State *L, const struct loader *loader);
+void loader_push_argument(lua_State *L, const struct loader *loader);
+
+/* Of the searcher on top of the stack. Lua's own have the package table as their upvalue, as ours
+ * do. */
+bool searcher_is_standard(lua_State *L, int package);

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "names/loaders.h"
 #include "value/error.h"
 #include "value/transfer_cache.h"
 #include "value/weak_table.h"
@@ -318,7 +319,7 @@ static int note_module(lua_State *L)
     }
     struct transfer_cache *cache = transfer_cache_find(L);
     if (cache) {
-        cache->path = NULL; /* its loader may have to travel */
+        loaders_note_module(L, cache);
     }
     rank_module(L, INDEX);
     if (lua_rawgeti(L, INDEX, ADAPTER) == LUA_TFUNCTION) {

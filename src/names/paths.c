@@ -33,17 +33,16 @@ static bool are_unchanged(lua_State *L, const struct transfer_cache *cache)
     lua_rawget(L, -3);
     bool unchanged = lua_topointer(L, -2) == cache->path && lua_topointer(L, -1) == cache->cpath;
     lua_pop(L, 3);
-    return unchanged && (cache->is_a_tasks ? cache->paths->more == loaders_current
-                                           : loaders_are_unchanged(L, cache));
+    return unchanged && (!cache->is_a_scripts ? cache->paths->more == loaders_current
+                                              : loaders_are_unchanged(L, cache));
 }
 
 /* A task passes on the loaders that it was given. What its `init` adds, another task's does too. */
 static bool find_loaders(lua_State *L, struct transfer_cache *cache)
 {
     int top = lua_gettop(L);
-    cache->is_a_tasks = lua_rawgetp(L, LUA_REGISTRYINDEX, &require_key) != LUA_TNIL;
     bool will_last =
-        cache->is_a_tasks || !push_paths(L) || (lua_pop(L, 2), loaders_collect(L, cache));
+        !cache->is_a_scripts || !push_paths(L) || (lua_pop(L, 2), loaders_collect(L, cache));
     lua_settop(L, top);
     return will_last;
 }
@@ -78,7 +77,7 @@ struct blob *paths_in(lua_State *L, struct transfer_cache *cache)
     transfer_cache_set(L, cache, CACHE_PATH);
     transfer_cache_set(L, cache, CACHE_PACKAGE);
     lua_pop(L, 1);
-    struct blob *loaders = cache->is_a_tasks ? loaders_current : cache->loaders;
+    struct blob *loaders = cache->is_a_scripts ? cache->loaders : loaders_current;
     if (!blob_holds(cache->paths, path, cpath, size) || cache->paths->more != loaders) {
         struct blob *paths = blob_create(path, cpath, size);
         if (!paths) {
@@ -171,10 +170,10 @@ void paths_require(lua_State *L, const char *module, const struct blob *paths)
         lua_getglobal(L, "require");
     }
     lua_pushstring(L, module);
-    struct blob *own_loaders = loaders_current;
-    loaders_current = paths && paths->more ? paths->more : own_loaders;
+    struct blob *outer_loaders = loaders_lent;
+    loaders_lent = paths ? paths->more : outer_loaders;
     int status = lua_pcall(L, 1, 1, 0);
-    loaders_current = own_loaders;
+    loaders_lent = outer_loaders;
     if (borrows) {
         give_back(L, package, "path", package + 1, package + 3);
         give_back(L, package, "cpath", package + 2, package + 4);

@@ -5,7 +5,6 @@
 #include "base/process.h"
 #include "base/refcount.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -52,9 +51,12 @@ static struct region *open_region(int descriptor, struct region_form form)
 }
 
 /* Many small arrays must not leave the program without descriptors for its files. */
-static bool may_take_descriptor(void)
+static bool may_take_descriptor(size_t size)
 {
     struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur <= size) {
+        return false; /* SIGXFSZ would end the process */
+    }
     return getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
            (rlim_t)external_descriptors < limit.rlim_cur / 2;
 }
@@ -66,20 +68,8 @@ struct region *region_create(enum region_kind kind, size_t size)
     if (size / (size_t)sysconf(_SC_PAGESIZE) >= (size_t)sysconf(_SC_PHYS_PAGES)) {
         return NULL;
     }
-    int descriptor = may_take_descriptor() ? platform_open_memory(size > 0 ? size : 1) : -1;
+    int descriptor = may_take_descriptor(size) ? platform_open_memory(size > 0 ? size : 1) : -1;
     return open_region(descriptor, (struct region_form){platform_entropy(), kind, size});
-}
-
-struct region *region_create_to_cross(size_t size)
-{
-    int descriptor = platform_open_memory(size);
-    if (descriptor < 0) {
-        return NULL;
-    }
-    struct region *region =
-        open_region(descriptor, (struct region_form){platform_entropy(), REGION_U8, size});
-    errno = ENOMEM;
-    return region;
 }
 
 struct region *region_of_file(int descriptor, uint64_t size)

@@ -35,9 +35,6 @@ struct region {
 /* Zeroed. NULL when out of memory. */
 struct region *region_create(enum region_kind kind, size_t size);
 
-/* Zeroed bytes that are sure to have a descriptor. NULL, with errno set, on failure. */
-struct region *region_create_to_cross(size_t size);
-
 /* These two take the descriptor over, even if they give NULL for lack of memory or a bad form. */
 struct region *region_of_file(int descriptor, uint64_t size);
 struct region *region_adopt(int descriptor, struct region_form form);

@@ -125,7 +125,13 @@ static bool note_inputs(const struct call *call, enum purity purity)
 /* The module's name if the function is a searcher or a loader that `require` calls, or NULL. */
 static const char *module_being_opened(const struct call *call)
 {
-    return modules_is_require_at(call->L, 1) ? text_argument(call, 1, NULL) : NULL;
+    lua_Debug caller;
+    bool is_from_c = lua_getstack(call->L, 1, &caller) && lua_getinfo(call->L, "S", &caller) &&
+                     *caller.what == 'C';
+    bool is_by_require =
+        modules_is_require_at(call->L, 1) ||
+        (is_from_c && modules_is_require_at(call->L, 2)); /* by way of our searcher */
+    return is_by_require ? text_argument(call, 1, NULL) : NULL;
 }
 
 static void on_call(lua_State *L, lua_Debug *event)
@@ -155,8 +161,8 @@ static void on_call(lua_State *L, lua_Debug *event)
                                  event->name ? event->name : "a C function");
     } else if (call.event->ntransfer < 2) { /* a loader also gets where it was found */
         load_watch_note_impurity(watch,
-                                 "a searcher in C is asked for '%s', and may give another text "
-                                 "each time: put its chunk in package.preload",
+                                 "a searcher in C is asked for '%s'; leave that to the script, or "
+                                 "put the chunk in package.preload",
                                  module);
     } else if (!known_modules_include(module) &&
                strcmp(text_argument(&call, 2, ""), ":preload:") == 0) {

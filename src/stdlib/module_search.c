@@ -191,8 +191,35 @@ static int search_lua(lua_State *L)
     return 2;
 }
 
-/* Its upvalues are the package table and Lua's searcher. What `init` or `setup` has put in
- * package.preload comes before what the script has. */
+/* init's own parcel may be older than the task, and any other is not. */
+static struct loader find_loader(const char *name)
+{
+    bool is_init = library_current()->phase == IN_INIT;
+    struct loader loader = loaders_find(is_init ? loaders_current : loaders_lent, name);
+    return loader.hash ? loader : loaders_find(is_init ? loaders_lent : loaders_current, name);
+}
+
+/* Pushes a loader and its argument, if a searcher that `init` or `setup` has added finds the
+ * module. */
+static bool ask_added_searchers(lua_State *L, int package, int name)
+{
+    int searchers = lua_gettop(L) + 1;
+    bool has_list = lua_getfield(L, package, "searchers") == LUA_TTABLE;
+    for (lua_Integer i = 1; has_list && lua_rawgeti(L, searchers, i) != LUA_TNIL;
+         i++, lua_settop(L, searchers)) {
+        if (!searcher_is_standard(L, package)) {
+            lua_pushvalue(L, name);
+            lua_call(L, 1, 2);
+            if (lua_isfunction(L, -2)) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* Its upvalues are the package table and Lua's searcher. What `init` or `setup` gives tasks comes
+ * before what the script has. */
 static int search_preload(lua_State *L)
 {
     struct library *library = library_current();
@@ -204,20 +231,22 @@ static int search_preload(lua_State *L)
     if (library->phase == IN_INIT) {
         buffer_append(&library->sought_by_init, name, strlen(name) + 1);
     }
-    struct loader loader = loaders_find(loaders_current, name);
+    struct loader loader = find_loader(name);
     if (!loader.code) {
-        const char *reason =
-            loader.text ? loader.text : loaders_find(loaders_current, OTHER_MODULES).text;
+        const char *reason = loader.hash ? loader.reason : find_loader(OTHER_MODULES).reason;
         if (reason) {
             lua_pushfstring(L, "%s\n\t%s", lua_tostring(L, -1), reason);
         }
         return 1;
     }
+    if (ask_added_searchers(L, lua_upvalueindex(1), 1)) {
+        return 2;
+    }
     lua_pushfstring(L, LOADER_MARK "%s", name);
     if (!push_kept_chunk(L, &(struct file_version){.inode = loader.hash})) {
         loader_push(L, &loader);
     }
-    lua_pushstring(L, *loader.text ? loader.text : NULL);
+    loader_push_argument(L, &loader);
     return 2;
 }
 

@@ -95,6 +95,7 @@ void thread_note_signal(struct thread *self)
 {
     atomic_store(&self->signalled, true);
     atomic_store(&self->park, THREAD_WOKEN);
+    platform_wake_self();
 }
 
 static enum park_result park_once(struct thread *self, int64_t deadline)

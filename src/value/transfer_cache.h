@@ -35,7 +35,7 @@ struct transfer_cache {
     int descriptors_floor;    /* likewise */
     struct blob *paths;
     const void *path, *cpath; /* the strings that `paths` was made from; NULL to make it anew */
-    bool is_a_tasks;
+    bool is_a_scripts;        /* and not a task's */
 
     /* Of a script: see names/loaders.h. */
     struct blob *loaders;

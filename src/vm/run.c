@@ -85,10 +85,12 @@ enum outcome state_run(const struct run_request *request, void **local, struct f
     state->failure = failure;
     struct cached_code *outer = recent_code;
     recent_code = state->recent_code;
-    struct blob *outer_loaders = loaders_current;
+    struct blob *outer_loaders[] = {loaders_current, loaders_lent};
+    loaders_lent = NULL;
     loaders_current = request->needs.paths ? request->needs.paths->more : NULL;
     enum outcome outcome = run_in(state);
-    loaders_current = outer_loaders;
+    loaders_current = outer_loaders[0];
+    loaders_lent = outer_loaders[1];
     recent_code = outer;
     state->busy = false;
     states_destroy(borrowed);

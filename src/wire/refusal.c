@@ -9,7 +9,8 @@ static const char *const reasons[REFUSALS] = {
     [REFUSED_GONE] = "a moved file or socket can be delivered only once, and this one is gone",
     [REFUSED_IN_SANDBOX] = "a moved file or socket cannot enter a sandbox",
     [REFUSED_NO_DESCRIPTOR] = "this array cannot cross to another process, since it was made when "
-                              "descriptors were short: make fewer arrays, or raise `ulimit -n`",
+                              "descriptors were short, or is larger than a file may be: make fewer "
+                              "arrays, or raise `ulimit -n` or `-f`",
     [REFUSED_FROM_SANDBOX] = "an array cannot leave a sandboxed worker process: the script sees "
                              "what was written to it anyway",
     [REFUSED_MANY_FILES] =

@@ -38,13 +38,16 @@ static bool announces_begin;
  */
 static struct thread *main_thread;
 static struct task *_Atomic current;
-static struct worker_notes *notes; /* set before the first task */
+static struct worker_notes own_notes,
+    *notes = &own_notes; /* shared before the first task, if it can be */
+static atomic_bool takes_any_stop,
+    was_stopped; /* without that, the pool retires a worker that it has signalled */
 static atomic_uint attempt_number;
 
 static void apply_stop(void)
 {
     struct task *task = current;
-    unsigned stop = task ? notes->stop : 0;
+    unsigned stop = was_stopped ? attempt_number << 8 | OUTCOME_CANCELLED : task ? notes->stop : 0;
     if (task && stop >> 8 == attempt_number && (stop & 0xFF) != OUTCOME_OK) {
         atomic_store(&task->stop, (uint8_t)stop);
         stop_deliver(stop_current());
@@ -55,6 +58,7 @@ static void apply_stop(void)
 static void handle_stop(int signal_number)
 {
     int saved_errno = errno;
+    was_stopped = takes_any_stop;
     if (thread_current == main_thread) {
         apply_stop();
         guard_interrupt(); /* for a look */
@@ -152,11 +156,13 @@ static void set_up(struct frame *order, bool is_sandboxed)
         or_exit(group_create()), (struct pool_config){name, .hooks = &backend->hooks}, &settings));
     surroundings_note(is_sandboxed, frame_take(order) ? frame_take_descriptor(order) : -1);
     surroundings_restore();
-    shared_notes = or_exit(codec_take_region(order));
-    region_drop_descriptor(shared_notes);
-    notes = (struct worker_notes *)shared_notes->bytes;
-    lookout_start(notes, is_sandboxed);
-    config->on_running = lookout_follow;
+    if (!(takes_any_stop = !frame_take(order))) {
+        shared_notes = or_exit(codec_take_region(order));
+        region_drop_descriptor(shared_notes);
+        notes = (struct worker_notes *)shared_notes->bytes;
+        lookout_start(notes, is_sandboxed);
+        config->on_running = lookout_follow;
+    }
     if (is_sandboxed) {
         close(STDIN_FILENO);
     }
