@@ -230,6 +230,33 @@ static void use_tables_and_channels(tidepool_pool *pool)
     tidepool_channel_release(channel);
 }
 
+static void count_destruction(void *memory)
+{
+    count_up(*(atomic_int **)memory);
+}
+
+static void use_actors_and_shared_memory(tidepool_pool *pool, atomic_int *destroyed, int *made)
+{
+    tidepool_value values[] = {{.type = TIDEPOOL_USERDATA}, {.type = TIDEPOOL_ARRAY}};
+    tidepool_actor *actor;
+    tidepool_task *task = NULL;
+    if (tidepool_userdata_create(&values[0].userdata, "T", sizeof destroyed, count_destruction) ==
+        TIDEPOOL_OK) {
+        *(atomic_int **)tidepool_userdata_memory(values[0].userdata, "T") = destroyed;
+        ++*made;
+    }
+    tidepool_array_create(&values[1].array, TIDEPOOL_U8, 1);
+    if (tidepool_actor_create(pool, "table", "pack", values, 2, NULL, &actor) == TIDEPOOL_OK &&
+        tidepool_actor_call(actor, "none", values, 2, NULL, &task) == TIDEPOOL_OK) {
+        CHECK(tidepool_wait(task, PATIENCE) == TIDEPOOL_ERROR || has_failed);
+        CHECK(tidepool_message(task));
+    }
+    tidepool_release(task);
+    tidepool_actor_release(actor);
+    tidepool_userdata_release(values[0].userdata);
+    tidepool_array_release(values[1].array);
+}
+
 static void run_c_calls(long place, long failures)
 {
     tidepool_options options = defaults();
@@ -238,6 +265,7 @@ static void run_c_calls(long place, long failures)
     tidepool_task *task = NULL;
     atomic_int ran = 0;
     int accepted = 0;
+    int made = 0;
     options.warn = ignore;
     countdown = place;
     failures_left = failures;
@@ -258,10 +286,11 @@ static void run_c_calls(long place, long failures)
         tidepool_release(task);
         tidepool_inbox_destroy(inbox);
         use_tables_and_channels(pool);
+        use_actors_and_shared_memory(pool, &ran, &made);
         OK(tidepool_destroy(pool));
     }
     failures_left = 0;
-    CHECK(ran == accepted && (accepted == 2 || has_failed));
+    CHECK(ran == accepted + made && (accepted == 2 || has_failed));
 }
 
 /* One failure is absorbed by Lua's emergency collection, so each place also fails twice. */
@@ -292,6 +321,7 @@ SCENARIO(submit)
 SCENARIO(transfer)
 SCENARIO(images)
 SCENARIO(module_images)
+SCENARIO(loaders)
 SCENARIO(stores_and_moves)
 SCENARIO(channels)
 SCENARIO(timers)
@@ -337,6 +367,7 @@ int main(int argc, char **argv)
         TEST(survives_in_transfer),
         TEST(survives_in_images),
         TEST(survives_in_module_images),
+        TEST(survives_in_loaders),
         TEST(survives_in_stores_and_moves),
         TEST(survives_in_channels),
         TEST(survives_in_timers),

@@ -1,7 +1,7 @@
 #include "names/module_index.h"
 
-#include "base/clock.h"
 #include "base/text.h"
+#include "names/load_order.h"
 #include "names/loaders.h"
 #include "value/error.h"
 #include "value/transfer_cache.h"
@@ -17,20 +17,12 @@ enum {
     INDEXED,   /* module's name -> module */
     LOADED,
     WATCHER, /* the metatable of package.loaded */
-    RANKS,   /* module's name -> its place in the order of loading; at 1, the last place given */
-    RELOADS, /* module's name -> when it was last loaded again; nil until one is */
     ADAPTER,
     PENDING, /* values and names, each module before its fields, that the first two lack so far */
     IS_STALE
 };
 
-enum {
-    MAX_NAMES_SIZE = 1024,
-    MAX_NAME_SIZE = 512,
-    MAX_SCRIPTS = 8,
-    DEEPEST_REQUIRE = 400,
-    USUAL_PENDING = 48
-};
+enum { MAX_NAMES_SIZE = 1024, MAX_NAME_SIZE = 512, MAX_SCRIPTS = 8, USUAL_PENDING = 48 };
 
 static const char index_key;
 
@@ -239,71 +231,6 @@ static void set_stale(lua_State *L, int index, bool is_stale)
     lua_rawseti(L, index, IS_STALE);
 }
 
-static void note_reload(lua_State *L, int index, int name)
-{
-    if (lua_rawgeti(L, index, RELOADS) == LUA_TNIL) {
-        lua_newtable(L);
-        lua_copy(L, -1, -2);
-        lua_rawseti(L, index, RELOADS);
-    }
-    lua_pushvalue(L, name);
-    lua_pushinteger(L, clock_now());
-    lua_rawset(L, -3);
-}
-
-/* Pops the name. A rank is negative until its module is stored, and one that is loaded again gets
- * a new one. */
-static void give_rank(lua_State *L, int index, int ranks, bool is_stored)
-{
-    int name = lua_gettop(L);
-    lua_pushvalue(L, name);
-    lua_rawget(L, ranks);
-    lua_Integer rank = lua_tointeger(L, -1);
-    lua_pushvalue(L, name);
-    if (lua_type(L, name) == LUA_TSTRING && (is_stored || lua_rawget(L, 1) == LUA_TNIL)) {
-        if (rank > 0) {
-            note_reload(L, index, name);
-        }
-        if (rank >= 0) {
-            lua_rawgeti(L, ranks, 1);
-            rank = -(lua_tointeger(L, -1) + 1);
-            lua_pushinteger(L, -rank);
-            lua_rawseti(L, ranks, 1);
-        }
-        lua_pushvalue(L, name);
-        lua_pushinteger(L, is_stored ? -rank : rank);
-        lua_rawset(L, ranks);
-    }
-    lua_settop(L, name - 1);
-}
-
-/* Modules rank by when they began to load, since one may prepare what those that it requires will
- * see. So those that are still loading go first. Their `require`s are the C functions on the stack
- * that have the package table as their first upvalue. package.loaded and the name are at 1 and 2.
- */
-static void rank_module(lua_State *L, int index)
-{
-    int top = lua_gettop(L);
-    lua_rawgeti(L, index, RANKS);
-    lua_pushliteral(L, LUA_LOADLIBNAME);
-    lua_rawget(L, 1);
-    lua_Debug frame;
-    int level = 1;
-    while (level < DEEPEST_REQUIRE && lua_getstack(L, level, &frame)) {
-        level++;
-    }
-    for (; --level > 0 && lua_getstack(L, level, &frame); lua_settop(L, top + 2)) {
-        lua_getinfo(L, "f", &frame);
-        if (lua_iscfunction(L, -1) && lua_getupvalue(L, -1, 1) && lua_rawequal(L, -1, top + 2) &&
-            lua_getlocal(L, &frame, 1)) {
-            give_rank(L, index, top + 1, false);
-        }
-    }
-    lua_pushvalue(L, 2);
-    give_rank(L, index, top + 1, true);
-    lua_settop(L, top);
-}
-
 /* The __newindex of package.loaded. `require` stores a finished module. Lua code may store one that
  * it has yet to fill, so that waits for the next hand-over. */
 static int note_module(lua_State *L)
@@ -321,7 +248,7 @@ static int note_module(lua_State *L)
     if (cache) {
         loaders_note_module(L, cache);
     }
-    rank_module(L, INDEX);
+    load_order_note(L);
     if (lua_rawgeti(L, INDEX, ADAPTER) == LUA_TFUNCTION) {
         lua_CFunction adapt = lua_tocfunction(L, -1);
         lua_pushvalue(L, 3);
@@ -379,8 +306,6 @@ static void create_index(lua_State *L)
     lua_pushcfunction(L, note_module);
     lua_setfield(L, -2, "__newindex");
     lua_rawseti(L, index, WATCHER);
-    lua_newtable(L);
-    lua_rawseti(L, index, RANKS);
     set_stale(L, index, true);
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
     lua_pushvalue(L, index);
@@ -457,26 +382,6 @@ void module_index_adapt_with(lua_State *L, lua_CFunction adapter)
     lua_pushcfunction(L, adapter);
     lua_rawseti(L, -2, ADAPTER);
     lua_pop(L, 1);
-}
-
-lua_Integer module_index_rank(lua_State *L, const char *module)
-{
-    lua_rawgetp(L, LUA_REGISTRYINDEX, &index_key);
-    lua_rawgeti(L, -1, RANKS);
-    lua_getfield(L, -1, module);
-    lua_Integer rank = lua_tointeger(L, -1);
-    lua_pop(L, 3);
-    return rank < 0 ? -rank : rank;
-}
-
-int64_t module_index_reloaded_at(lua_State *L, const char *module)
-{
-    int top = lua_gettop(L);
-    bool is_noted = lua_rawgetp(L, LUA_REGISTRYINDEX, &index_key) == LUA_TTABLE &&
-                    lua_rawgeti(L, -1, RELOADS) == LUA_TTABLE && lua_getfield(L, -1, module);
-    int64_t time = is_noted ? lua_tointeger(L, -1) : 0;
-    lua_settop(L, top);
-    return time;
 }
 
 int module_index_original(lua_State *L, const char *name, size_t size)

@@ -10,7 +10,6 @@
 #include <lua.h>
 #include <stdbool.h>
 #include <stddef.h>
-#include <stdint.h>
 
 enum { MAX_NAME_PARTS = 3 };
 
@@ -24,12 +23,6 @@ void module_index_adapt_with(lua_State *L, lua_CFunction adapter);
 
 /* True if it has seen every module so far, and will see the next as that is stored. */
 bool module_index_is_watching(lua_State *L);
-
-/* Higher for a module that began to load later, and 0 for one that was there before the watch. */
-lua_Integer module_index_rank(lua_State *L, const char *module);
-
-/* When it was last loaded again, or 0. */
-int64_t module_index_reloaded_at(lua_State *L, const char *module);
 
 /* Pushes what `require` left under the name, or nil. The module is on top of the stack. */
 int module_index_original(lua_State *L, const char *name, size_t size);

@@ -1,4 +1,5 @@
 /* The walk that turns Lua values into bytes. */
+#include "names/load_order.h"
 #include "names/module_index.h"
 #include "names/names.h"
 #include "names/paths.h"
@@ -59,7 +60,7 @@ static void insert_module(struct packer *packer, const char *module)
             return;
         }
     }
-    lua_Integer rank = module_index_rank(packer->L, module);
+    lua_Integer rank = load_order_rank(packer->L, module);
     size_t size = strlen(module) + 1;
     if (!buffer_reserve(modules, size) || !buffer_reserve(&packer->ranks, sizeof rank)) {
         error_raise_memory(packer->L);

@@ -15,7 +15,7 @@ struct packer {
     lua_State *L;
     struct buffer out;
     struct buffer attachments;
-    struct buffer modules, ranks; /* see module_index_rank */
+    struct buffer modules, ranks; /* see load_order_rank */
     struct walk walk;
     int depth;
     int rebuilding; /* __transfer calls whose results are being written */

@@ -5,6 +5,7 @@
 #include "base/hash.h"
 #include "base/process.h"
 #include "base/text.h"
+#include "names/load_order.h"
 #include "names/module_index.h"
 #include "stdlib/globals.h"
 #include "value/weak_table.h"
@@ -322,7 +323,7 @@ static void compare_module(struct left_behind *notes, lua_State *L, size_t index
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_LOADED_TABLE);
     lua_pushstring(L, name);
     if (!*name || lua_rawget(L, -2) != LUA_TTABLE || was_warned(L, -1) ||
-        module_index_reloaded_at(L, name) > made_at) {
+        load_order_reloaded_at(L, name) > made_at) {
         return;
     }
     process_lock(LOCK_LEFT_BEHIND);
