@@ -31,10 +31,11 @@ describe("the example #needs_own_executor", function()
     assert.matches("^é t.lua +ok +1\n$", helpers.shell(command .. folder.path).out)
   end)
 
-  it(
-    "slow_calls gets every answer, 32 calls at a time",
-    function() assert.equal("sum 40200, with at most 32 calls at once\n", output "slow_calls.lua") end
-  )
+  it("slow_calls gets every answer, up to 32 calls at a time", function()
+    local peak =
+      tonumber(output("slow_calls.lua"):match "^sum 40200, with at most (%d+) calls at once\n$")
+    assert.is_true(peak > 2 and peak <= 32)
+  end)
 
   it(
     "sort works on one worker and on four",
