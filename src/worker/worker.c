@@ -156,7 +156,8 @@ static void set_up(struct frame *order, bool is_sandboxed)
         or_exit(group_create()), (struct pool_config){name, .hooks = &backend->hooks}, &settings));
     surroundings_note(is_sandboxed, frame_take(order) ? frame_take_descriptor(order) : -1);
     surroundings_restore();
-    if (!(takes_any_stop = !frame_take(order))) {
+    takes_any_stop = !frame_take(order);
+    if (!takes_any_stop) {
         shared_notes = or_exit(codec_take_region(order));
         region_drop_descriptor(shared_notes);
         notes = (struct worker_notes *)shared_notes->bytes;
