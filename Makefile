@@ -39,11 +39,12 @@ CFLAGS ?= -O2 -g
 # One of: reference, asan, tsan, coverage. See docs/testing.md.
 VARIANT ?=
 BUILD ?= build$(if $(VARIANT),/$(VARIANT))
-FLAGS_reference := -DTIDEPOOL_ASSERTIONS -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
+# -Og, since optimising instrumented code takes longer than running it.
+FLAGS_reference := -Og -DTIDEPOOL_ASSERTIONS -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 FLAGS_asan := $(FLAGS_reference) -DTIDEPOOL_ADDRESS_SANITIZER
 FLAGS_fuzz := $(FLAGS_asan) -fsanitize=fuzzer-no-link
 # Without call tracking, which Lua's longjmp would overflow.
-FLAGS_tsan := -DTIDEPOOL_ASSERTIONS -fsanitize=thread --param tsan-instrument-func-entry-exit=0 -DTIDEPOOL_THREAD_SANITIZER
+FLAGS_tsan := -Og -DTIDEPOOL_ASSERTIONS -fsanitize=thread --param tsan-instrument-func-entry-exit=0 -DTIDEPOOL_THREAD_SANITIZER
 FLAGS_coverage := --coverage -fprofile-update=atomic -O0
 
 WARNINGS := -Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wformat=2 \

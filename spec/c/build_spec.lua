@@ -17,8 +17,10 @@ describe("the build #plain", function()
   end)
 end)
 
--- Debian's archives stand for that Lua.
+-- Debian's archives stand for that Lua, so the library must have been built for Debian's.
 describe("an application with a Lua of its own #plain #needs_own_executor", function()
+  if (os.getenv "TIDEPOOL_LUA_PC" or "lua5.4") ~= "lua5.4" then return end
+
   local function run(compiler, archive, library)
     local folder <close> = helpers.folder()
     local command = "cc -c -Isrc $(pkg-config --cflags lua5.4) spec/fixtures/own_lua.c -o %s.o && "

@@ -92,7 +92,9 @@ static int call_on_worker(lua_State *L, const struct callee *callee, enum call_k
 {
     struct pool *pool = callee->actor->pool;
     char method[128] = ""; /* packing pops it */
-    strncat(method, kind == CALL_MAKE ? "" : lua_tostring(L, first), sizeof method - 1);
+    if (kind != CALL_MAKE) {
+        memcpy(method, lua_tostring(L, first), strnlen(lua_tostring(L, first), sizeof method - 1));
+    }
     int count = lua_gettop(L) - first + 1;
     struct job *job = push_call(L, callee, kind);
     lua_insert(L, first);
