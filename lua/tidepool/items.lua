@@ -6,7 +6,9 @@ local core = ...
 ---@field list? any
 ---@field length? integer
 ---@field lines? tidepool.LinesDescription if it is what tidepool.lines gave
----@field pull? fun(): any the next item, or nil at the end
+---@field pull? fun(state: any, control: any): any the next item, or nil at the end
+---@field state? any
+---@field control? any for the first pull; after that, the item before
 ---@field poll? fun(): any, string? the same without waiting: nil and "timeout" if there is none yet
 
 local ipairs_step = ipairs {}
@@ -63,10 +65,9 @@ end
 local function from_iterator(iterator, state, control)
   local channel = core.channel_of(iterator)
   return {
-    pull = function()
-      control = iterator(state, control)
-      return control
-    end,
+    pull = iterator,
+    state = state,
+    control = control,
     poll = channel and function() return channel:receive(0) end,
   }
 end

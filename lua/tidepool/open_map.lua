@@ -18,7 +18,7 @@ OpenMap.__index = OpenMap
 ---@param closing any
 ---@return tidepool.OpenMap
 function OpenMap.new(view, closing)
-  local map = { view = view, closing = closing }
+  local map = { view = view, closing = closing, is_closed = false }
   return setmetatable(map, OpenMap)
 end
 

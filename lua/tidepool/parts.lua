@@ -103,6 +103,7 @@ end
 ---@return tidepool.Parts
 local function cut_iterator(source, initial, reach, batch)
   local pulled, parts, starts, has_ended = 0, 0, {}, false
+  local state, control = source.state, source.control
   local last_error ---@type table?
 
   local function gather(items, may_wait)
@@ -111,13 +112,16 @@ local function cut_iterator(source, initial, reach, batch)
     ---@cast pull function
     while count < size and (batch or bytes < MOST_PULLED_BYTES) do
       -- What has arrived is not held back, unless the script has chosen the size.
-      local item, reason = (poll and not batch and (count > 0 or not may_wait) and poll or pull)()
+      local item, reason = (poll and not batch and (count > 0 or not may_wait) and poll or pull)(
+        state,
+        control
+      )
       if item == nil then
-        has_ended = reason ~= "timeout"
+        has_ended = not poll or reason ~= "timeout"
         return
       end
       count, bytes = count + 1, bytes + (type(item) == "string" and #item or 0)
-      items[count] = item
+      items[count], control = item, item
     end
   end
 

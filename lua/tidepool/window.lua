@@ -32,79 +32,85 @@ local SHORTEST_LOOK, LONGEST_LOOK = 0.0002, 0.01
 ---@param key_of? function
 ---@return tidepool.Window
 return function(tasks, source, key_of)
-  local add, add_list, take, list = tasks.add, tasks.add_list, tasks.take, source.list
+  local add, add_list, take = tasks.add, tasks.add_list, tasks.take
+  local list, pull, poll = source.list, source.pull, source.poll
   local length, pulled, finished = source.length or math.maxinteger, 0, 0
   local window, grain, shape_changes = tasks:shape()
-  local pulls_in_a_row, look = 0, SHORTEST_LOOK
+  local state, control = source.state, source.control
   ---Items in flight are still owed to the caller, so an error that ends the source waits its turn.
   local last_error ---@type table?
 
-  ---@param item any
-  ---@return table? err, boolean? is_cut_off
-  local function add_next(item)
-    local key = key_of and core.check_key((key_of(item)))
-    pulled = pulled + 1
-    return add(tasks, pulled, item, key)
+  ---For the item that was pulled last. Gives its outcome, unless no later one would be accepted either.
+  ---@param err table
+  ---@param is_cut_off? boolean
+  ---@return integer?, boolean?, table?
+  local function refuse(err, is_cut_off)
+    if not is_cut_off then return pulled, false, err end
+    pulled, length, last_error = pulled - 1, pulled - 1, { err }
   end
 
-  ---@return boolean has_nothing_yet, table? err, boolean? is_cut_off
-  local function pull_and_add()
-    local ok, item, reason =
-      pcall(finished < pulled and source.poll or source.pull --[[@as function]])
-    if ok and item ~= nil then return false, add_next(item) end
-    if ok and reason == "timeout" then return true end
-    length, last_error = pulled, not ok and { item } or nil
-    return false
-  end
-
-  ---Adds items while there is room. It gives an item's outcome, if one comes up meanwhile.
+  ---These two add items while there is room. They give an item's outcome, if one comes up meanwhile.
   ---@param delivered integer
   ---@return integer?, boolean?, any
-  local function fill(delivered)
+  local function fill_from_list(delivered)
     while pulled < length do
       if shape_changes then
         window, grain = tasks:shape()
       end
       local room = delivered + window - pulled
-      local has_nothing_yet, err, is_cut_off
-      if room <= 0 or list and room < grain and room < length - pulled and finished < pulled then
-        return
-      elseif list and not key_of then
+      if room <= 0 or room < grain and room < length - pulled and finished < pulled then return end
+      local err, is_cut_off
+      if key_of then
+        local item = list[pulled + 1]
+        local key = core.check_key((key_of(item)))
+        pulled = pulled + 1
+        err, is_cut_off = add(tasks, pulled, item, key)
+      else
         pulled, err, is_cut_off =
           add_list(tasks, list, pulled + 1, pulled + math.min(room, length - pulled))
-      elseif list then
-        err, is_cut_off = add_next(list[pulled + 1])
-      else
-        -- An iterator may be slow, so what is ready does not wait for a full window.
-        pulls_in_a_row = pulls_in_a_row + 1
-        if pulls_in_a_row > 2 and finished < pulled then
-          local index, ok, value = take(tasks, 0)
-          if index then return index, ok, value end
-        end
-        has_nothing_yet, err, is_cut_off = pull_and_add()
-        look = has_nothing_yet and math.min(2 * look, LONGEST_LOOK) or SHORTEST_LOOK
       end
-      if is_cut_off then
-        pulled, length, last_error = pulled - 1, pulled - 1, { err }
-      elseif err then
-        return pulled, false, err
-      elseif has_nothing_yet then
-        local index, ok, value = take(tasks, look)
+      if err then return refuse(err, is_cut_off) end
+    end
+  end
+
+  ---@param delivered integer
+  ---@return integer?, boolean?, any
+  local function fill_from_iterator(delivered)
+    local pulls, look = 0, SHORTEST_LOOK
+    while pulled < length do
+      if shape_changes then window = tasks:shape() end
+      if pulled - delivered >= window then return end
+      -- An iterator may be slow, so what is ready does not wait for a full window.
+      if pulls >= 2 and finished < pulled then
+        local index, ok, value = take(tasks, 0)
         if index then return index, ok, value end
+      end
+      local ok, item, reason =
+        pcall(poll and finished < pulled and poll or pull --[[@as function]], state, control)
+      if ok and item ~= nil then
+        local key = key_of and core.check_key((key_of(item)))
+        pulled, pulls, control = pulled + 1, pulls + 1, item
+        local err, is_cut_off = add(tasks, pulled, item, key)
+        if err then return refuse(err, is_cut_off) end
+      elseif ok and poll and finished < pulled and reason == "timeout" then
+        look = math.min(2 * look, LONGEST_LOOK)
+        local index, succeeded, value = take(tasks, look)
+        if index then return index, succeeded, value end
+      else
+        length, last_error = pulled, not ok and { item } or nil
       end
     end
   end
 
+  local fill = list and fill_from_list or fill_from_iterator
+
   local function next_finished(delivered)
     local index, ok, value = fill(delivered)
-    if not index and finished < pulled then
+    if not index then
+      if finished == pulled then return last_error and error(last_error[1], 0) end
       index, ok, value = take(tasks)
     end
-    if index then
-      finished, pulls_in_a_row = finished + 1, 0
-    elseif last_error then
-      error(last_error[1], 0)
-    end
+    finished = finished + 1
     return index, ok, value
   end
 

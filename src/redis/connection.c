@@ -14,6 +14,7 @@
 #include <signal.h>
 #include <stdbool.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #ifdef TIDEPOOL_TLS
@@ -59,6 +60,16 @@ static int fail(lua_State *L, const char *reason)
     return 2;
 }
 
+/* A server that has too many clients says so and hangs up, perhaps before our first command. */
+static int fail_to_send(lua_State *L, int descriptor)
+{
+    static const char refusal[] = "-ERR max number of clients";
+    char start[sizeof refusal] = "";
+    bool is_refused =
+        recv(descriptor, start, sizeof start - 1, MSG_DONTWAIT) > 0 && strcmp(start, refusal) == 0;
+    return fail(L, is_refused ? "ERR max number of clients reached" : NULL);
+}
+
 /* (words) */
 static int send_command(lua_State *L)
 {
@@ -84,7 +95,7 @@ static int send_command(lua_State *L)
     }
     broken_pipe_release(&previous, !is_done);
     lua_pushboolean(L, true);
-    return is_done ? 1 : fail(L, NULL);
+    return is_done ? 1 : fail_to_send(L, context->fd);
 }
 
 static void push_reply(lua_State *L, const redisReply *reply, int depth)
