@@ -88,3 +88,15 @@ for name, interpreter in pairs(helpers.interpreters) do
     )
   end)
 end
+
+describe("a field that a task's later module changes too", function()
+  it("draws no warning", function()
+    local run = helpers.script [[
+      package.preload.app = load "return { level = 'info' }"
+      package.preload.auth = load "require('app').level = 'debug' return {}"
+      local app, auth = require "app", require "auth"
+      local pool <close> = tidepool.new()
+      for _ = 1, 3 do print(pool:submit(function() return auth and app.level end):get()) end]]
+    assert.same({ status = 0, out = ("debug\n"):rep(3), err = "" }, run)
+  end)
+end)

@@ -19,7 +19,7 @@ enum { MOST_GLOBALS = 64, MOST_MODULES = 256 };
 struct module_note {
     uint64_t pool, name_hash;
     struct blob *loaded;   /* its fields as `require` left them, labelled with its name */
-    struct blob *prepared; /* as tasks find them; NULL until init is over */
+    struct blob *prepared; /* as tasks find them; NULL until their state is prepared */
     bool is_new;
     int64_t made_at; /* a module that the script has loaded again since may be another version */
 };
@@ -126,14 +126,15 @@ static void note_module(struct left_behind *notes, lua_State *L, const char *nam
 {
     struct module_note *note = find_note(notes, name, pool);
     if (!note) {
-        struct blob *loaded = moment == INIT_IS_OVER ? NULL : describe(L, name);
+        struct blob *loaded = moment == PREPARING_IS_OVER ? NULL : describe(L, name);
         if (!loaded) {
             return;
         }
         note = add_note(notes, loaded, pool);
     }
-    if (!note->prepared && moment != LOADED_BY_INIT) {
-        note->prepared = moment == INIT_IS_OVER ? describe(L, name) : blob_retain(note->loaded);
+    if (!note->prepared && moment != LOADED_IN_PREPARING) {
+        note->prepared =
+            moment == PREPARING_IS_OVER ? describe(L, name) : blob_retain(note->loaded);
         notes->has_news = note->is_new = true;
     }
 }
@@ -272,8 +273,8 @@ static void compare_globals(struct left_behind *notes, lua_State *L)
     }
 }
 
-/* A field that init changed is as its author wants. Of fields that tasks lack, only a module's own
- * plain values count: caches grow, and other modules add functions. */
+/* A field that init or a later module changed is as its author wants. Of fields that tasks lack,
+ * only a module's own plain values count: caches grow, and other modules add functions. */
 static bool is_a_change(const struct module_note *note, const char *key, const char *own,
                         const char **theirs)
 {

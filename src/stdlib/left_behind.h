@@ -23,7 +23,7 @@ void left_behind_release(struct left_behind *notes);
 
 void left_behind_note_global(struct left_behind *notes, const char *name);
 
-enum load_moment { LOADED_BY_TASK, LOADED_BY_INIT, INIT_IS_OVER };
+enum load_moment { LOADED_BY_TASK, LOADED_IN_PREPARING, PREPARING_IS_OVER };
 void left_behind_note_modules(struct left_behind *notes, lua_State *L, uint64_t pool,
                               enum load_moment moment);
 

@@ -34,7 +34,8 @@ struct library {
 
     /* Of the present task. */
     struct missing_globals missing_globals;
-    bool is_spoiled; /* an item of its batch has failed in a way after which no state is kept */
+    bool has_open_notes; /* of modules that a later one may still change before the task begins */
+    bool is_spoiled;     /* an item of its batch has failed in a way after which no state is kept */
     bool saw_broken_pipe, has_written_files;
     int64_t load_time;
 };

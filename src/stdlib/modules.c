@@ -63,8 +63,9 @@ static void report_load(lua_State *L, struct library *library, const char *name)
     if (!is_news(library, name)) {
         return;
     }
+    library->has_open_notes |= library->phase == BEFORE_TASK;
     left_behind_note_modules(library->left_behind, L, library->pool_serial,
-                             library->phase == IN_INIT ? LOADED_BY_INIT : LOADED_BY_TASK);
+                             library->phase == IN_TASK ? LOADED_BY_TASK : LOADED_IN_PREPARING);
     struct verdict verdict;
     if (library->phase == IN_TASK && !library->is_kept) {
         verdict = verdict_of(name, CURE_BY_INIT, "%s requires it as it runs", "a task");

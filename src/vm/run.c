@@ -17,6 +17,11 @@ static enum outcome run_in(struct state *state)
     }
     state->library.phase = BEFORE_TASK;
     enum outcome outcome = state_prepare(state, &has_function);
+    if (outcome == OUTCOME_OK && state->library.has_open_notes) {
+        state->library.has_open_notes = false;
+        left_behind_note_modules(config->host.left_behind, state->L, config->serial,
+                                 PREPARING_IS_OVER);
+    }
     state->library.phase = IN_TASK;
     if (outcome == OUTCOME_OK && !request->only_prepares) {
         state_limit_memory(state, true);

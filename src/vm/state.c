@@ -174,7 +174,7 @@ static int run_init(lua_State *L)
         lua_call(L, 0, 0);
     }
     if (state_config_has_init(config)) {
-        left_behind_note_modules(config->host.left_behind, L, config->serial, INIT_IS_OVER);
+        left_behind_note_modules(config->host.left_behind, L, config->serial, PREPARING_IS_OVER);
     }
     if (config->sandbox) {
         sandbox_seal(L);
