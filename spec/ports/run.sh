@@ -10,7 +10,8 @@ modules='lua-busted lua-dkjson lua-filesystem lua-lpeg lua-penlight lua-socket l
 modules_of_5_4='lua-cjson lua-cqueues lua-luv'
 
 mkdir -p "$place/tree"
-cp -au .busted LICENSE Makefile README.md docs examples lua spec src "$place/tree"
+rm -rf "$place"/tree/{docs,examples,lua,spec,src}
+cp -a .busted LICENSE Makefile README.md docs examples lua spec src "$place/tree"
 cd "$place/tree"
 unset MAKEFLAGS
 export CFLAGS='-O2 -g -Werror' LEFT_OUT=
