@@ -20,8 +20,9 @@ for _, isolation in ipairs { "state", "process" } do
 
     it("says which item is in an endless loop, and where", function()
       for _, batch in ipairs { false, 10 } do
-        local line = debug.getinfo(1, "l").currentline + 3
+        local line = debug.getinfo(1, "l").currentline + 4
         local function work(item)
+          if item ~= 37 then return end
           -- stylua: ignore
           repeat until item ~= 37
         end
