@@ -26,6 +26,7 @@ local clients = setmetatable({}, { __mode = "v" })
 local all = setmetatable({}, { __mode = "k" })
 
 local FEW_FUTURES = 2000
+local LISTENER_PATIENCE = 2 -- seconds
 
 ---@param url string
 ---@param name string
@@ -48,6 +49,7 @@ function Client.new(url, name, files)
       futures = tidepool.store(),
       keys = tidepool.store(),
       sending = tidepool.store(),
+      started = tidepool.channel(),
       control = tidepool.channel(),
     },
   }, Client)
@@ -209,6 +211,7 @@ function Client:follow(script, name, ids, arguments, are_fresh)
     if self.listener then self.listener:get() end
     -- As a subtask, it would end with a task that is cancelled.
     self.listener = core.submit_apart(self.pool, listen, watch, self.pool)
+    watch.started:receive(LISTENER_PATIENCE) -- a job that is not kept has only its notice
   end
   if #watch.futures > self.sweeps_at then self:drop_unused_futures() end
   for place, id in ipairs(ids) do

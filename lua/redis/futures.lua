@@ -3,7 +3,7 @@
 local core, native, import = ...
 local Client, outcomes = import "client", import "outcomes"
 
-local LAST_NOTICE, SHORT_PATIENCE = 0.1, 0.1 -- seconds
+local LAST_NOTICE, SHORT_PATIENCE = 1, 0.1 -- seconds
 
 local futures = {}
 

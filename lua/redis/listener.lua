@@ -14,6 +14,7 @@ local QUIET, RETRY_AFTER, AUDIT_AFTER, PAGE = 5, 0.2, 30, 200
 ---@field futures tidepool.Store by key, until they end; see Client:open_future
 ---@field keys tidepool.Store by id, where that is not the key itself
 ---@field sending tidepool.Store the keys of jobs that the server may not have yet
+---@field started tidepool.Channel closed once the listener has tried to subscribe
 ---@field control tidepool.Channel closed to stop at once; a value lets it stop once no future is open
 
 ---@param watch tidepool.redis.Watch
@@ -23,6 +24,23 @@ local QUIET, RETRY_AFTER, AUDIT_AFTER, PAGE = 5, 0.2, 30, 200
 local function resolve(watch, key, state, bytes)
   local future = watch.futures:get(key)
   if future and outcomes.resolve(future, state, bytes) then watch.futures:set(key, nil) end
+end
+
+---Jobs that the server does not have. One that is not kept is deleted as its notice is sent, so each is
+---lost only if no notice comes before the answer to a later PING.
+---@alias tidepool.redis.Missing { key: string|integer, future: tidepool.Future }[]
+
+---@type tidepool.redis.Missing, tidepool.redis.Missing
+local missing, missing_at_ping = {}, {}
+
+---@param watch tidepool.redis.Watch
+---@param jobs tidepool.redis.Missing
+local function fail_as_gone(watch, jobs)
+  for place, job in ipairs(jobs) do
+    outcomes.fail_as_gone(job.future, job.future:id())
+    watch.futures:set(job.key, nil)
+    jobs[place] = nil
+  end
 end
 
 ---@param watch tidepool.redis.Watch
@@ -49,8 +67,7 @@ local function ask_about(watch, server, keys, notified)
       elseif job.was_sent then
         local last = notified and notified[ids[place]] -- a job that is not kept is gone at once
         if last then outcomes.resolve(job.future, last[1], last[2]) end
-        outcomes.fail_as_gone(job.future, ids[place])
-        watch.futures:set(job.key, nil)
+        missing[#missing + 1] = job
       end
     end
   end
@@ -117,10 +134,18 @@ end
 ---@param pool tidepool.Pool
 local function listen_once(watch, server, pool)
   local subscriber <close> = Server.new(watch.address)
-  local is_subscribed = subscriber:try { "SUBSCRIBE", Keys.new(watch.name).prefix .. watch.client }
+  local prefix = Keys.new(watch.name).prefix
+  -- In a Cluster, EXISTS leads to the node that sends the notices, so that PING cannot overtake them.
+  local is_subscribed = subscriber:try { "EXISTS", prefix }
+    and subscriber:try { "SUBSCRIBE", prefix .. watch.client }
+  watch.started:close()
   local socket, is_sound = subscriber.socket, audit(watch, server) and is_subscribed
   local heard_at, audited_at, has_pinged = core.now(), core.now(), false
   while socket and is_sound and is_needed(watch) do
+    if #missing > 0 and #missing_at_ping == 0 then
+      missing, missing_at_ping = missing_at_ping, missing
+      if not socket:send { "PING", "missing" } then break end
+    end
     local kind, reply = socket:receive(0)
     if kind == "nothing" and core.now() - heard_at < (has_pinged and 2 * QUIET or QUIET) then
       is_sound = not subscriber:has_moved()
@@ -135,6 +160,7 @@ local function listen_once(watch, server, pool)
     else
       heard_at, has_pinged = core.now(), false
       is_sound = kind == "reply" and (reply[1] ~= "message" or read_notice(watch, server, reply[3]))
+      if is_sound and reply[2] == "missing" then fail_as_gone(watch, missing_at_ping) end
     end
     -- A job can also vanish, and nobody is told of that.
     if is_sound and core.now() - audited_at > AUDIT_AFTER + #watch.futures / 1000 then
@@ -149,6 +175,8 @@ return function(watch, pool)
   local server <close> = Server.new(watch.address)
   while is_needed(watch) do
     listen_once(watch, server, pool)
+    fail_as_gone(watch, missing_at_ping)
+    fail_as_gone(watch, missing)
     if is_needed(watch) then native.await(RETRY_AFTER) end
   end
 end

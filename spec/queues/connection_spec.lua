@@ -76,6 +76,33 @@ describe("a queue's client #needs_own_executor", function()
     assert.equal("queued", futures[3]:status())
   end)
 
+  it("listens before its first job can end", function()
+    local _ <close>, queue, server = open_site()
+    queue:submit(jobs.echo)
+    assert.equal(1, #server:call("PUBSUB", "CHANNELS"))
+  end)
+
+  it("reads the notice of a job that is not kept before it calls the job lost", function()
+    local _ <close>, queue, server = open_site()
+    local kept_no_more, lost = queue:submit(jobs.echo), queue:submit(jobs.echo)
+    -- The first notice makes the client ask the server, which has neither job by then.
+    local script = [[
+      local channel, first, second = unpack(ARGV)
+      redis.call('DEL', 'tidepool:{default}:job:' .. first, 'tidepool:{default}:job:' .. second)
+      redis.call('PUBLISH', channel, cmsgpack.pack { first, 'done', false, second, 'done', false })
+      redis.call('PUBLISH', channel, cmsgpack.pack { first, 'done', cmsgpack.pack { 7 } })]]
+    server:call(
+      "EVAL",
+      script,
+      0,
+      server:call("PUBSUB", "CHANNELS")[1],
+      kept_no_more:id(),
+      lost:id()
+    )
+    assert.equal(7, kept_no_more:get(60))
+    assert.equal("unavailable", helpers.failure(lost).kind)
+  end)
+
   it("does not grow with the futures that it drops #plain", function()
     local _ <close>, _, server = open_site()
     local script = [[
