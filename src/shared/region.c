@@ -54,7 +54,7 @@ static struct region *open_region(int descriptor, struct region_form form)
 static bool may_take_descriptor(size_t size)
 {
     struct rlimit limit;
-    if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur <= size) {
+    if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur <= (rlim_t)size) {
         return false; /* SIGXFSZ would end the process */
     }
     return getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
