@@ -9,7 +9,7 @@ local core = ...
 ---@field pull? fun(state: any, control: any): any the next item, or nil at the end
 ---@field state? any
 ---@field control? any for the first pull; after that, the item before
----@field poll? fun(): any, string? the same without waiting: nil and "timeout" if there is none yet
+---@field poll? fun(state: any, control: any): any, string? the same without waiting: nil and "timeout" if there is none yet
 
 local ipairs_step = ipairs {}
 

@@ -112,10 +112,8 @@ local function cut_iterator(source, initial, reach, batch)
     ---@cast pull function
     while count < size and (batch or bytes < MOST_PULLED_BYTES) do
       -- What has arrived is not held back, unless the script has chosen the size.
-      local item, reason = (poll and not batch and (count > 0 or not may_wait) and poll or pull)(
-        state,
-        control
-      )
+      local take = not batch and (count > 0 or not may_wait) and poll or pull
+      local item, reason = take(state, control)
       if item == nil then
         has_ended = not poll or reason ~= "timeout"
         return
