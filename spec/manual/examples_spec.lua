@@ -124,8 +124,13 @@ describe("the example #needs_own_executor", function()
   it("echo_server leaks no descriptor over 10,000 connections", function()
     local count = helpers.is_sanitized and 1000 or 10000
     local command = "echo $$; exec %s examples/echo_server.lua 0 %d"
-    local server = io.popen(command:format(helpers.host, count + 1))
+    local server = io.popen(command:format(helpers.host, count + 2))
     local process, port = server:read("n", "n")
+    finally(function()
+      if io.type(server) == "file" then
+        os.execute("kill " .. process)
+      end
+    end)
     local function descriptors()
       local open = 0
       for _ in require("lfs").dir("/proc/" .. process .. "/fd") do
@@ -140,6 +145,7 @@ describe("the example #needs_own_executor", function()
       assert.equal(line:upper() .. "\n", client:receive "*a")
       client:close()
     end
+    talk "first" -- until then the server is still starting, and opens files
     local at_first = descriptors()
     for number = 1, count do
       talk("line " .. number)
