@@ -4,7 +4,6 @@
 #include "guard/guard.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <lualib.h>
 #include <signal.h>
 #include <sys/stat.h>
@@ -74,8 +73,8 @@ static int close_pipeline(lua_State *L)
 static void flush_if_regular(FILE *stream)
 {
     struct stat file;
-    if (fstat(fileno(stream), &file) == 0 && S_ISREG(file.st_mode) &&
-        (fcntl(fileno(stream), F_GETFL) & O_ACCMODE) != O_RDONLY) {
+    if (platform_may_need_flush(stream) && fstat(fileno(stream), &file) == 0 &&
+        S_ISREG(file.st_mode)) {
         fflush(stream);
     }
 }
