@@ -9,9 +9,17 @@
 #include <stdlib.h>
 
 #ifdef TIDEPOOL_THREAD_SANITIZER
+#include <sanitizer/tsan_interface.h>
 #define DEFAULT_SIGNAL SIGSYS /* others are held back until a call that a Lua loop never makes */
+/* So this one can arrive while the sanitizer changes the thread's clock. An atomic operation that
+ * it saw in the handler would corrupt that clock. It sees none between these two calls. */
+#define HANDLER __attribute__((no_sanitize_thread))
+#define UNOBSERVED(call)                                                                           \
+    (__tsan_mutex_pre_signal(NULL, 0), (call), __tsan_mutex_post_signal(NULL, 0))
 #else
 #define DEFAULT_SIGNAL SIGURG /* ignored by default, and hardly used */
+#define HANDLER
+#define UNOBSERVED(call) (call)
 #endif
 
 const int interrupt_default_signal = DEFAULT_SIGNAL;
@@ -33,7 +41,7 @@ static void pass_on(int signal_number, siginfo_t *info, void *context)
     }
 }
 
-static void handle(int signal_number, siginfo_t *info, void *context)
+HANDLER static void handle(int signal_number, siginfo_t *info, void *context)
 {
     struct thread *self = thread_current;
     if (!self || !atomic_exchange(&self->signal_expected, false)) {
@@ -43,7 +51,7 @@ static void handle(int signal_number, siginfo_t *info, void *context)
     int saved_errno = errno;
     const struct stop_token *stop = stop_current();
     if (stop && stop->interrupt) { /* it may also be asked for a look */
-        stop->interrupt();
+        UNOBSERVED(stop->interrupt());
     }
     errno = saved_errno;
 }
