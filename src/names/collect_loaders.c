@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "names/module_index.h"
 #include "value/error.h"
+#include "value/lua_versions.h"
 
 #include <lauxlib.h>
 #include <lualib.h>
@@ -302,7 +303,7 @@ static void put_function(lua_State *L, struct transfer_cache *cache, struct buff
     if (travels) {
         buffer_append(out, &(struct loader_upvalue){END_OF_UPVALUES},
                       sizeof(struct loader_upvalue));
-        lua_dump(L, append_piece, out, false);
+        out->failed |= !dump_function(L, append_piece, out);
     }
 }
 

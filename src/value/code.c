@@ -44,7 +44,7 @@ static struct blob *dump(lua_State *L, const char *label)
     char storage[1024];
     char own_label[LABEL_SIZE];
     struct buffer bytes = BUFFER_OVER(storage);
-    bool dumped = lua_dump(L, write_piece, &bytes, false) == 0;
+    bool dumped = dump_function(L, write_piece, &bytes);
     struct blob *code = dumped && !label ? code_cache_find_function(bytes.data, bytes.size) : NULL;
     if (dumped && !code) {
         code = blob_create(label ? label : describe(L, -1, own_label), bytes.data, bytes.size);

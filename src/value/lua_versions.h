@@ -2,6 +2,7 @@
 #pragma once
 
 #include <lauxlib.h>
+#include <stdbool.h>
 #include <string.h>
 
 #if LUA_VERSION_NUM < 504 || LUA_VERSION_RELEASE_NUM < 50404
@@ -42,6 +43,35 @@ static inline const void *prototype_of(const void *lua_closure)
     memcpy(&prototype, (const char *)lua_closure + offsetof(struct start_of_closure, prototype),
            sizeof prototype);
     return prototype;
+}
+
+struct dump_target {
+    lua_Writer write;
+    void *data;
+};
+
+static inline int dump_to_target(lua_State *L)
+{
+    const struct dump_target *target = lua_touserdata(L, 1);
+    lua_pushboolean(L, lua_dump(L, target->write, target->data, false) == 0);
+    return 1;
+}
+
+/* Dumps the function on top of the stack, and never raises. In Lua 5.5, lua_dump allocates. */
+static inline bool dump_function(lua_State *L, lua_Writer write, void *data)
+{
+    if (LUA_VERSION_NUM < 505) {
+        return lua_dump(L, write, data, false) == 0;
+    }
+    if (!lua_checkstack(L, 3)) {
+        return false;
+    }
+    lua_pushcfunction(L, dump_to_target);
+    lua_pushlightuserdata(L, &(struct dump_target){write, data});
+    lua_pushvalue(L, -3);
+    bool is_whole = lua_pcall(L, 2, 1, 0) == LUA_OK && lua_toboolean(L, -1);
+    lua_pop(L, 1);
+    return is_whole;
 }
 
 /* Returns the previous pause. */
