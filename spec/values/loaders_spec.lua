@@ -140,6 +140,20 @@ describe("a module from a searcher of the script's", function()
     )
   end
 
+  it(
+    "keeps its own name in errors, though a file has the same code",
+    function()
+      prints("m:1: no\tm:1: no\n", SEARCHER:format(2) .. [[
+      texts.m = "return { fail = function() error 'no' end }"
+      package.path = os.tmpname()
+      io.open(package.path, "w"):write(texts.m):close()
+      local m = require "m"
+      local function failure() return (select(2, pcall(m.fail))) end
+      print(failure(), pool:submit(failure):get())
+      os.remove(package.path)]])
+    end
+  )
+
   it("is taken before a file only if the searcher comes first", function()
     local source = [[
       package.path = os.tmpname()

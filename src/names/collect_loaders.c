@@ -128,7 +128,8 @@ static int hash_piece(lua_State *L, const void *piece, size_t size, void *hash)
     return 0;
 }
 
-/* LuaRocks' searcher, for one, only passes on what Lua's own find. */
+/* LuaRocks' searcher, for one, only passes on what Lua's own find. The chunk's name and lines
+ * count too, since errors show them. */
 static bool comes_from(lua_State *L, int loader, const char *lua_file, const char *c_file)
 {
     int top = lua_gettop(L);
@@ -137,9 +138,9 @@ static bool comes_from(lua_State *L, int loader, const char *lua_file, const cha
         return c_file != NULL;
     }
     if (lua_file && luaL_loadfile(L, lua_file) == LUA_OK) {
-        lua_dump(L, hash_piece, &hashes[0], true);
+        lua_dump(L, hash_piece, &hashes[0], false);
         lua_pushvalue(L, loader);
-        lua_dump(L, hash_piece, &hashes[1], true);
+        lua_dump(L, hash_piece, &hashes[1], false);
     }
     lua_settop(L, top);
     return hashes[0] != 0 && hashes[0] == hashes[1];
