@@ -5,6 +5,7 @@
 #include "base/buffer.h"
 #include "base/hash.h"
 #include "names/module_index.h"
+#include "value/code.h"
 #include "value/error.h"
 #include "value/lua_versions.h"
 
@@ -121,29 +122,22 @@ static const char *push_file(lua_State *L, int package, const char *module, cons
     return lua_tostring(L, -1);
 }
 
-static int hash_piece(lua_State *L, const void *piece, size_t size, void *hash)
-{
-    (void)L;
-    *(uint64_t *)hash = hash_seeded(*(uint64_t *)hash, piece, size);
-    return 0;
-}
-
 /* LuaRocks' searcher, for one, only passes on what Lua's own find. The chunk's name and lines
  * count too, since errors show them. */
 static bool comes_from(lua_State *L, int loader, const char *lua_file, const char *c_file)
 {
     int top = lua_gettop(L);
-    uint64_t hashes[2] = {0, 0};
+    bool is_same = false;
     if (lua_iscfunction(L, loader)) {
         return c_file != NULL;
     }
     if (lua_file && luaL_loadfile(L, lua_file) == LUA_OK) {
-        lua_dump(L, hash_piece, &hashes[0], false);
+        uint64_t of_file = code_hash(L, false);
         lua_pushvalue(L, loader);
-        lua_dump(L, hash_piece, &hashes[1], false);
+        is_same = code_hash(L, false) == of_file;
     }
     lua_settop(L, top);
-    return hashes[0] != 0 && hashes[0] == hashes[1];
+    return is_same;
 }
 
 /* A record and its searchers are on top of the stack. It gets a loader if one of the script's own

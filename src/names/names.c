@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "names/module_index.h"
 #include "names/paths.h"
+#include "value/code.h"
 #include "value/error.h"
 #include "value/transfer_cache.h"
 
@@ -34,13 +35,6 @@ static bool next_name(struct name *name, const char *end)
     } while (++part < name->length);
     name->size = (size_t)(next - name->bytes);
     return true;
-}
-
-static int hash_piece(lua_State *L, const void *piece, size_t size, void *hash)
-{
-    (void)L;
-    *(uint64_t *)hash = hash_mix(*(uint64_t *)hash ^ hash_bytes(piece, size));
-    return 0;
 }
 
 /* Its place in its library, which is the same in a worker process. Looking that up is slow, so each
@@ -83,14 +77,10 @@ static lua_CFunction real_function(lua_State *L)
 /* Of the value on top of the stack: a function's code, and of anything else only its type. */
 static uint64_t fingerprint(lua_State *L)
 {
-    uint64_t hash = (uint64_t)lua_type(L, -1);
     if (lua_iscfunction(L, -1)) {
         return fingerprint_of_c(real_function(L));
     }
-    if (lua_isfunction(L, -1)) {
-        lua_dump(L, hash_piece, &hash, true);
-    }
-    return hash;
+    return lua_isfunction(L, -1) ? code_hash(L, true) : (uint64_t)lua_type(L, -1);
 }
 
 bool names_include_a_module(lua_State *L)

@@ -17,6 +17,20 @@ static int write_piece(lua_State *L, const void *piece, size_t size, void *buffe
     return ((struct buffer *)buffer)->failed;
 }
 
+static int hash_piece(lua_State *L, const void *piece, size_t size, void *hash)
+{
+    (void)L;
+    *(uint64_t *)hash = hash_mix(*(uint64_t *)hash ^ hash_bytes(piece, size));
+    return 0;
+}
+
+uint64_t code_hash(lua_State *L, bool strips)
+{
+    uint64_t hash = LUA_TFUNCTION;
+    lua_dump(L, hash_piece, &hash, strips);
+    return hash;
+}
+
 static const char *describe(lua_State *L, int index, char label[LABEL_SIZE])
 {
     lua_Debug info;

@@ -11,6 +11,9 @@
 /* A new blob of the Lua function on top of the stack, or NULL when out of memory. */
 struct blob *code_dump(lua_State *L, const char *label);
 
+/* Of the Lua function on top of the stack; with `strips`, without its chunk's name and lines. */
+uint64_t code_hash(lua_State *L, bool strips);
+
 /* The code of the Lua function at the absolute `index`, borrowed until Lua next runs. */
 struct blob *code_of(lua_State *L, int index);
 
