@@ -106,6 +106,9 @@ static void write_sample_stream(void)
         }
         PUT(&frame, 0, 0, 0, 0, 0, 0);
         add_to_stream(&codec, &frame);
+        if (kind == REQUEST_RECEIVE) {
+            add_to_stream(&codec, &frame); /* the receipt */
+        }
     }
     codec_free(&codec);
 }

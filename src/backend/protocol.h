@@ -61,7 +61,7 @@ enum request {
 
     REQUEST_NEW_CHANNEL,
     REQUEST_SEND,
-    REQUEST_RECEIVE,
+    REQUEST_RECEIVE, /* a worker that gets a message then sends an empty frame, as its receipt */
     REQUEST_CLOSE,
     REQUEST_ERROR,
     REQUEST_LENGTH,

@@ -17,6 +17,8 @@ struct exchange {
     enum link_status status;
 };
 
+static const char out_of_turn[] = "a message comes out of turn";
+
 enum request request_open(struct child *child, struct frame *request)
 {
     enum request kind = (enum request)frame_take_below(request, REQUESTS);
@@ -31,15 +33,38 @@ enum request request_open(struct child *child, struct frame *request)
     return kind;
 }
 
-/* False if the worker did not get it. */
-static bool answer(struct exchange *exchange)
+static void send_answer(struct exchange *exchange)
 {
     if (exchange->answer.problem) {
         frame_fail(exchange->request, exchange->answer.problem);
     }
     exchange->status = child_send(exchange->child, &exchange->answer);
+}
+
+static void answer(struct exchange *exchange)
+{
+    send_answer(exchange);
     codec_end_frame(exchange->codec, exchange->status == LINK_OK);
-    return exchange->status == LINK_OK;
+}
+
+/* False if the worker's task cannot have got it. A write proves nothing: it also succeeds to a
+ * process that is frozen, or that is killed and not yet gone. */
+static bool answer_and_await_receipt(struct exchange *exchange)
+{
+    send_answer(exchange);
+    bool has_crossed = exchange->status == LINK_OK;
+    if (has_crossed) {
+        struct frame receipt;
+        frame_init(&receipt);
+        exchange->status = link_receive(&exchange->child->link, &receipt);
+        has_crossed = exchange->status != LINK_CLOSED && exchange->status != LINK_UNREAD;
+        if (receipt.problem || receipt.control.size > 0) {
+            frame_fail(exchange->request, receipt.problem ? receipt.problem : out_of_turn);
+        }
+        frame_free(&receipt);
+    }
+    codec_end_frame(exchange->codec, has_crossed);
+    return has_crossed;
 }
 
 static void answer_number(struct exchange *exchange, uint64_t number)
@@ -131,10 +156,12 @@ static void serve_receive(struct exchange *exchange)
         if (message) {
             codec_put_parcel(exchange->codec, &exchange->answer, message_parcel(message));
         }
-        if (!answer(exchange) && message) {
-            channel_put_back(listeners[index].channel, message);
-        } else if (message) {
+        if (!message) {
+            answer(exchange);
+        } else if (answer_and_await_receipt(exchange)) {
             message->destroy(message);
+        } else {
+            channel_put_back(listeners[index].channel, message);
         }
     }
     free(listeners);
@@ -254,7 +281,7 @@ enum link_status request_serve(struct child *child, enum request kind, struct fr
     const struct wire_types *types = child->codec.types;
     frame_init(&exchange.answer);
     if (request->problem || kind < REQUEST_NEW_CHANNEL || kind == REQUEST_ITEM) {
-        frame_fail(request, "a message comes out of turn");
+        frame_fail(request, out_of_turn);
     } else if (kind == REQUEST_NEW_CHANNEL) {
         publish(&exchange, types->channel, channel_create((size_t)frame_take(request), NULL));
     } else if (kind == REQUEST_NEW_STORE) {

@@ -113,6 +113,10 @@ static enum wait_result receive_message(struct listener *listeners, size_t count
     *index = (size_t)frame_take(&frame);
     *message = take_message(&frame);
     finish(&frame);
+    if (*message) {
+        frame_init(&frame);
+        parent_send(&frame);
+    }
     return result;
 }
 
