@@ -248,6 +248,8 @@ describe("a cancel", function()
 end)
 
 describe("a timeout", function()
+  local ON_ONE_CORE = "taskset -c $(taskset -cp $$ | sed 's/.*[ ,-]//') "
+
   it("counts from the start of the run, not from the submit", function()
     local pool <close> = tidepool.single()
     local gate <close> = helpers.gate()
@@ -300,9 +302,34 @@ describe("a timeout", function()
       end
       print(#runs)
     ]],
-        "taskset -c $(taskset -cp $$ | sed 's/.*[ ,-]//') " .. helpers.host
+        ON_ONE_CORE .. helpers.host
       )
       assert.same({ status = 0, out = "600\n", err = "" }, run)
+    end
+  )
+
+  it(
+    "is patient with a blocked thread while many others wait for a processor #plain #needs_stuck_worker",
+    function()
+      local run = helpers.script(
+        [[
+      local probe = require "probe"
+      local pool, begun, gate = tidepool.cached(), tidepool.channel(), tidepool.channel()
+      local blocked, crowd = pool:submit(probe.hold), {}
+      for i = 1, 100 do
+        crowd[i] = pool:submit(function() begun:send(i) gate:receive() while true do end end)
+      end
+      for _ in ipairs(crowd) do begun:receive() end
+      while probe.counts() == 0 do tidepool.sleep(0.001) end
+      gate:close()
+      blocked:cancel()
+      print(blocked:wait(1.5))
+      for _, future in ipairs(crowd) do future:cancel() end
+      print(select(2, blocked:result()).message:match "stuck")
+    ]],
+        ("LUA_CPATH='%s/spec/?.so' %s"):format(helpers.build, ON_ONE_CORE .. helpers.host)
+      )
+      assert.same({ 0, "false\nstuck\n" }, { run.status, run.out })
     end
   )
 

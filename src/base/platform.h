@@ -76,6 +76,9 @@ struct stack_range platform_stack(void);
 long platform_thread_number(void);
 bool platform_thread_is_runnable(long number);
 
+/* How many such threads the whole machine has, or 0 if it does not say. */
+size_t platform_runnable_threads(void);
+
 /* False if the system has no clock for another thread's processor time. */
 bool platform_thread_clock(pthread_t id, clockid_t *clock);
 

@@ -151,18 +151,24 @@ long platform_thread_number(void)
     return syscall(SYS_gettid);
 }
 
+/* Zeroes the rest of `text`. It takes none of the C library's locks, unlike fopen. */
+static void read_start(const char *path, char *text, size_t size)
+{
+    memset(text, 0, size);
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    if (file >= 0) {
+        (void)!read(file, text, size - 1);
+        close(file);
+    }
+}
+
 /* The letter after the name in a stat file, or 0. */
 static char read_state(const char *format, long number)
 {
-    char text[64]; /* "number (name) state ..." */
-    snprintf(text, sizeof text, format, number);
-    int file = open(text, O_RDONLY | O_CLOEXEC);
-    if (file < 0) {
-        return 0;
-    }
-    ssize_t size = read(file, text, sizeof text - 3);
-    close(file);
-    memset(text + (size > 0 ? size : 0), 0, 3);
+    char path[64];
+    char text[64] = ""; /* "number (name) state ..." */
+    snprintf(path, sizeof path, format, number);
+    read_start(path, text, sizeof text - 2);
     const char *name_end = strrchr(text, ')');
     return (char)(name_end ? name_end[2] : 0);
 }
@@ -170,6 +176,15 @@ static char read_state(const char *format, long number)
 bool platform_thread_is_runnable(long number)
 {
     return read_state("/proc/self/task/%ld/stat", number) == 'R';
+}
+
+size_t platform_runnable_threads(void)
+{
+    char text[64]; /* "load load load runnable/all ..." */
+    read_start("/proc/loadavg", text, sizeof text);
+    text[strcspn(text, "/")] = '\0';
+    const char *last_word = strrchr(text, ' ');
+    return last_word ? strtoul(last_word, NULL, 10) : 0;
 }
 
 bool platform_thread_clock(pthread_t id, clockid_t *clock)

@@ -157,6 +157,11 @@ bool platform_thread_is_runnable(long number)
     return false;
 }
 
+size_t platform_runnable_threads(void)
+{
+    return 0;
+}
+
 bool platform_thread_clock(pthread_t id, clockid_t *clock)
 {
     (void)id;

@@ -24,6 +24,18 @@ static void abandon(struct task *task)
     scheduler_dispatch_queue(pool, 1);
 }
 
+/* A blocked thread may be waiting for a lock, such as malloc's, whose holder waits for a processor.
+ * So where many threads compete for each, it uses its grace about as slowly as they would. */
+static int64_t grace_used_while_blocked(const struct pool_counts *counts)
+{
+    enum { THREADS_PER_CORE = 4 }; /* that cause no delay */
+    size_t room = THREADS_PER_CORE * platform_cores();
+    size_t busy = counts->workers - counts->idle;
+    size_t runnable = busy > room ? platform_runnable_threads() : 0;
+    size_t competing = runnable < busy ? runnable : busy;
+    return competing > room ? GRACE_STEP * (int64_t)room / (int64_t)competing : GRACE_STEP;
+}
+
 /* A thread that waits for a processor uses its grace only as far as it gets one. */
 static int64_t grace_used(struct attempt *attempt)
 {
@@ -38,7 +50,9 @@ static int64_t grace_used(struct attempt *attempt)
     int64_t before = attempt->processor_time;
     attempt->processor_time = clock_read(clock);
     if (!platform_thread_is_runnable(runner->number)) {
-        return GRACE_STEP;
+        /* The thread of a worker process is always blocked. */
+        return attempt->stop.can_kill ? GRACE_STEP
+                                      : grace_used_while_blocked(&attempt->task->pool->counts);
     }
     return before ? attempt->processor_time - before : 0;
 }
