@@ -122,26 +122,6 @@ executors.describe("a task", function(it)
     assert.equal(1, jobs.runs(folder "runs"))
   end, { needs = "`retry_if`" })
 
-  it("goes ahead of those with a lower priority", function(pool)
-    local urgent, folder <close> = pool:with { priority = 1 }, helpers.folder()
-    pool:submit(jobs.hold, folder "gate")
-    local other = pool:submit(jobs.hold, folder "other gate")
-    helpers.eventually(
-      function() return jobs.runs(folder "gate") + jobs.runs(folder "other gate") == 2 end
-    )
-    local late = pool:submit(jobs.mark, folder "runs")
-    local early = urgent:submit(jobs.mark, folder "runs")
-    jobs.mark(folder "gate.open")
-    late:wait()
-    jobs.mark(folder "other gate.open")
-    assert.same({ 2, 1, 1 }, tidepool.all { late, early, other })
-  end, {
-    needs = "`priority`",
-    if_ignored = function(pool)
-      assert.equal(1, pool:with({ priority = -1 }):submit(jobs.echo, 1):get(0))
-    end,
-  })
-
   it("is stopped by its timeout, its memory limit or a cancel", function(pool)
     local folder <close> = helpers.folder()
     assert.equal(
@@ -182,6 +162,29 @@ executors.describe("a task", function(it)
     assert.equal("rejected", raised(pool.submit, pool, jobs.echo).kind)
     assert.is_true(pool:join())
   end, { needs = "`shutdown`, `join`" })
+end)
+
+-- This needs a new worker: a queue's worker that has just run quick jobs takes further ones in advance.
+executors.describe("an urgent task", function(it)
+  it("goes ahead of those with a lower priority", function(pool)
+    local urgent, folder <close> = pool:with { priority = 1 }, helpers.folder()
+    pool:submit(jobs.hold, folder "gate")
+    local other = pool:submit(jobs.hold, folder "other gate")
+    helpers.eventually(
+      function() return jobs.runs(folder "gate") + jobs.runs(folder "other gate") == 2 end
+    )
+    local late = pool:submit(jobs.mark, folder "runs")
+    local early = urgent:submit(jobs.mark, folder "runs")
+    jobs.mark(folder "gate.open")
+    late:wait()
+    jobs.mark(folder "other gate.open")
+    assert.same({ 2, 1, 1 }, tidepool.all { late, early, other })
+  end, {
+    needs = "`priority`",
+    if_ignored = function(pool)
+      assert.equal(1, pool:with({ priority = -1 }):submit(jobs.echo, 1):get(0))
+    end,
+  })
 end)
 
 describe("the manual's table of executors #needs_own_executor", function()
