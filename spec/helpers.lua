@@ -137,7 +137,8 @@ end
 -- LuaSocket makes this process ignore SIGPIPE, which a command must not inherit.
 function helpers.shell(command)
   local folder <close> = helpers.folder()
-  local line = "timeout -s KILL %d env --default-signal sh -c %s >%s 2>%s </dev/null"
+  local line = "PATH=$PATH:$PWD/build/programs " -- what `make deps` has put there
+    .. "timeout -s KILL %d env --default-signal sh -c %s >%s 2>%s </dev/null"
   local _, _, status =
     os.execute(line:format(2 * PATIENCE, helpers.quote(command), folder "out", folder "err"))
   return { status = status, out = helpers.read(folder "out"), err = helpers.read(folder "err") }

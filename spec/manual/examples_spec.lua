@@ -175,8 +175,7 @@ describe("the example #needs_own_executor", function()
   end)
 
   it("of a queue counts primes on two workers, and leaves nothing running #plain", function()
-    local run =
-      helpers.shell "PATH=$PATH:$PWD/build/programs sh examples/queue/demo.sh build/bin/tidepool"
+    local run = helpers.shell "sh examples/queue/demo.sh build/bin/tidepool"
     assert.same({ 0, "" }, { run.status, run.err })
     assert.matches("^78498 primes.*workers +2\n.*completed +100\n", run.out)
     for process in run.out:gmatch "worker [^\n]*:(%d+)\n" do

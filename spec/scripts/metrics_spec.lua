@@ -13,9 +13,7 @@ describe("tidepool.metrics", function()
     ]]
     local folder <close> = helpers.folder()
     local text = helpers.script(source).out
-    local check = helpers.shell(
-      "PATH=$PATH:build/programs promtool check metrics < " .. helpers.write(folder "text", text)
-    )
+    local check = helpers.shell("promtool check metrics < " .. helpers.write(folder "text", text))
     assert.same({ status = 0, out = "", err = "" }, check)
     helpers.contains(text, 'tidepool_failed_total{pool="a\\"b\\\\c\\nd} 1"} 1\n')
     helpers.contains(text, 'tidepool_failed_total{pool="café"} 2\n')
