@@ -5,9 +5,9 @@ local ORDER =
 local LARGEST_CIRCLE = 2
 
 -- The exceptions. A thread's main function is named by the file that starts it, the parts that are
--- written in Lua call back into C, and packing is one recursive walk.
+-- written in Lua call back into C, and making a description's objects is one recursive walk.
 local MAY_CLOSE_A_CIRCLE = { worker_main = true, timer_main = true, call_built_in = true }
-local ONE_WALK = "parcel/pack, parcel/pack_class, parcel/pack_rebuilt"
+local ONE_WALK = "parcel/counterparts, parcel/overlay, parcel/overlay_update"
 
 local level, problems = {}, {}
 for place, folder in ORDER:gmatch "()(%S+)" do

@@ -22,12 +22,12 @@ end
 
 -- `warn` is pure until a warning is really written, which the state's warning function notes.
 add(_G, " collectgarbage dofile loadfile print setmetatable ")
-add(math, " random randomseed ")
+add(math, " random ") -- a module's seed does not outlast its load
 add(debug, " debug sethook gethook setmetatable ")
 for _, library in ipairs { string, table, utf8, coroutine } do
   add(library, "")
 end
-for _, value in ipairs { "", _G, package.loaded } do
+for _, value in ipairs { "", package.loaded } do
   add(debug.getmetatable(value), "")
 end
 
@@ -43,4 +43,5 @@ return {
   { package.searchers[3] },
   { package.searchers[4] },
   { setmetatable, debug.setmetatable },
+  { math.random },
 }

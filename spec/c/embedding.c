@@ -155,6 +155,35 @@ static void gives_tasks_its_own_functions_which_see_a_cancel(void)
     OK(tidepool_destroy(pool));
 }
 
+static int height(lua_State *L)
+{
+    lua_pushinteger(L, 7);
+    return 1;
+}
+
+static void give_height(lua_State *L, void *unused)
+{
+    (void)unused;
+    lua_register(L, "height", height);
+}
+
+static void names_the_cure_for_its_functions_in_a_scripts_task(void)
+{
+    lua_State *L = open_state();
+    give_height(L, NULL);
+    run(L, "local held = height\n"
+           "tasks = { function() return height() end, function() return held() end }\n"
+           "for _, task in ipairs(tasks) do\n"
+           "  local _, err = tidepool.new():submit(task):result()\n"
+           "  assert(err.message:find '`setup`.*tidepool_configure_state', err.message)\n"
+           "end");
+    tidepool_options options = defaults();
+    options.setup = give_height;
+    OK(tidepool_configure_state(L, &options));
+    run(L, "for _, task in ipairs(tasks) do assert(tidepool.new():submit(task):get() == 7) end");
+    lua_close(L);
+}
+
 static lua_State *open_state_with(tidepool_pool *pool)
 {
     lua_State *L = open_state();
@@ -337,6 +366,7 @@ int main(int argc, char **argv)
         TEST(gives_typed_errors_under_limits_and_a_sandbox),
         TEST(refuses_a_sandbox_that_would_not_hold),
         TEST(gives_tasks_its_own_functions_which_see_a_cancel),
+        TEST(names_the_cure_for_its_functions_in_a_scripts_task),
         TEST(hands_a_pool_to_a_script_and_keeps_it),
         TEST(lets_a_script_close_a_pushed_pool_that_its_own_pool_feeds),
         TEST(takes_a_pool_that_a_script_configured),

@@ -111,10 +111,10 @@ static void the_cpu_quota_is_the_lowest_up_the_cgroup_tree(void)
 static void any_two_keys_that_take_turns_both_get_an_image(void)
 {
     for (int other = 1; other <= 500; other++) {
-        int first = 0;
+        char name[16];
+        snprintf(name, sizeof name, "%d", other);
         struct images images = {0};
-        struct image_key keys[] = {{{(char *)&first, sizeof first}},
-                                   {{(char *)&other, sizeof other}}};
+        struct image_key keys[] = {{"first"}, {name}};
         for (int turn = 0; turn < 4; turn++) {
             CHECK((images_add_if_frequent(&images, &keys[turn % 2], 2) != NULL) == (turn >= 2));
         }

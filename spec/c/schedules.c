@@ -127,27 +127,27 @@ enum park_result __wrap_thread_park(struct thread *self, int64_t deadline)
 }
 // NOLINTEND(bugprone-reserved-identifier)
 
-struct record {
+struct tracked {
     tidepool_task *_Atomic task;
-    _Atomic(struct record *) *latest_of_key; /* NULL without a key */
-    struct record *inputs[2];
+    _Atomic(struct tracked *) *latest_of_key; /* NULL without a key */
+    struct tracked *inputs[2];
     atomic_int runs, running, endings, outcome;
     int retries;
     bool accepted, is_plain, is_lua, fails, has_timeout;
     atomic_bool cancelled, saw_a_stop;
 };
 
-static struct record records[DRIVERS * STEPS];
-static _Atomic(struct record *) latest_of_key[DRIVERS * KEYS];
+static struct tracked records[DRIVERS * STEPS];
+static _Atomic(struct tracked *) latest_of_key[DRIVERS * KEYS];
 static tidepool_pool *shared_pool;
 static atomic_bool aborted;
 
 static int work(void *argument)
 {
-    struct record *record = argument;
+    struct tracked *record = argument;
     CHECK(++record->running == 1);
     record->runs++;
-    struct record *before =
+    struct tracked *before =
         record->latest_of_key ? atomic_exchange(record->latest_of_key, record) : NULL;
     CHECK(!before || before == record || (before < record && before->running == 0));
     for (int i = 0; i < 2 && record->inputs[i]; i++) {
@@ -162,8 +162,8 @@ static int work(void *argument)
 static void note_ending(tidepool_task *task, tidepool_status outcome, void *record)
 {
     (void)task;
-    ((struct record *)record)->outcome = (int)outcome;
-    ((struct record *)record)->endings++;
+    ((struct tracked *)record)->outcome = (int)outcome;
+    ((struct tracked *)record)->endings++;
 }
 
 static tidepool_options draw_options(uint64_t *seed)
@@ -208,7 +208,7 @@ static void destroy_dependant(struct task *task)
 }
 
 /* The C API has no `when`, so this goes beneath it. */
-static void submit_dependant(struct record *record)
+static void submit_dependant(struct tracked *record)
 {
     static const struct task_kind kind = {run_dependant, .settled = settle_dependant,
                                           .destroy = destroy_dependant};
@@ -231,7 +231,7 @@ static void submit_dependant(struct record *record)
     }
 }
 
-static void submit(struct record *record, struct record *other, uint64_t *seed)
+static void submit(struct tracked *record, struct tracked *other, uint64_t *seed)
 {
     size_t step = (size_t)(record - records) % STEPS;
     if (step > 0 && record[-1].task && other->task && draw(seed, 4) == 0) {
@@ -277,8 +277,8 @@ static void *drive(void *first_record)
 {
     uint64_t seed = ++thread_seeds;
     for (int step = 0; step < STEPS; step++) {
-        struct record *own = (struct record *)first_record + step;
-        struct record *other =
+        struct tracked *own = (struct tracked *)first_record + step;
+        struct tracked *other =
             &records[draw(&seed, DRIVERS) * STEPS + (size_t)step - draw(&seed, step ? 2 : 1)];
         submit(own, other, &seed);
         size_t choice = draw(&seed, 12);
@@ -298,7 +298,7 @@ static void *drive(void *first_record)
     return NULL;
 }
 
-static void check_record(struct record *record, tidepool_status outcome)
+static void check_record(struct tracked *record, tidepool_status outcome)
 {
     CHECK(record->is_plain || (record->endings == 1 && record->outcome == (int)outcome));
     CHECK(record->runs <= 1 + record->retries);
@@ -359,7 +359,7 @@ static void race(uint64_t seed)
     }
     uint64_t counts[TIDEPOOL_INVALID] = {0};
     for (size_t i = 0; i < COUNT_OF(records); i++) {
-        struct record *record = &records[i];
+        struct tracked *record = &records[i];
         tidepool_status outcome =
             record->accepted ? tidepool_wait(record->task, PATIENCE) : TIDEPOOL_CLOSED;
         bool was_dropped_itself =

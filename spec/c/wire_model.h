@@ -117,6 +117,7 @@ static void prepare_model(void)
 {
     lua_State *L = luaL_newstate();
     luaL_openlibs(L);
+    luaL_requiref(L, "tidepool", luaopen_tidepool, false);
     lua_pushcfunction(L, pack_samples);
     CHECK(lua_pcall(L, 0, 0, 0) == LUA_OK);
     lua_close(L);
@@ -199,7 +200,7 @@ static void wire_model_run(const uint8_t *data, size_t size)
     } else {
         const char *start = sample ? parcel_bytes(sample) : sample_stream.data;
         buffer_append(&bytes, start,
-                      sample ? (size_t)(parcel_modules(sample).names - start) : sample_stream.size);
+                      sample ? (size_t)(parcel_values_end(sample) - start) : sample_stream.size);
         mutate(&bytes, data + 1, size - 1);
     }
     if (sample) {

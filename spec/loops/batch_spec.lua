@@ -147,7 +147,8 @@ describe("a reduce", function()
     local items = helpers.range(100)
     items[42] = { file = io.tmpfile() }
     local err = helpers.raised(pool.reduce, pool, 0, jobs.echo, jobs.add, items)
-    assert.same({ 42, "item.file: a file cannot be sent to a task" }, { err.index, err.message })
+    assert.equal(42, err.index)
+    helpers.contains(err.message, "item.file: a file cannot be sent to a task")
     items[42] = "timeout"
     err = helpers.raised(
       pool.reduce,

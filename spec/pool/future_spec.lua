@@ -65,22 +65,6 @@ describe("a future", function()
     assert.equal("x!", pool:submit(function() return err .. "!" end):get())
   end)
 
-  it("says when a task misses a global of the script", function()
-    _G.only_here = { 1 }
-    finally(function() _G.only_here = nil end)
-    for _, source in ipairs {
-      "return only_here[1]",
-      "return table.concat(only_here)",
-      "for _ in ipairs(only_here) do end",
-    } do
-      contains(
-        failure(pool:submit(load(source))),
-        "'only_here' is a global of the submitting script"
-      )
-    end
-    assert.is_nil(failure(pool:submit(load "return nowhere[1]")).message:find "local")
-  end)
-
   it("is refused for a task that is no function, and the pool goes on", function()
     helpers.refuses("a task must be a function (got string)", pool.submit, pool, "print(1)")
     helpers.refuses("tidepool.pool expected", pool.submit, print)

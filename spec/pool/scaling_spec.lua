@@ -260,13 +260,14 @@ describe("a full pool", function()
   it("runs the task on the caller's thread, in its own state #needs_one_process", function()
     local gate <close> = helpers.gate()
     local pool = full_pool("caller", gate)
-    local function thread() return io.open("/proc/thread-self/stat"):read "n", _G.busted_only end
-    local here = thread()
-    _G.busted_only = true
-    local future = pool:submit(thread)
-    _G.busted_only = nil
+    local calls = 0
+    local function thread()
+      calls = calls + 1
+      return io.open("/proc/thread-self/stat"):read "n"
+    end
+    local here, future = thread(), pool:submit(thread)
     assert.equal("done", future:status())
-    assert.same({ here }, { future:get() })
+    assert.same({ here, 1 }, { future:get(), calls })
   end)
 
   it("times out a task that the caller runs", function()

@@ -20,10 +20,13 @@ describe("subtasks #needs_pool_in_task", function()
   it("run in place for maps, combinators, delays and retries, each in its own state", function()
     local pool <close> = tidepool.single()
     local results = pool:submit(function()
-      _G.parent = true
+      _G.total = 10
       local attempts = tidepool.channel()
       return {
-        pool:map(function(x) return _G.parent or x end, { 1, 2 }),
+        pool:map(function(x)
+          _G.total = _G.total + x
+          return _G.total
+        end, { 1, 2 }),
         tidepool.all { pool:submit(math.abs, 3), pool:after(0.01, math.abs, 4) },
         tidepool.any { pool:submit(error), pool:submit(math.abs, 5) },
         pool
@@ -32,7 +35,7 @@ describe("subtasks #needs_pool_in_task", function()
           :get(),
       }
     end)
-    assert.same({ { 1, 2 }, { 3, 4 }, 5, true }, results:get())
+    assert.same({ { 11, 12 }, { 3, 4 }, 5, true }, results:get())
   end)
 
   it("do not run in place for a timed wait or a channel wait", function()

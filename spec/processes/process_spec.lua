@@ -152,7 +152,7 @@ describe("worker processes #needs_own_executor", function()
     assert.is_true(pool:with({ memory_limit = math.huge }):submit(native.allocate, 100, true):get())
   end)
 
-  it("start each task in the pool's directory and environment", function()
+  it("start each task in the script's directory and environment", function()
     local folder <close>, home = helpers.folder(), lfs.currentdir()
     native.setenv("SPEC_VALUE", "first")
     local pool <close> =
@@ -166,7 +166,7 @@ describe("worker processes #needs_own_executor", function()
         native.setenv("SPEC_OTHER", "task")
         return seen
       end)
-      assert.same({ home, "first" }, future:get())
+      assert.same({ home, "later" }, future:get())
     end
   end)
 

@@ -51,18 +51,21 @@ describe("worker processes #needs_own_executor", function()
     end
   )
 
-  it("stay in the pool's first directory when that is renamed or removed", function()
+  it("follow the script's directory, also when that is renamed or removed", function()
     local folder <close> = helpers.folder()
     prints(
-      "/new\n1\n",
+      "/old\n/new\n1\n/\n",
       [[
       local lfs, folder = require "lfs", ...
+      local pool <close> = processes { max_tasks = 2 }
       assert(lfs.mkdir(folder .. "/old") and lfs.chdir(folder .. "/old"))
-      local pool <close> = processes { max_tasks = 1 }
-      assert(lfs.chdir "/" and os.rename(folder .. "/old", folder .. "/new"))
+      print(pool:submit(lfs.currentdir):get():match "/%a+$")
+      assert(os.rename(folder .. "/old", folder .. "/new"))
       print(pool:submit(lfs.currentdir):get():match "/%a+$")
       assert(lfs.rmdir(folder .. "/new"))
       print(pool:submit(math.abs, -1):get())
+      assert(lfs.chdir "/")
+      print(pool:submit(lfs.currentdir):get())
     ]],
       nil,
       folder.path
@@ -77,8 +80,7 @@ describe("worker processes #needs_own_executor", function()
       [[
       package.path = ... .. ";" .. package.path
       local pool <close> = processes { init = function() end }
-      local dotenv = require "dotenv"
-      print(pool:submit(function() return dotenv and os.getenv "MODE", os.setlocale "C.UTF-8" end):get())
+      print(pool:submit(function() return require "dotenv" and os.getenv "MODE", os.setlocale "C.UTF-8" end):get())
       print(pool:submit(function() return os.getenv "MODE", os.setlocale() end):get())
     ]],
       nil,

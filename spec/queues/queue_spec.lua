@@ -9,7 +9,7 @@ describe("a queue #needs_own_executor", function()
   local site, queue, server
   lazy_setup(function()
     site, queue, server = open_site()
-    site:serve "--max-workers 2"
+    site:serve "--max-workers 2 --allow seeded_ids"
   end)
   lazy_teardown(function() local _ <close> = site end)
 
@@ -29,6 +29,15 @@ describe("a queue #needs_own_executor", function()
       local back = table.pack(queue:submit(fn, table.unpack(values, 1, 8)):get(60))
       assert.same(values, back)
       assert.equal("float", math.type(back[4]))
+    end
+  end)
+
+  it("gives each job other numbers, though its module seeds from the clock", function()
+    local seen = {}
+    for _ = 1, 60 do
+      local id = queue:submit("seeded_ids.new"):get(60)
+      assert.is_nil(seen[id])
+      seen[id] = true
     end
   end)
 

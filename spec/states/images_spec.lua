@@ -24,71 +24,44 @@ describe("a module", function()
     return (require(name))
   end
 
-  local function mark_of(kept)
-    return pool:submit(function() return kept.mark end):get()
-  end
-
-  -- An image is made after a full collection, which a small task never reaches.
-  local WEAK = "weak = setmetatable({ {} }, { __mode = 'v' })"
-  local function await_image(kept, ...)
-    local function is_from_an_image() return not kept.weak[1] end
-    local others = { ... }
-    helpers.eventually(
-      function() return helpers.is_reference or pool:submit(is_from_an_image, others):get() end
-    )
-  end
-
-  local function reason_for(name, ...)
-    local modules = { ... }
+  local function reason_for(name)
     helpers.eventually(function()
-      pool:submit(function() return #modules end):get()
+      pool:submit(function() return require(name) ~= nil end):get()
       return pool:stats().reloaded_modules[name]
     end)
     return pool:stats().reloaded_modules[name]
   end
 
-  it("that has an effect as it loads has it in every task", function()
+  it("that has an effect as it loads has it once, as in the script", function()
     local log = folder "log"
     local noisy = module("noisy", ("io.open(%q, 'a'):write('x'):close() return {}"):format(log))
     for _ = 1, 50 do
       pool:submit(function() return noisy ~= nil end):get()
     end
     pool:map(function() return noisy ~= nil end, helpers.range(50))
-    assert.equal(101, #helpers.read(log))
+    assert.equal("x", helpers.read(log))
   end)
 
-  it("that draws a number or reads the clock as it loads does so in every task", function()
-    local source = "local id = %s return { id = function() return id end }"
-    local seeded = module("seeded", source:format "math.random(0)")
-    local timed = module("timed", source:format "require('tidepool').now()")
-    for _, varying in ipairs { seeded, timed } do
-      local seen = {}
-      for _, id in ipairs(pool:map(function() return varying.id() end, helpers.range(100))) do
-        assert.is_nil(seen[id])
-        seen[id] = true
-      end
+  it("has what it read as it loaded: the clock, a file, a variable of the script's", function()
+    helpers.write(folder "data", "one")
+    local source = "return { seen = { require('tidepool').now(), io.open(%q):read 'a', arg[0] } }"
+    local reader = module("reader", source:format(folder "data"))
+    helpers.write(folder "data", "two")
+    for _, seen in ipairs(pool:map(function() return reader.seen end, helpers.range(100))) do
+      assert.same(reader.seen, seen)
     end
   end)
 
-  it("that seeds the generator as it loads does so for every task", function()
-    local seeding = module("seeding", "math.randomseed(5) return {}")
-    local first = math.random(0)
-    for _, drawn in
-      ipairs(pool:map(function() return seeding and math.random(0) end, helpers.range(9)))
-    do
-      assert.equal(first, drawn)
+  it("that draws a number as it loads does so in every task, with the script's changes", function()
+    local source = "local M, id = {}, math.random(0) function M.id() return M.prefix .. id end return M"
+    local ids, seen = module("ids", source), {}
+    ids.prefix = "job-"
+    for _, id in ipairs(pool:map(function() return ids.id() end, helpers.range(100))) do
+      assert.matches("^job%-%-?%d+$", id)
+      assert.is_nil(seen[id])
+      seen[id] = true
     end
   end)
-
-  it(
-    "comes from an image even if a later one cannot",
-    function()
-      await_image(
-        module("kept", "return { " .. WEAK .. " }"),
-        module("later", "return { os.time() }")
-      )
-    end
-  )
 
   it("is loaded in the script's order, even where one requires another", function()
     module("log", "return {}")
@@ -102,31 +75,6 @@ describe("a module", function()
     end
     for _, seen in ipairs(pool:map(order, { first, first, first, first, first })) do
       assert.equal("first outer inner", seen)
-    end
-  end)
-
-  it("that reads a file or looks for one comes from an image, and sees each change", function()
-    local reader = module(
-      "reader",
-      ([[
-      local file <close>, has_option = io.open(%q), pcall(require, "optional")
-      os.getenv "HOME" warn "unseen"
-      return { mark = (file and file:read "a" or "none") .. tostring(has_option), %s }
-    ]]):format(folder "data", WEAK)
-    )
-    await_image(reader)
-    assert.equal("nonefalse", mark_of(reader))
-    helpers.write(folder "optional.lua", "")
-    assert.equal("nonetrue", mark_of(reader))
-    for _, text in ipairs { "one", "two" } do
-      await_image(reader)
-      local gate <close> = helpers.gate()
-      pool:submit(gate.pass)
-      pool:submit(function() return reader end)
-      pool:submit(function(to) io.open(to, "w"):write(text):close() end, folder "data")
-      local queued_early = pool:submit(function() return reader.mark end)
-      gate.open()
-      assert.equal(text .. "true", queued_early:get())
     end
   end)
 
@@ -153,84 +101,76 @@ describe("a module", function()
     assert.equal(-1, pool:submit(task, 1, "return -_G.before"):get())
   end)
 
-  it("that raises as it loads runs only once for each task", function()
-    local source = "io.open(%q, 'a'):write('x'):close() assert(rawget(_G, 'arg')) return {}"
-    local fussy = module("fussy", source:format(folder "log"))
-    for _ = 1, 5 do
-      assert.equal("transfer", helpers.failure(pool:submit(function() return #fussy end)).kind)
+  it("whose file changes is new once the script has loaded it again", function()
+    module("edited", "return { 0 }")
+    local kept <close> = tidepool.single { reuse_state = true }
+    local function version() return require("edited")[1] end
+    local function assert_tasks_see(expected)
+      for _ = 1, 40 do
+        assert.same({ expected, expected }, { pool:submit(version):get(), kept:submit(version):get() })
+      end
     end
-    assert.equal(6, #helpers.read(folder "log"))
-  end)
-
-  it("whose file changes is new for the next task", function()
-    local edited = module("edited", "return { mark = 0, " .. WEAK .. " }")
-    for version = 1, 3 do
-      await_image(edited)
-      helpers.write(folder "edited.lua", ("return { mark = %d, %s }"):format(version, WEAK))
-      assert.equal(version, mark_of(edited))
+    for edit = 1, 3 do
+      helpers.write(folder "edited.lua", ("return { %d }"):format(edit))
+      assert_tasks_see(edit - 1)
+      package.loaded.edited = nil
+      require "edited"
+      assert_tasks_see(edit)
     end
-  end)
-
-  it("is absent from a task that does not use it", function()
-    await_image(module("kept", "return { " .. WEAK .. " }"))
-    assert.is_false(pool:submit(function() return package.loaded.kept ~= nil end):get())
   end)
 
   it("counts against memory_limit, from an image too", function()
-    local large = module("large", "return { ('x'):rep(1 << 21), " .. WEAK .. " }")
-    await_image(large)
-    local limited = pool:with { memory_limit = 1 << 20 }
-    assert.equal("memory", helpers.failure(limited:submit(function() return #large end)).kind)
+    local large = module("large", "return { ('x'):rep(1 << 21) }")
+    local function size() return #large[1] end
+    for _ = 1, 50 do
+      assert.equal(1 << 21, pool:submit(size):get())
+    end
+    assert.equal("memory", helpers.failure(pool:with({ memory_limit = 1 << 20 }):submit(size)).kind)
   end)
 
-  it("that raises in a task fails every task in the same way", function()
-    local fussy = module("fussy", "assert(rawget(_G, 'arg'), 'needs the script') return {}")
+  it("that is loaded for each task, and raises there, fails each in the same way", function()
+    local source = "math.random() assert(not io.open(%q), 'no second time') return {}"
+    local fussy = module("fussy", source:format(folder "marker"))
+    helpers.write(folder "marker", "")
     for _ = 1, 5 do
       local err = helpers.failure(pool:submit(function() return #fussy end))
-      helpers.contains(err.message, "needs the script")
+      helpers.contains(err.message, "no second time")
     end
   end)
 
   if helpers.is_reference then return end
 
-  it("that no image can hold is listed with the reason, and the others are not", function()
-    local early = module("early", "return { require 'cjson' }")
-    local timed = module("timed", "return { os.time() }")
-    local user = module("user", "return { require 'timed' }")
-    local holder = module("holder", "return { setmetatable({}, { __gc = type }) }")
-    local all = { module("parser", "return { require 'lxp' }"), holder, user, timed, early }
-    all[6] = module("late", "return {}")
-    helpers.contains(reason_for("timed", all), "calls 'time'")
-    helpers.contains(reason_for("user", all), "'time")
-    helpers.contains(reason_for("lxp", all), "a C module that tidepool does not know")
-    helpers.contains(reason_for("holder", all), "finalizer")
-    helpers.contains(reason_for("late", all), "loads it after 'timed'")
+  it("that is loaded for each task is listed with the reason, and the others are not", function()
+    module("drawing", "return { math.random() }")
+    module("timed", "return { os.time(), require 'cjson' }")
+    require "lxp"
+    for _ = 1, 50 do
+      pool:submit(function() return #require "timed" end):get()
+    end
+    helpers.contains(reason_for "drawing", "random")
+    helpers.contains(reason_for "lxp", "a C module that tidepool does not know")
     assert.is_nil(pool:stats().reloaded_modules.cjson)
-    assert.is_nil(pool:stats().reloaded_modules.early)
-    helpers.contains(
-      reason_for("open", module("open", "return { coroutine.create(type) }")),
-      "coroutine"
-    )
+    assert.is_nil(pool:stats().reloaded_modules.timed)
   end)
 
-  it("is named by --stats, with the time that it took and an init that cures it", function()
-    helpers.write(folder "ticket.lua", "return math.random(9)")
-    local source = [[
-      local stringx = require "pl.stringx"
-      local pool = tidepool.single { init = load(...) }
-      for _ = 1, 200 do pool:submit(function() return #stringx.split "a b", require "dkjson" ~= nil end):get() end
-    ]]
-    local function stats(init)
+  it("is named by --stats, with the time that it took and a cure that works", function()
+    helpers.write(folder "ticket.lua", "return { math.random(9) }")
+    local function stats(first_line, task)
       local command = ("LUA_PATH=%s %s --stats"):format(helpers.quote(package.path), helpers.host)
-      return helpers.script(source, command, helpers.quote(init)).err
+      local loop = " local pool = tidepool.single() for _ = 1, 200 do pool:submit(function() %s end):get() end"
+      return helpers.script(first_line .. loop:format(task), command).err
     end
-    local before = stats "require 'ticket'"
+    local task = "return require 'pl.List' ~= nil, require 'dkjson' ~= nil"
+    local before = stats("", task)
     assert.matches("loading +%d+%% of the tasks' time went to loading modules", before)
     assert.matches("reloaded +pl.List: a task requires it as it runs", before)
-    assert.matches("loaded once +ticket: it calls 'random' as it loads, so all the tasks", before)
-    local cure = before:match "cure +init = function%(%)(.-) end\n"
-    assert.equal(' require "pl.List" require "dkjson"', cure)
-    assert.not_matches("reloaded", stats(cure))
+    local cure = before:match "cure +at the top of the script: (.-)\n"
+    assert.equal('require "pl.List" require "dkjson"', cure)
+    assert.not_matches("reloaded", stats(cure, task))
+
+    local drawing = stats("", "return #require 'ticket'")
+    assert.matches("reloaded +ticket", drawing)
+    assert.not_matches("cure", drawing)
   end)
 end)
 

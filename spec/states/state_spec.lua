@@ -38,6 +38,7 @@ describe("a task's state", function()
   it("survives a stack overflow, in Lua and in C", function()
     local function deeper() return 1 + deeper() end
     local function through_c() string.gsub("x", ".", through_c) end
+    local assert = function(ok, message) return ok or error(message, 0) end -- not busted's
     local function chained_closes()
       local previous = coroutine.create(print)
       for _ = 1, 20000 do
@@ -148,13 +149,15 @@ describe("init", function()
     assert.is_function(pool:options().init)
   end)
 
-  local channel = tidepool.channel()
   for what, init in pairs {
     ["an unknown C object"] = function() _G.uv = require "luv" end,
     ["a file"] = function() _G.file = io.tmpfile() end,
     ["a finalizer"] = function() getmetatable("").kept = setmetatable({}, { __gc = type }) end,
     ["a coroutine"] = function() _G.step = coroutine.wrap(print) end,
-    ["a channel"] = function() _G.channel = channel end,
+    ["a module's random number"] = function()
+      package.preload.prefix = load "return math.random(0)"
+      require "prefix"
+    end,
   } do
     it("runs for each task once it leaves " .. what, function()
       local pool <close> = tidepool.single {
@@ -175,7 +178,7 @@ describe("init", function()
       package.path, package.loaded.slow = path, nil
     end)
     package.path = folder "?.lua;" .. path
-    helpers.write(folder "slow.lua", "if pass then pass() end return {}")
+    helpers.write(folder "slow.lua", "math.random() if pass then pass() end return {}")
     local slow, gate = require "slow", helpers.gate()
     local pass = gate.pass
     local pool <close> =
@@ -224,14 +227,14 @@ describe("init", function()
     helpers.refuses("init, upvalue 'file'", tidepool.new, { init = function() return file end })
   end)
 
-  it("keeps its own additions to package.path when the submitter's changes", function()
+  it("keeps its package.path until the script sets another", function()
     local pool <close> = tidepool.single { init = function() package.path = "init/?.lua" end }
     local function get_path() return package.path end
     local before = package.path
     finally(function() package.path = before end)
     assert.equal("init/?.lua", pool:submit(get_path):get())
     package.path = "later/?.lua"
-    assert.matches("init/%?.lua$", pool:submit(get_path):get())
+    assert.equal("later/?.lua", pool:submit(get_path):get())
   end)
 end)
 

@@ -15,7 +15,7 @@ local SEARCHER = [[
 
 describe("a module from package.preload", function()
   it(
-    "travels by name, or is required by a task, with the modules that it needs",
+    "is held or required by a task, with the modules that it needs",
     function()
       prints(
         "6\t:preload:\t8\ttrue\n",
@@ -57,10 +57,10 @@ describe("a module from package.preload", function()
   )
 
   it(
-    "reaches subtasks, actors and init, which runs again only if one of its own changes #plain",
+    "reaches subtasks, actors and init, whose module stays as init loaded it #plain",
     function()
       prints(
-        "init\n1\t1\t1\n1\ninit\n2\n",
+        "init\n1\t1\t1\n1\n1\n",
         [[
       io.stdout:setvbuf "line"
       package.preload.m = load "return { version = 1 }"
@@ -92,10 +92,10 @@ describe("a module from package.preload", function()
   )
 
   it(
-    "is reloaded for an init that holds it, and may have set its own _ENV to nil",
+    "stays for an init that holds it, and may have set its own _ENV to nil",
     function()
       prints(
-        "1\t2\n",
+        "1\t1\n",
         [[
       package.preload.m = load "_ENV = nil return { version = 1 }"
       local m = require "m"
@@ -107,17 +107,12 @@ describe("a module from package.preload", function()
     end
   )
 
-  it("says why its loader does not travel, and the cure", function()
-    local run = helpers.script [[
-      local settings = {}
+  it("may have a loader that holds a table, or is written in C", function()
+    prints("5\tnumber\n", [[
+      local settings = { 5 }
       package.preload.held, package.preload.in_c = function() return settings end, os.clock
       local pool <close> = tidepool.new()
-      for _, name in ipairs { "held", "in_c" } do print(select(2, pool:submit(require, name):result())) end]]
-    helpers.contains(run.out, "its upvalue 'settings' is a table: make that inside the loader")
-    helpers.contains(
-      run.out,
-      "is a C function, which does not travel: give it to tasks in the pool's"
-    )
+      print(pool:submit(function() return require("held")[1], type((require "in_c")) end):get())]])
   end)
 end)
 
@@ -182,10 +177,10 @@ describe("a module from a searcher of the script's", function()
   )
 
   it(
-    "stays a file's, if the searcher only passes that on",
+    "is the one that the script loaded, though its file changes",
     function()
       prints(
-        "1\t22\n",
+        "1\t1\n",
         [[
       local of_files = package.searchers[2]
       table.insert(package.searchers, 1, function(name) return of_files(name) end)
@@ -227,10 +222,10 @@ describe("a module from a searcher of the script's", function()
   )
 
   it(
-    "gets the searcher's second result, and gives way to a searcher of init's",
+    "gets the searcher's second result, whatever searcher init adds",
     function()
       prints(
-        "42\t3\tinit\n",
+        "42\t3\ttrue\n",
         [[
       local data = { number = 42, text = "a\0b", other = true }
       table.insert(package.searchers, function(name) return data[name] and load "return (select(2, ...))", data[name] end)
@@ -243,12 +238,8 @@ describe("a module from a searcher of the script's", function()
     end
   )
 
-  it("must be required by the script first, as the error says", function()
-    local run = helpers.script(SEARCHER:format(2) .. [[
-      texts.m = "return 1" print(select(2, pool:submit(require, "m"):result()))]])
-    helpers.contains(
-      run.out,
-      "searchers do not run in a task: require the module in the script first"
-    )
+  it("is found by a task that is the first to require it", function()
+    prints("1\tin memory\n", SEARCHER:format(2) .. [[
+      texts.m = "return 1" print(pool:submit(require, "m"):get())]])
   end)
 end)

@@ -35,7 +35,7 @@ describe("transfer of modules", function()
     assert.equal(List, getmetatable(list))
   end)
 
-  it("sends functions, classes, sentinels and standard streams by name", function()
+  it("gives back functions, classes, sentinels and standard streams as the originals", function()
     local shapes, dkjson = require "shapes", require "dkjson"
     local named =
       { shapes, shapes.unit, shapes.Square, shapes.Square.area, shapes.NONE, dkjson.null }
@@ -48,11 +48,11 @@ describe("transfer of modules", function()
     )
   end)
 
-  it("leaves the script's changes behind, but copies a module's plain tables", function()
+  it("brings the script's changes, and gives a module's plain tables back as copies", function()
     local shapes = require "shapes"
     shapes.settings.unit = "inch"
     finally(function() shapes.settings.unit = "cm" end)
-    assert.equal("cm", run(shapes.unit))
+    assert.equal("inch", run(shapes.unit))
     assert.same({ unit = "inch" }, echo(shapes.settings))
   end)
 
@@ -62,10 +62,14 @@ describe("transfer of modules", function()
     assert.equal(4, run(_G.twice, 2))
   end)
 
-  it("fails with `transfer` on a name that the other side lacks", function()
-    package.loaded.made_up = {}
+  it("sends a module that no file holds", function()
+    package.loaded.made_up = { 7 }
     finally(function() package.loaded.made_up = nil end)
-    contains(refusal(identity, package.loaded.made_up), "'made_up' travels by name")
+    assert.equal(package.loaded.made_up, echo(package.loaded.made_up))
+    assert.equal(7, run(function() return require("made_up")[1] end))
+  end)
+
+  it("fails with `transfer` on a module that only the task has", function()
     contains(refusal(load "local m = {} package.loaded.theirs = m return m"), "'theirs'")
   end)
 
@@ -124,7 +128,7 @@ describe("transfer of modules", function()
     end
   )
 
-  it("knows a module's closure after another of the same code was copied", function()
+  it("tells a module's closure from another of the same code", function()
     local result = with_module(
       [[
       local function counter() local count = 0 return function() count = count + 1 return count end end
@@ -136,7 +140,7 @@ describe("transfer of modules", function()
       print(pool:submit(mine.counter()):get(), pool:submit(mine.next_id):get())
     ]]
     )
-    assert.same({ status = 0, out = "1\t1\n", err = "" }, result)
+    assert.same({ status = 0, out = "1\t2\n", err = "" }, result)
   end)
 
   it("keeps what a module adds to package.path as it loads", function()

@@ -30,24 +30,21 @@ local changes = {
     "function(cow) return cow:sound() end, setmetatable({}, M.Animal)",
     "moo",
   },
-  ["a closure of the same code"] = { "M.answer = M.yes", "M.yes", "yes", late = "transfer" },
+  ["a closure of the same code"] = { "M.answer = M.yes", "M.yes", "yes" },
   ["a class under a second name"] = {
     "M.Animal = M.Dog",
     "function(dog) return dog:sound() end, setmetatable({}, M.Dog)",
     "woof",
-    late = "transfer",
   },
   ["a sentinel under a second name"] = {
     "M.DOOR = M.SHUT",
     "function(door) return door == M.SHUT end, M.SHUT",
     "true",
-    late = "transfer",
   },
   ["two functions that changed places"] = {
     "M.plain, M.secure = M.secure, M.plain",
     "M.plain",
     "secure",
-    late = "transfer",
   },
   ["a wrapper around the original"] = {
     "local inner = M.secure function M.secure() return inner():upper() end",
@@ -106,9 +103,9 @@ describe("what was handed over is what arrives:", function()
       assert.equal(change[3] .. "\n", result.out)
     end)
 
-    it(name .. ", or `transfer`, if the change came before tidepool was loaded", function()
+    it(name .. ", if the change came before tidepool was loaded", function()
       local result = run(source .. load_tidepool .. submit, helpers.stock_lua)
-      assert.equal((change.late or change[3]) .. "\n", result.out)
+      assert.equal(change[3] .. "\n", result.out)
     end)
   end
 
@@ -118,22 +115,22 @@ describe("what was handed over is what arrives:", function()
       local tidepool, M = require "tidepool", require "mine"
       local pool, Cat = tidepool.new { init = function() M.plain = M.secure end }, M.Cat
       M.Cat, M.Animal = M.Dog, M.Dog
-      print(pool:submit(M.plain):get(), pool:submit(function() return M.Cat end):get() == Cat)
+      print(pool:submit(M.plain):get(), pool:submit(function() return M.Cat end):get() == M.Dog and Cat ~= M.Cat)
     ]],
       helpers.host
     )
     assert.equal("plain\ttrue\n", result.out)
   end)
 
-  it("or `transfer`, once its file has changed", function()
+  it("even after its file has changed", function()
     local result = run([[
       local tidepool, M = require "tidepool", require "mine"
       io.open(package.searchpath("mine", package.path), "w"):write "return { secure = print }":close()
     ]] .. SUBMIT:format "M.secure", helpers.host)
-    assert.equal("transfer\n", result.out)
+    assert.equal("secure\n", result.out)
   end)
 
-  it("by name, under another metatable of package.loaded", function()
+  it("under another metatable of package.loaded", function()
     local result = run(
       [[
       local tidepool = require "tidepool"

@@ -111,16 +111,11 @@ describe("transfer", function()
     assert.same({ 1, 2 }, { run(pair[1]), run(pair[2]) })
   end)
 
-  it("does not carry busted along with a spec's closure", function()
-    local found = run(function() return { tostring(1), type(describe), package.loaded.busted } end)
-    assert.same({ "1", "nil" }, found)
-  end)
-
   it("lays an inheriting _ENV over the other side's globals, and copies any other", function()
     local inheriting = setmetatable({ own = 1 }, { __index = _G })
     assert.same({ 1, "1" }, { run(load("return own, tostring(own)", "=x", "t", inheriting)) })
     local grandchild = setmetatable({}, { __index = inheriting })
-    assert.equal("nil", run(load("return tostring(own)", "=x", "t", grandchild)))
+    assert.equal("1", run(load("return tostring(own)", "=x", "t", grandchild)))
     assert.same({ 2 }, { run(load("return own, tostring", "=x", "t", { own = 2 })) })
     local strict = setmetatable({ own = 3 }, { __index = function(_, name) error(name) end })
     assert.equal(3, run(load("return own", "=x", "t", strict)))
@@ -250,9 +245,9 @@ describe("transfer", function()
 
   it("gives the path of what cannot travel", function()
     local config = { log = io.tmpfile() }
-    assert.equal(
-      "upvalue 'config'.log: a file cannot be sent to a task",
-      refusal(function() return config end)
+    contains(
+      refusal(function() return config end),
+      "upvalue 'config'.log: a file cannot be sent to a task; send its path"
     )
     local thread = coroutine.create(print)
     contains(
@@ -265,10 +260,11 @@ describe("transfer", function()
       refusal(identity, { [{}] = setmetatable({}, { __gc = type }) }),
       "[a table]: a table with __gc"
     )
-    contains(refusal(identity, require("lpeg").P "x"), "a userdata (lpeg-pattern)")
+    contains(refusal(identity, require("lxp").new {}), "a userdata (Expat)")
     contains(refusal(("x"):gmatch "."), "the function: a C function")
     assert.equal(
-      "result 2.out: a file cannot be returned from a task",
+      "result 2.out: a file cannot be returned from a task; send its path and open it there, "
+        .. "or hand it over with tidepool.move",
       refusal(function() return 1, { out = io.tmpfile() } end)
     )
     local deep = thread

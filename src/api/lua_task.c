@@ -6,7 +6,7 @@
 #include "backend/actor.h"
 #include "backend/listing.h"
 #include "guard/guard.h"
-#include "names/module_index.h"
+#include "names/standard.h"
 
 #include <stdlib.h>
 
@@ -144,6 +144,9 @@ static tidepool_status submit_lua(tidepool_pool *pool, const char *first, const 
     }
     task_init(&job->task, &kind);
     tidepool_status status = fill_in_job(job, first, function, arguments, count);
+    if (status == TIDEPOOL_OK && !job_note_surroundings(job, pool->pool)) {
+        status = api_refused(REFUSED_NO_MEMORY);
+    }
     if (status != TIDEPOOL_OK) {
         task_release(&job->task);
         return status;

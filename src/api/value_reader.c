@@ -3,7 +3,8 @@
 #include "api/values.h"
 
 #include "bind/bind.h"
-#include "parcel/cursor.h"
+#include "parcel/description.h"
+#include "parcel/seen.h"
 
 #include <stdlib.h>
 
@@ -43,6 +44,8 @@ struct reader {
     bool is_whole, is_out_of_memory;
     int skipping; /* depth inside what is not kept */
     struct chunk *kept, *scratch;
+    struct seen described; /* a record -> its place in the next */
+    struct buffer described_values;
     struct buffer objects;
     size_t repeats_left;
     tidepool_value keys[KEY_SLOTS];
@@ -121,6 +124,8 @@ static tidepool_value new_table(struct reader *reader, size_t items, size_t pair
 }
 
 static tidepool_value read_value(struct reader *reader);
+static tidepool_value read_described(struct reader *reader, const struct description *description,
+                                     const struct token *token, int depth);
 
 static void read_table_body(struct reader *reader, const struct token *token,
                             const struct table *table)
@@ -174,6 +179,12 @@ static tidepool_value read_object(struct reader *reader, const struct token *tok
         object.value = new_string(reader, token);
     } else if (token->tag == TAG_TABLE) {
         object.value = new_table(reader, token->items, token->pairs);
+    } else if (token->tag == TAG_NUMBERED) {
+        object.value = read_described(reader, parcel_description(reader->parcel), token, 0);
+    } else if (token->tag == TAG_DESCRIBED) {
+        struct attachment attached = parcel_attachment(reader->parcel, token->attachment);
+        object.value = read_described(
+            reader, attached.type == &description_type ? attached.object : NULL, token, 0);
     } else if (token->tag == TAG_HANDLE && reader->is_whole) {
         struct attachment handle = parcel_attachment(reader->parcel, token->attachment);
         if (type_in_c(handle) != TIDEPOOL_OTHER) {
@@ -193,36 +204,79 @@ static tidepool_value read_object(struct reader *reader, const struct token *tok
     return object.value;
 }
 
+static tidepool_value read_scalar(struct reader *reader, const struct token *token)
+{
+    switch (token->tag) {
+    case TAG_NIL:
+        return (tidepool_value){.type = TIDEPOOL_NIL};
+    case TAG_FALSE:
+    case TAG_TRUE:
+        return (tidepool_value){TIDEPOOL_BOOLEAN, .boolean = token->tag == TAG_TRUE};
+    case TAG_INT32:
+    case TAG_INT64:
+        return (tidepool_value){TIDEPOOL_INTEGER, .integer = token->integer};
+    case TAG_FLOAT:
+        return (tidepool_value){TIDEPOOL_NUMBER, .number = token->real};
+    case TAG_POINTER:
+        return (tidepool_value){TIDEPOOL_POINTER, .pointer = token->pointer};
+    default:
+        return token_is_text(token) ? new_string(reader, token) : other;
+    }
+}
+
+/* A table that keeps its identity, such as a module's constant, is in a description. */
+static tidepool_value read_described(struct reader *reader, const struct description *description,
+                                     const struct token *token, int depth)
+{
+    const struct record *record = description_find(description, token->number);
+    if (!record || record->kind != RECORD_TABLE || !reader->is_whole || depth > DEEPEST_TABLE) {
+        return read_scalar(reader, token);
+    }
+    struct seen_entry *entry = seen_at(&reader->described, record);
+    reader->is_out_of_memory |= !entry;
+    if (!entry || entry->mark != MARK_NEW) {
+        return entry ? ((const tidepool_value *)reader->described_values.data)[entry->place]
+                     : other;
+    }
+    struct slots slots = slots_of(record);
+    size_t pairs = 0;
+    while (slots_next(&slots)) {
+        pairs += slots.key.tag != TAG_NIL;
+    }
+    tidepool_value value = new_table(reader, 0, pairs);
+    if (value.type != TIDEPOOL_TABLE || !buffer_reserve(&reader->described_values, sizeof value)) {
+        reader->is_out_of_memory = true;
+        return other;
+    }
+    entry->mark = MARK_OPAQUE;
+    entry->place = reader->described_values.size / sizeof value & (UINT64_MAX >> 3);
+    buffer_append(&reader->described_values, &value, sizeof value);
+    tidepool_value *next = ((struct table *)value.pointer)->values;
+    for (slots = slots_of(record); slots_next(&slots);) {
+        if (slots.key.tag != TAG_NIL) {
+            *next++ = read_described(reader, description, &slots.key, depth + 1);
+            *next++ = read_described(reader, description, &slots.value, depth + 1);
+        }
+    }
+    return value;
+}
+
 static tidepool_value read_value(struct reader *reader)
 {
     read_fills(reader);
     struct token token = cursor_read(&reader->cursor);
     switch (token.tag) {
-    case TAG_NIL:
-        return (tidepool_value){.type = TIDEPOOL_NIL};
-    case TAG_FALSE:
-    case TAG_TRUE:
-        return (tidepool_value){TIDEPOOL_BOOLEAN, .boolean = token.tag == TAG_TRUE};
-    case TAG_INT32:
-    case TAG_INT64:
-        return (tidepool_value){TIDEPOOL_INTEGER, .integer = token.integer};
-    case TAG_FLOAT:
-        return (tidepool_value){TIDEPOOL_NUMBER, .number = token.real};
-    case TAG_POINTER:
-        return (tidepool_value){TIDEPOOL_POINTER, .pointer = token.pointer};
-    case TAG_SHORT_STRING:
-        return new_string(reader, &token);
     case TAG_NEW_KEY:
         return reader->keys[token.slot] = read_value(reader);
     case TAG_OLD_KEY:
         return reader->keys[token.slot];
-    case TAG_RETURNED:
     case TAG_JOIN:
         return read_value(reader);
     case TAG_REFERENCE:
         return recall(reader, token.target);
     default:
-        return read_object(reader, &token);
+        return token.tag <= TAG_SHORT_STRING ? read_scalar(reader, &token)
+                                             : read_object(reader, &token);
     }
 }
 
@@ -316,6 +370,8 @@ struct values *values_read(const struct parcel *parcel, bool is_whole)
     values->memory = reader.kept;
     free_chunks(reader.scratch);
     buffer_free(&reader.objects);
+    buffer_free(&reader.described_values);
+    seen_free(&reader.described);
     if (has_failed) {
         values_free(values);
     }

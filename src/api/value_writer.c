@@ -111,7 +111,7 @@ tidepool_status write_parcel(struct value_writer *writer, const char *module, st
     if (!parcel_seal(parcel, out, writer->count, handles)) {
         return writer->problem ? api_invalid(writer->problem) : api_refused(REFUSED_NO_MEMORY);
     }
-    parcel->has_modules = module != NULL;
+    parcel->has_module = module != NULL;
     parcel->has_pointer = writer->has_pointer;
     for (uint32_t i = 0; i < handles; i++) {
         struct attachment handle = parcel_attachment(parcel, i);

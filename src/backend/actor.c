@@ -156,7 +156,7 @@ static void end(struct actor *actor, const struct job *job, enum outcome outcome
         buffer_format(&text, ": %s", failure->message);
     }
     actor->end = failure_create(OUTCOME_CLOSED, buffer_text(&text), text.size,
-                                failure ? failure->traceback : "", "");
+                                failure ? failure->traceback : "");
     actor->is_made = false;
     buffer_free(&text);
     drop_state(actor);
@@ -175,8 +175,7 @@ static void blame_caller(struct call *call, enum outcome kind, const char *subje
         buffer_format(&text, "actor '%s' ", label_of(subject).text);
     }
     buffer_append(&text, cause->message, cause->message_size);
-    struct failure *failure =
-        failure_create(kind, buffer_text(&text), text.size, cause->traceback, "");
+    struct failure *failure = failure_create(kind, buffer_text(&text), text.size, cause->traceback);
     failure_release(call->job.failure);
     call->job.failure = failure;
     buffer_free(&text);
@@ -211,7 +210,7 @@ static enum outcome run_in_turn(struct call *call)
             char storage[256];
             struct buffer text = BUFFER_OVER(storage);
             buffer_format(&text, "actor '%s' is closed", label_of(actor->name).text);
-            actor->end = failure_create(OUTCOME_CLOSED, buffer_text(&text), text.size, "", "");
+            actor->end = failure_create(OUTCOME_CLOSED, buffer_text(&text), text.size, "");
             buffer_free(&text);
         }
         drop_state(actor);
@@ -316,7 +315,10 @@ bool actor_submit(struct job *job, struct task_request request, const char *meth
     request.key = &key;
     request.is_independent = true;
     request.is_from_inside = call->kind == CALL_CLOSE;
-    if ((*admission = pool_submit(actor->pool, &job->task, &request, false)) != ADMITTED) {
+    *admission = job_note_surroundings(job, actor->pool)
+                     ? pool_submit(actor->pool, &job->task, &request, false)
+                     : REFUSED_NO_MEMORY;
+    if (*admission != ADMITTED) {
         drop_use(actor);
     }
     return true;

@@ -14,7 +14,7 @@ static void ended(struct worker_hooks *hooks)
 {
     struct backend *backend = CONTAINER_OF(hooks, struct backend, hooks);
     actors_close_all(backend);
-    launch_close_folder(backend->launch);
+    launch_forget_surroundings(backend->launch);
     if (backend->callback_pool) {
         pool_disown(backend->callback_pool);
     }
@@ -23,10 +23,10 @@ static void ended(struct worker_hooks *hooks)
 struct backend *backend_create(const struct host_config *host)
 {
     struct backend *backend = calloc(1, sizeof *backend);
-    if (!backend || !state_config_init(&backend->config, host)) {
-        free(backend);
+    if (!backend) {
         return NULL;
     }
+    state_config_init(&backend->config, host);
     list_init(&backend->actors);
     backend->hooks =
         (struct worker_hooks){states_idle, states_rest, states_destroy, ended, destroy};

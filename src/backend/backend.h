@@ -40,8 +40,6 @@ struct backend {
     int inline_depth;   /* tasks that are running in the one state that may submit them */
     struct failure_handler *on_error, *retry_if; /* references; may be NULL */
     struct pool *_Atomic callback_pool;          /* owned from its first use until the pool ends */
-    char apart[CACHE_LINE];     /* workers read the above while a script writes the next */
-    atomic_uint script_submits; /* see warn_of_left_behind */
 };
 
 /* NULL when out of memory. Fill in its config, and give its hooks to a pool, which frees it. */

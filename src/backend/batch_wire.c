@@ -9,8 +9,8 @@ enum { FOLLOWS_APART = 0 }; /* as a size: this item is a parcel of its own, late
 
 static size_t record_size(const struct parcel *parcel)
 {
-    bool is_only_bytes = !parcel->attachments && !parcel->has_modules && !parcel->has_pointer &&
-                         !parcel->has_effects;
+    bool is_only_bytes =
+        !parcel->attachments && !parcel->has_module && !parcel->has_pointer && !parcel->has_effects;
     return is_only_bytes && parcel_size(parcel) <= LARGEST_RECORD ? parcel_size(parcel)
                                                                   : FOLLOWS_APART;
 }

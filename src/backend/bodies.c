@@ -3,11 +3,13 @@
 
 #include "guard/guard.h"
 #include "monitor/dependencies.h"
-#include "names/classes.h"
-#include "names/paths.h"
+#include "names/identity.h"
+#include "names/module_index.h"
 #include "shared/line_reader.h"
+#include "stdlib/library.h"
 #include "stdlib/module_search.h"
 #include "value/error.h"
+#include "vm/lost_writes.h"
 
 struct sending job_sending_results(const struct job *job)
 {
@@ -16,7 +18,8 @@ struct sending job_sending_results(const struct job *job)
                             true,
                             .from_sandbox = in_sandbox(),
                             .to_process = backend_of(job->task.pool)->before_call != NULL,
-                            .route = job->map_function ? AS_MAP_RESULT : TO_ANYONE};
+                            .route = job->map_function ? AS_MAP_RESULT : AS_RESULT,
+                            .of_map = job->map_function ? job->description : NULL};
 }
 
 /* Packs the whole stack. */
@@ -40,15 +43,36 @@ void job_begin_call(const struct job *job)
     if (backend->before_call) {
         backend->before_call();
     }
+    struct library *library = library_current();
+    library->phase = IN_TASK;
+    if (job->body != BODY_METHOD) {
+        library_seed_item(library, job->index);
+    }
     attempt_start_clock();
 }
 
-void job_call(lua_State *L, const struct job *job, int arguments, int results)
+/* A worker process leaves that to its pool, which hears of it from all of them. */
+void job_warn_of_write(const char *text)
+{
+    struct pool *pool = current_task()->pool;
+    struct verdict verdict = {"", .cure = CURE_BY_RETURNING};
+    snprintf(verdict.reason, sizeof verdict.reason, "%s", text);
+    if (load_report_add(&state_config_of(pool)->loads, &verdict) &&
+        !backend_of(pool)->before_call) {
+        pool_warn(pool, verdict.reason);
+    }
+}
+
+void job_call(lua_State *L, const struct job *job, int arguments, int results, const char *role)
 {
     struct state_config *config = state_config_of(job->task.pool);
     job_begin_call(job);
     int64_t began = config->host.measures ? clock_now() : 0;
-    lua_call(L, arguments, results);
+    if (role) {
+        writes_call(L, arguments, results, role, job_warn_of_write);
+    } else {
+        lua_call(L, arguments, results);
+    }
     if (began) {
         config->loads.own_time += clock_now() - began;
     }
@@ -84,11 +108,11 @@ static int call_function(lua_State *L)
     struct job *job = job_of(lua_touserdata(L, 1));
     lua_settop(L, 2);
     lua_replace(L, 1);
-    parcel_unpack_onto(L, &job->input, in_sandbox());
+    parcel_unpack_onto(L, &job->input, input_flags());
     if (dependencies_of(&job->task)) {
         insert_inputs(L, dependencies_of(&job->task));
     }
-    job_call(L, job, lua_gettop(L) - 1, LUA_MULTRET);
+    job_call(L, job, lua_gettop(L) - 1, LUA_MULTRET, "an argument");
     return keep_results(L, job);
 }
 
@@ -117,7 +141,7 @@ static int run_part(lua_State *L, struct job *job)
     lua_insert(L, 1);
     lua_pushlightuserdata(L, job);
     lua_pushcclosure(L, note_position, 1);
-    job_call(L, job, 3, 1);
+    job_call(L, job, 3, 1, NULL);
     return keep_results(L, job);
 }
 
@@ -126,17 +150,34 @@ static int call_map_function(lua_State *L)
     struct job *job = job_of(lua_touserdata(L, 1));
     lua_remove(L, 1);
     if (lua_gettop(L) == 0) {
-        classes_forget_map(L);
-        parcel_unpack(L, &job->map_function->function, in_sandbox());
+        parcel_unpack(L, &job->map_function->function, input_flags());
     }
     if (job->batch) {
         return batch_run(L, job);
     }
-    parcel_unpack(L, &job->input, in_sandbox());
+    parcel_unpack(L, &job->input, input_flags());
     if (job->map_function->is_step) {
         return run_part(L, job);
     }
-    job_call(L, job, 1, 2);
+    enum { ITEMS_LOOKED_AT = 8 };
+    struct state_config *config = state_config_of(job->task.pool);
+    bool looks_for_memo = config->host.measures && job->index <= ITEMS_LOOKED_AT;
+    if (looks_for_memo) {
+        lua_pushvalue(L, 1);
+        lua_insert(L, 1);
+    }
+    job_call(L, job, 1, 2, "its item");
+    const char *memo = looks_for_memo ? writes_push_memo(L, 1) : NULL;
+    if (memo) {
+        struct verdict verdict =
+            verdict_of(memo, CURE_BY_BATCH, "%s",
+                       "each item starts with it as the script has it, and fills it again");
+        load_report_add(&config->loads, &verdict);
+    }
+    if (looks_for_memo) {
+        lua_settop(L, 3);
+        lua_remove(L, 1);
+    }
     keep_item_result(L);
     return keep_results(L, job);
 }
@@ -154,22 +195,17 @@ static void compile_source(lua_State *L, const char *name)
     lua_pop(L, 1);
 }
 
-static int require_module(lua_State *L)
-{
-    paths_require(L, lua_tostring(L, 1), NULL);
-    return 1;
-}
-
 /* A queue's worker must be able to tell its own broken module from a job that fails. */
 static void find_function(lua_State *L, const struct job *job)
 {
     const char *module = lua_tostring(L, 1);
     const char *function = lua_tostring(L, 2);
-    if (!job->id) {
-        paths_require(L, module, NULL);
-    } else if (lua_pushcfunction(L, require_module), lua_pushvalue(L, 1),
-               !error_try_call(L, 1, 1)) {
-        luaL_error(L, "module '%s' cannot be loaded: %s", module, error_push_text(L, -1));
+    if (state_slot_push(L, MODULE_ERROR) != LUA_TNIL ||
+        (lua_pop(L, 1), !module_try_require(L, module, NULL, NULL))) {
+        if (job->id) {
+            luaL_error(L, "module '%s' cannot be loaded: %s", module, error_push_text(L, -1));
+        }
+        lua_error(L);
     }
     if (!lua_istable(L, -1) || lua_getfield(L, -1, function) == LUA_TNIL) {
         luaL_error(L, "module '%s' has no function '%s'", module, function);
@@ -192,7 +228,7 @@ static int call_by_text(lua_State *L, enum job_body body)
     if (job->batch || body == BODY_STEP_BY_NAME) {
         return job->batch ? batch_run(L, job) : run_part(L, job);
     }
-    job_call(L, job, lua_gettop(L) - 1, LUA_MULTRET);
+    job_call(L, job, lua_gettop(L) - 1, LUA_MULTRET, NULL);
     return keep_results(L, job);
 }
 
@@ -227,11 +263,11 @@ static int make_object(lua_State *L)
 {
     struct job *job = job_of(lua_touserdata(L, 1));
     lua_settop(L, 0);
-    parcel_unpack(L, &job->input, in_sandbox());
+    parcel_unpack(L, &job->input, input_flags());
     if (lua_type(L, 1) == LUA_TSTRING) {
         find_function(L, job);
     }
-    job_call(L, job, lua_gettop(L) - 1, 2);
+    job_call(L, job, lua_gettop(L) - 1, 2, NULL);
     check_actor_object(L, 1);
     lua_settop(L, 1);
     lua_rawsetp(L, LUA_REGISTRYINDEX, &object_key);
@@ -252,7 +288,7 @@ static int call_method(lua_State *L)
     lua_settop(L, count + 2);
     lua_copy(L, 1, 2);
     lua_replace(L, 1);
-    job_call(L, job, count, LUA_MULTRET);
+    job_call(L, job, count, LUA_MULTRET, NULL);
     return keep_results(L, job);
 }
 

@@ -30,12 +30,12 @@ static int call_with_error(lua_State *L)
     struct call *call = call_of(lua_touserdata(L, 1));
     lua_remove(L, 1);
     if (lua_gettop(L) == 0) {
-        parcel_unpack(L, &call->job.map_function->function, false);
+        parcel_unpack(L, &call->job.map_function->function, input_flags());
     }
     job_push_error(L, call->failed, call->outcome, call->failure);
     lua_pushstring(L, task_name(call->failed));
     lua_setfield(L, -2, "name");
-    job_call(L, &call->job, 1, 1);
+    job_call(L, &call->job, 1, 1, "its error");
     call->answer = lua_toboolean(L, -1);
     return 0;
 }

@@ -69,7 +69,7 @@ int child_end(struct child *child, struct child *_Atomic *running)
     region_release(child->journal);
     region_release(child->notes);
     for (int slot = 0; slot < MAP_SLOTS; slot++) {
-        map_ticket_release(child->maps[slot]);
+        ticket_release(child->maps[slot]);
     }
     free(child);
     return status;
@@ -101,7 +101,7 @@ static int spawn(struct child *child)
         launch->program,
         (char *[]){name, WORKER_FLAG, number, NULL},
         {-1, -1, -1},
-        .environment = launch->environment,
+        .environment = launch->first->environment,
         .link = ends[1],
         .link_number = is_sandboxed ? STDERR_FILENO + 1 : descriptors_first_free(),
         .is_helper = true};
@@ -121,6 +121,21 @@ static int spawn(struct child *child)
     return 0;
 }
 
+void child_put_surroundings(struct child *child, struct frame *frame,
+                            const struct surroundings *surroundings)
+{
+    bool are_new = surroundings && surroundings->serial != child->surroundings;
+    frame_put(frame, are_new);
+    if (are_new) {
+        child->surroundings = surroundings->serial;
+        frame_put_bytes(frame, surroundings->variables, surroundings->size);
+        frame_put(frame, surroundings->folder >= 0);
+    }
+    if (are_new && surroundings->folder >= 0) {
+        frame_put_descriptor(frame, surroundings->folder);
+    }
+}
+
 static enum link_status send_setup(struct child *child, bool is_for_an_actor)
 {
     static atomic_uint_fast64_t started;
@@ -130,7 +145,7 @@ static enum link_status send_setup(struct child *child, bool is_for_an_actor)
     frame_put(&frame, child->pool ? ORDER_SETUP : ORDER_PROBE);
     frame_put(&frame, config->sandbox);
     if (child->pool) {
-        frame_put(&frame, ++started << 36); /* where its classes' numbers start */
+        frame_put(&frame, ++started << 40); /* where its objects' numbers start */
         frame_put_text(&frame, pool_config(child->pool)->name);
         frame_put(&frame, config->reuse_state || is_for_an_actor);
         frame_put(&frame, is_for_an_actor);
@@ -139,11 +154,8 @@ static enum link_status send_setup(struct child *child, bool is_for_an_actor)
         frame_put(&frame, config->host.shows_warnings);
         frame_put(&frame, config->host.measures);
         codec_put_parcel(&child->codec, &frame, &config->init);
-        int folder = child->backend->launch->folder;
-        frame_put(&frame, folder >= 0);
-        if (folder >= 0) {
-            frame_put_descriptor(&frame, folder);
-        }
+        codec_put_description(&child->codec, &frame, config->package);
+        child_put_surroundings(child, &frame, child->backend->launch->first);
         frame_put(&frame, child->notes->is_mapped);
         if (child->notes->is_mapped) {
             codec_put_region(&frame, child->notes);

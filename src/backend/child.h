@@ -17,8 +17,9 @@ struct child {
     struct pool *pool; /* NULL for a probe */
     struct link link;
     struct codec codec;
-    struct map_ticket *maps[MAP_SLOTS]; /* references */
-    struct region *journal;             /* from its first batch on; see batch.h */
+    struct ticket *maps[MAP_SLOTS]; /* references */
+    uint64_t surroundings;          /* the serial of those that it has */
+    struct region *journal;         /* from its first batch on; see batch.h */
     struct region *notes; /* a struct worker_notes; the worker has it too if it `is_mapped` */
     int64_t stopped_at;   /* when it was seen that its task is to stop, or 0 */
     unsigned attempts;
@@ -46,6 +47,10 @@ struct child *child_start(struct backend *backend, struct pool *pool, bool is_fo
 
 /* Sends the frame, and frees it. */
 enum link_status child_send(struct child *child, struct frame *frame);
+
+/* Unless it has them already, or they are NULL. */
+void child_put_surroundings(struct child *child, struct frame *frame,
+                            const struct surroundings *surroundings);
 
 /* Where its task is, or NULL. It waits for the answer. */
 struct sighting *child_look(const struct child *child);

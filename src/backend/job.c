@@ -5,8 +5,12 @@
 #include "backend/listing.h"
 #include "base/external.h"
 #include "guard/guard.h"
+#include "parcel/description.h"
+#include "stdlib/random.h"
 
 #include <stdlib.h>
+
+enum { SMALL_DESCRIPTION = 4 << 10, BYTES_OF_A_VALUE = 16 };
 
 static const struct job *job_in(const struct task *task)
 {
@@ -16,12 +20,11 @@ static const struct job *job_in(const struct task *task)
 struct map_function *map_function_create(void)
 {
     struct map_function *map_function = calloc(1, sizeof *map_function);
-    struct map_ticket *ticket = map_function ? calloc(1, sizeof *ticket) : NULL;
+    struct ticket *ticket = map_function ? ticket_create() : NULL;
     if (!ticket) {
         free(map_function);
         return NULL;
     }
-    atomic_init(&ticket->references, 1);
     atomic_init(&map_function->references, 1);
     map_function->ticket = ticket;
     return map_function;
@@ -32,8 +35,7 @@ void map_function_release(struct map_function *map_function)
     if (map_function && refcount_drop(&map_function->references)) {
         parcel_clear(&map_function->function);
         blob_release(map_function->origin);
-        blob_release(map_function->paths);
-        map_ticket_release(map_function->ticket);
+        ticket_release(map_function->ticket);
         free(map_function);
     }
 }
@@ -43,53 +45,68 @@ void job_use_function(struct job *job, struct map_function *function)
     refcount_add(&function->references);
     job->map_function = function;
     job->origin = function->origin;
-    job->paths = function->paths;
 }
 
-/* An item that needs modules lists those of its map's function too. */
-static struct image_key needs_of(const struct job *job)
+static const struct description *latest_description(const struct job *job)
 {
-    const struct map_function *map = job->map_function;
-    const struct parcel *input = job->batch && map ? &job->batch->slots[0].value : &job->input;
-    return (struct image_key){parcel_modules(map && !input->has_modules ? &map->function : input),
-                              job->paths, true, !map && job->origin->size ? job->origin : NULL,
-                              map ? map->ticket : NULL};
+    const struct parcel *parcel = job->map_function && !job->input.has_description
+                                      ? &job->map_function->function
+                                      : &job->input;
+    const struct description *own = parcel->has_description ? parcel_description(parcel) : NULL;
+    return own && own->coverage == DESCRIBES_ALL ? own : job->description;
 }
 
 enum outcome job_run_here(struct job *job, void **local, lua_CFunction body)
 {
     job->has_lost_state = true; /* unless it gets as far as to know better */
+    const struct map_function *map = job->map_function;
+    const struct description *description = job->description;
     struct run_request request = {
         .config = state_config_of(job->task.pool),
         .stop = stop_current(),
         .memory_limit = task_settings(&job->task).memory_limit,
         .submitted_at = job_submitted_at(job),
-        .needs = needs_of(job),
-        .map_function = job->map_function ? &job->map_function->function : NULL,
+        .needs = {parcel_module(&job->input), description ? description->ticket : NULL, true,
+                  !map && job->origin->size ? job->origin : NULL, map ? map->ticket : NULL},
+        .description = description,
+        .latest = latest_description(job),
+        .seed = job->seed ? job->seed : seed_from_entropy(),
+        .index = job->index,
+        .attempt = task_attempt(&job->task),
+        .continues = job->body == BODY_METHOD,
+        .map_function = map ? &map->function : NULL,
         .body = body,
         .argument = &job->task,
         .pool_name = pool_label(job->task.pool),
         .has_lost_state = job->body >= BODY_MAKE ? &job->has_lost_state : NULL,
         .only_prepares = job->task.is_warm_up};
-    if (!job->batch) {
-        return state_run(&request, local, &job->failure);
+    if (job->batch) {
+        job->batch->began = clock_now();
     }
-    /* The first item's result takes its place, while the state still needs the list. */
-    struct buffer names = {0};
-    buffer_append(&names, request.needs.modules.names, request.needs.modules.size);
-    request.needs.modules.names = names.data ? names.data : "";
-    job->batch->began = clock_now();
-    enum outcome outcome =
-        names.failed ? OUTCOME_MEMORY : state_run(&request, local, &job->failure);
-    buffer_free(&names);
-    return outcome;
+    return state_run(&request, local, &job->failure);
+}
+
+/* Of the functions' own tables, which the user could share instead. */
+static size_t local_bytes(const struct description *description)
+{
+    size_t bytes = 0;
+    for (; description; description = description->parent) {
+        for (size_t i = 0; i < description->count; i++) {
+            const struct record *record = &description->records[i];
+            bytes += record->flags & IN_MODULE
+                         ? 0
+                         : (record->items + 2 * (size_t)record->pairs) * BYTES_OF_A_VALUE;
+        }
+    }
+    return bytes;
 }
 
 static void note_size(const struct job *job)
 {
     struct load_report *report = &state_config_of(job->task.pool)->loads;
     const struct map_function *map = job->map_function;
-    report->copied_bytes += (int64_t)(map ? parcel_size(&map->function) : parcel_size(&job->input));
+    report->copied_bytes += (int64_t)(parcel_size(map ? &map->function : &job->input) +
+                                      local_bytes(latest_description(job)));
     report->single_items += map && !map->is_step && !job->batch;
 }
 
@@ -104,6 +121,7 @@ enum outcome job_run(struct job *job, void **local, enum job_body body)
         failure_release(job->failure);
         job->failure = NULL;
         job->position = 0;
+        job->seed = job->seed && task_repeats(&job->task) ? hash_mix(job->seed) | 1 : job->seed;
     }
     return backend->run ? backend->run(job, local, body)
                         : job_run_here(job, local, job_body_of(job, body));
@@ -114,6 +132,16 @@ static enum outcome run(struct task *task, void **local)
     return job_run(job_of(task), local, job_of(task)->body);
 }
 
+static void let_go_of_context(struct job *job)
+{
+    if (job->description || job->surroundings) {
+        description_release(job->description);
+        surroundings_release(job->surroundings);
+        job->description = NULL;
+        job->surroundings = NULL;
+    }
+}
+
 /* A small input waits for the job's own end, which usually comes on the submitter's thread. */
 void job_settled(struct task *task)
 {
@@ -121,6 +149,13 @@ void job_settled(struct task *task)
     if (task->cause != CAUSE_STUCK && parcel_is_costly(&job->input) &&
         !pool_config(task->pool)->is_remote) {
         parcel_clear(&job->input);
+    }
+    const struct description *description = job->description;
+    if (task->cause != CAUSE_STUCK &&
+        (job->surroundings ||
+         (description && (description->values.attachments > 0 || description->parent ||
+                          description->weight > SMALL_DESCRIPTION)))) {
+        let_go_of_context(job);
     }
 }
 
@@ -147,9 +182,6 @@ void job_report(const struct task *task, enum outcome outcome, struct buffer *te
     if (!failure->is_stop) {
         buffer_format(text, ": %s", failure->message);
     }
-    if (failure->names_a_global) {
-        buffer_format(text, " (a script's globals do not travel to a task: make it local)");
-    }
     if (strchr(failure->traceback, '\n')) {
         buffer_format(text, "\n%s", failure->traceback);
     }
@@ -161,8 +193,8 @@ void job_clear(struct job *job)
         map_function_release(job->map_function);
     } else {
         blob_release(job->origin);
-        blob_release(job->paths);
     }
+    let_go_of_context(job);
     parcel_clear(&job->input);
     parcel_clear(&job->results);
     if (job->batch || job->id || job->last_seen) {

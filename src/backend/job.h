@@ -4,6 +4,7 @@
 #include "backend/backend.h"
 #include "base/blob.h"
 #include "exec/task.h"
+#include "guard/guard.h"
 #include "vm/run.h"
 
 /* The function of a map, or a callback, copied once for all its calls. */
@@ -11,8 +12,8 @@ struct map_function {
     atomic_uint references;
     char apart[60]; /* as in a blob */
     struct parcel function;
-    struct blob *origin, *paths;
-    struct map_ticket *ticket;
+    struct blob *origin;
+    struct ticket *ticket;
     bool is_step; /* of a reduce: each item is a part to run it over */
 };
 
@@ -25,9 +26,11 @@ struct job_handle {
 struct job {
     struct task task;
     struct map_function
-        *map_function;   /* if set, `input` is one item, and the next two are the map_function's */
+        *map_function;   /* if set, `input` is one item, and `origin` is the map_function's */
     struct blob *origin; /* its code, or no bytes; labelled with its file:line */
-    struct blob *paths;  /* the submitter's; may be NULL */
+    struct description *description;   /* a reference, or NULL; its input may have one on top */
+    struct surroundings *surroundings; /* likewise; only for a worker process */
+    uint64_t seed;                     /* 0 for one that nobody can repeat */
     struct parcel input;
     struct batch *batch;        /* if set, it has the items and their results */
     uint8_t body;               /* an enum job_body */
@@ -47,6 +50,14 @@ struct job {
 
 /* NULL when out of memory. Fill in `input`, the function and its arguments, before submitting. */
 struct job *job_create(void);
+
+/* Gives a job for a worker process the present directory and environment. False if it cannot. */
+static inline bool job_note_surroundings(struct job *job, const struct pool *pool)
+{
+    const struct backend *backend = backend_of(pool);
+    return !backend->launch || backend->config.sandbox || job->surroundings ||
+           (job->surroundings = launch_surroundings(backend->launch));
+}
 
 struct map_function *map_function_create(void); /* likewise */
 void map_function_release(struct map_function *map_function);
@@ -68,6 +79,11 @@ static inline int64_t job_submitted_at(const struct job *job)
 struct failure *job_failure(const struct task *task, enum outcome outcome);
 
 /* bodies.c */
+static inline unsigned input_flags(void)
+{
+    return UNPACK_AS_INPUT | in_sandbox();
+}
+
 #define NO_SUCH_METHOD "has no method '"
 void check_actor_object(lua_State *L, int index);
 size_t most_arguments_of(lua_State *L, int function); /* SIZE_MAX if it takes any number */
@@ -75,7 +91,9 @@ void keep_item_result(lua_State *L); /* of the top two values; raises for `nil, 
 lua_CFunction job_body_of(const struct job *job, enum job_body body);
 struct sending job_sending_results(const struct job *job);
 void job_begin_call(const struct job *job); /* the timeout counts from here */
-void job_call(lua_State *L, const struct job *job, int arguments, int results);
+void job_call(lua_State *L, const struct job *job, int arguments, int results,
+              const char *role); /* see lost_writes.h */
+void job_warn_of_write(const char *text);
 
 /* The parts of a job's kind, for other kinds. */
 enum outcome job_run(struct job *job, void **local,

@@ -3,28 +3,6 @@
 #include "guard/guard.h"
 #include "value/error.h"
 
-/* Says so if a global that the task missed is one that the reader has. */
-static void add_global_hint(lua_State *L, const struct failure *failure)
-{
-    lua_pushglobaltable(L);
-    for (const char *name = failure->suspects; *name; name = strchr(name, ' ') + 1) {
-        const char *global = lua_pushlstring(L, name, strcspn(name, " "));
-        lua_pushvalue(L, -1);
-        if (lua_rawget(L, -3) != LUA_TNIL) {
-            lua_pushfstring(L,
-                            " ('%s' is a global of the submitting script, and globals do not "
-                            "travel to a task: make it local)",
-                            global);
-            lua_replace(L, -4);
-            lua_pop(L, 2);
-            lua_concat(L, 2);
-            return;
-        }
-        lua_pop(L, 2);
-    }
-    lua_pop(L, 1);
-}
-
 static void push_explanation(lua_State *L, const struct task *task, enum outcome outcome)
 {
     char storage[EXPLANATION_SIZE];
@@ -43,7 +21,6 @@ void job_push_error(lua_State *L, struct task *task, enum outcome outcome,
     const struct task *source = task_finished(task) ? task_failure_source(task) : task;
     if (failure) {
         lua_pushlstring(L, failure->message, failure->message_size);
-        add_global_hint(L, failure);
         if (source != task && !failure->is_stop) {
             lua_pushfstring(L, " (in task '%s')", label_of(task_name(source)).text);
             lua_concat(L, 2);

@@ -2,10 +2,14 @@
 
 #include "base/buffer.h"
 #include "base/platform.h"
+#include "base/process.h"
+#include "base/refcount.h"
 
+#include <errno.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 extern char **environ;
@@ -71,20 +75,74 @@ static const char *find_program(char *path)
     return NULL;
 }
 
-static char **copy_environment(void)
+static struct surroundings *copy_surroundings(const struct stat *folder)
 {
+    static atomic_uint_fast64_t copies;
     size_t count = 0;
-    size_t size = sizeof(char *);
+    size_t size = 0;
     for (; environ && environ[count]; count++) {
-        size += sizeof(char *) + strlen(environ[count]) + 1;
+        size += strlen(environ[count]) + 1;
     }
-    char **copy = calloc(1, size);
-    char *text = (char *)(copy ? copy + count + 1 : NULL);
-    for (size_t i = 0; copy && i < count; i++) {
-        copy[i] = text;
+    struct surroundings *copy = calloc(1, sizeof *copy + (count + 1) * sizeof(char *) + size);
+    if (!copy) {
+        return NULL;
+    }
+    *copy = (struct surroundings){1,
+                                  ++copies,
+                                  platform_open_folder("."),
+                                  folder->st_dev,
+                                  folder->st_ino,
+                                  (char *)(copy->environment + count + 1),
+                                  size};
+    if (copy->folder < 0 && errno != EACCES && errno != ENOENT) {
+        free(copy);
+        return NULL;
+    }
+    char *text = copy->variables;
+    for (size_t i = 0; i < count; i++) {
+        copy->environment[i] = text;
         text = stpcpy(text, environ[i]) + 1;
     }
     return copy;
+}
+
+static bool are_present(const struct surroundings *surroundings, const struct stat *folder)
+{
+    size_t i = 0;
+    while (environ && environ[i] && surroundings->environment[i] &&
+           strcmp(environ[i], surroundings->environment[i]) == 0) {
+        i++;
+    }
+    return !(environ && environ[i]) && !surroundings->environment[i] &&
+           surroundings->device == folder->st_dev && surroundings->inode == folder->st_ino;
+}
+
+void surroundings_release(struct surroundings *surroundings)
+{
+    if (surroundings && refcount_drop(&surroundings->references)) {
+        if (surroundings->folder >= 0) {
+            close(surroundings->folder);
+        }
+        free(surroundings);
+    }
+}
+
+struct surroundings *launch_surroundings(struct launch *launch)
+{
+    struct stat folder = {0};
+    stat(".", &folder);
+    process_lock(LOCK_SURROUNDINGS);
+    struct surroundings *former = launch->latest;
+    struct surroundings *present =
+        former && are_present(former, &folder) ? former : copy_surroundings(&folder);
+    bool is_kept = present && (former || !launch->first);
+    if (is_kept) {
+        launch->latest = present;
+        refcount_add(&present->references);
+    }
+    process_unlock(LOCK_SURROUNDINGS);
+    surroundings_release(is_kept && present != former ? former : NULL);
+    return present;
 }
 
 /* The process may leave the directory that a relative path is meant in. */
@@ -117,20 +175,27 @@ struct launch *launch_create(const char *program, const struct wire_types *types
     }
     launch->types = types;
     launch->program = program ? make_absolute(program) : NULL;
-    launch->folder = platform_open_folder(".");
-    launch->environment = copy_environment();
-    if ((program && !launch->program) || !launch->environment) {
+    launch->first = launch_surroundings(launch);
+    if ((program && !launch->program) || !launch->first) {
         launch_free(launch);
         return NULL;
     }
     return launch;
 }
 
-void launch_close_folder(struct launch *launch)
+/* Its futures may keep a pool long after its end, when it should hold no descriptor. */
+void launch_forget_surroundings(struct launch *launch)
 {
-    if (launch && launch->folder >= 0) {
-        close(launch->folder);
-        launch->folder = -1;
+    if (launch) {
+        process_lock(LOCK_SURROUNDINGS);
+        struct surroundings *latest = launch->latest;
+        launch->latest = NULL;
+        process_unlock(LOCK_SURROUNDINGS);
+        surroundings_release(latest);
+        if (launch->first->folder >= 0) {
+            close(launch->first->folder);
+            launch->first->folder = -1;
+        }
     }
 }
 
@@ -138,8 +203,8 @@ void launch_free(struct launch *launch)
 {
     if (launch) {
         free(launch->program);
-        launch_close_folder(launch);
-        free(launch->environment);
+        surroundings_release(launch->latest);
+        surroundings_release(launch->first);
         free(launch);
     }
 }

@@ -114,12 +114,13 @@ static void open_order(struct child *child, struct frame *frame, enum order orde
     unsigned spent_slots = 0;
     for (int slot = 0; slot < MAP_SLOTS; slot++) {
         if (child->maps[slot] && child->maps[slot]->is_spent && order == ORDER_REST) {
-            map_ticket_release(child->maps[slot]);
+            ticket_release(child->maps[slot]);
             child->maps[slot] = NULL;
             spent_slots |= 1U << slot;
         }
     }
     frame_put(frame, spent_slots);
+    frame_put(frame, codec_drop_spent(&child->codec));
     struct known_objects *objects = &child->codec.objects;
     for (struct list *link = objects->shared.next, *next; link != &objects->shared; link = next) {
         struct known_object *known = CONTAINER_OF(link, struct known_object, link);
@@ -145,15 +146,13 @@ static void put_map_function(struct child *child, struct frame *frame,
         for (unsigned other = 0; other < MAP_SLOTS; other++) {
             slot = !child->maps[other] || child->maps[other]->is_spent ? other : slot;
         }
-        map_ticket_release(child->maps[slot]);
-        refcount_add(&map->ticket->references);
-        child->maps[slot] = map->ticket;
+        ticket_release(child->maps[slot]);
+        child->maps[slot] = ticket_retain(map->ticket);
     }
     frame_put(frame, slot);
     frame_put(frame, is_new);
     if (is_new) {
         codec_put_parcel(&child->codec, frame, &map->function);
-        codec_put_blob(&child->codec, frame, map->paths);
         frame_put_text(frame, map->origin->label);
         frame_put(frame, map->is_step);
     }
@@ -189,6 +188,7 @@ static enum link_status send_task(struct child *child, const struct job *job, en
         .submitted_at = job_submitted_at(job),
         .inputs = inputs ? inputs->count : 0,
         .index = job->index,
+        .seed = job->seed,
         .earlier_attempts = task_attempt(task) - 1,
         /* A worker process that spins takes a core, beside the one for its thread here. */
         .may_spin = has_cores_for(2 * busy_workers),
@@ -202,10 +202,10 @@ static enum link_status send_task(struct child *child, const struct job *job, en
     if (job->id) {
         frame_put_bytes(&frame, job->id->bytes, job->id->size);
     }
+    child_put_surroundings(child, &frame, job->surroundings);
+    codec_put_description(&child->codec, &frame, child->codec.of_task = job->description);
     if (job->map_function) {
         put_map_function(child, &frame, job->map_function);
-    } else {
-        codec_put_blob(&child->codec, &frame, job->paths);
     }
     codec_put_parcel(&child->codec, &frame, &job->input);
     if (job->batch) {
@@ -290,8 +290,7 @@ static enum outcome fail(struct job *job, enum outcome kind, struct buffer *text
 {
     parcel_clear(&job->results);
     failure_release(job->failure);
-    job->failure =
-        text->size > 0 ? failure_create(kind, buffer_text(text), text->size, "", "") : NULL;
+    job->failure = text->size > 0 ? failure_create(kind, buffer_text(text), text->size, "") : NULL;
     bool is_explained = job->failure || text->size == 0;
     buffer_free(text);
     return is_explained ? kind : OUTCOME_MEMORY;
@@ -373,6 +372,7 @@ static enum outcome run_in_child(struct job *job, struct child **child, enum job
         struct conversation talk = converse(*child, job, send_task(*child, job, body));
         thread_current->may_sleep_on = NULL;
         (*child)->link.while_waiting = NULL;
+        (*child)->codec.of_task = NULL;
         if (talk.status == LINK_OK) {
             buffer_free(&problem);
             return talk.outcome;

@@ -20,7 +20,7 @@
 #else
 #define WORD_SIZE ", 32-bit"
 #endif
-#define WORKER_GREETING "tidepool " TIDEPOOL_VERSION ", link 2, " LUA_VERSION WORD_SIZE
+#define WORKER_GREETING "tidepool " TIDEPOOL_VERSION ", link 3, " LUA_VERSION WORD_SIZE
 enum { GREETING_SIZE = 64 };
 
 enum { MAP_SLOTS = 4 }; /* maps whose functions a worker keeps */
@@ -30,8 +30,9 @@ enum { ATTEMPT_NUMBERS = 1 << 22 };
 
 enum order { ORDER_SETUP, ORDER_PROBE, ORDER_TASK, ORDER_REST, ORDER_QUIT };
 
-/* How ORDER_TASK begins. Its name, its id, its map's function or its paths, its input and the
- * results of its inputs follow. Every field is as wide as the others, so that no padding crosses.
+/* How ORDER_TASK begins. Its name, its id, its surroundings, its description, its map's function,
+ * its input and the results of its inputs follow. Every field is as wide as the others, so that no
+ * padding crosses.
  */
 struct task_order {
     uint64_t attempt;
@@ -40,6 +41,7 @@ struct task_order {
     int64_t timeout, submitted_at;
     uint64_t inputs; /* of `when` */
     int64_t index, earlier_attempts;
+    uint64_t seed;
     uint64_t may_spin, repeats, is_warm_up, is_item;
     struct batch_terms batch; /* its items follow the input, if it has any */
 };

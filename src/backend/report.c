@@ -9,11 +9,7 @@ static void take_failure(struct child *child, struct frame *report, struct failu
     bool is_stop = frame_take_below(report, 2);
     const char *message = frame_take_bytes(report, &size);
     const char *traceback = frame_take_text(report);
-    const char *suspects = frame_take_text(report);
-    if (*suspects && suspects[strlen(suspects) - 1] != ' ') {
-        frame_fail(report, "a list of globals is malformed");
-    }
-    if (!(*failure = failure_create(outcome, message, size, traceback, suspects))) {
+    if (!(*failure = failure_create(outcome, message, size, traceback))) {
         frame_fail(report, frame_ran_out_of_memory);
         return;
     }
@@ -32,8 +28,9 @@ static void take_verdicts(struct child *child, struct frame *report)
         snprintf(verdict.module, sizeof verdict.module, "%s", frame_take_text(report));
         snprintf(verdict.reason, sizeof verdict.reason, "%s", frame_take_text(report));
         verdict.cure = (enum cure)frame_take_below(report, CURES);
-        if (!config->sandbox && !report->problem) {
-            load_report_add(&config->loads, &verdict);
+        if (!config->sandbox && !report->problem && load_report_add(&config->loads, &verdict) &&
+            verdict.cure == CURE_BY_RETURNING) {
+            pool_warn(child->pool, verdict.reason);
         }
     }
     int64_t load_time = (int64_t)frame_take_below(report, FOREVER);
@@ -125,6 +122,5 @@ enum outcome report_take(struct child *child, struct frame *report, struct job *
         profile_add_lines(frame_take_text(report));
     }
     take_verdicts(child, report);
-    left_behind_take(config->host.left_behind, report, config->serial, !config->sandbox);
     return outcome;
 }

@@ -2,7 +2,6 @@
 #include "backend/actor.h"
 #include "bind/bind.h"
 
-#include "names/paths.h"
 #include "value/code.h"
 #include "value/error.h"
 #include "value/weak_table.h"
@@ -14,7 +13,8 @@ struct callee {
     atomic_uint references;
     struct actor *actor;
     struct task_request request;
-    struct blob *origin, *paths;
+    struct blob *origin;
+    struct description *description; /* of `make`; a reference, or NULL */
 };
 
 static const struct handle_type actor_type;
@@ -33,7 +33,7 @@ static void release(void *object)
         }
         failure_handler_release(callee->request.retry_if);
         blob_release(callee->origin);
-        blob_release(callee->paths);
+        description_release(callee->description);
         free(callee);
     }
 }
@@ -68,7 +68,7 @@ static struct job *push_call(lua_State *L, const struct callee *callee, enum cal
     struct handle *future = handle_new_unclaimed(L, transfer_cache_get(L), &future_type);
     struct job *job = handle_hold_first(L, future, actor_create_call(callee->actor, kind, &site));
     job->origin = blob_retain(callee->origin);
-    job->paths = blob_retain(callee->paths);
+    job->description = description_retain(callee->description);
     return job;
 }
 
@@ -87,8 +87,9 @@ static enum admission submit_call(lua_State *L, const struct callee *callee, str
     }
 }
 
-/* The values from `first` up are its input, and the future replaces them. */
-static int call_on_worker(lua_State *L, const struct callee *callee, enum call_kind kind, int first)
+/* The values from `first` up are its input, and the future replaces them. The actor's handle is at
+ * `first` - 1, or for a call at 1, and keeps the reach of `make`. */
+static int call_on_worker(lua_State *L, struct callee *callee, enum call_kind kind, int first)
 {
     struct pool *pool = callee->actor->pool;
     char method[128] = ""; /* packing pops it */
@@ -98,11 +99,33 @@ static int call_on_worker(lua_State *L, const struct callee *callee, enum call_k
     int count = lua_gettop(L) - first + 1;
     struct job *job = push_call(L, callee, kind);
     lua_insert(L, first);
-    if (kind == CALL_MAKE || !parcel_pack_simple(L, count, &job->input, NULL)) {
+    if (kind == CALL_MAKE || !parcel_pack_simple(L, count, &job->input)) {
+        int handle = kind == CALL_MAKE ? first - 1 : 1;
+        struct hand_over hand_over = {0};
+        if (kind == CALL_MAKE) {
+            hand_over = hand_over_to(L, 1);
+            hand_over.needs_globals = true; /* a call may bring a function */
+            hand_over.description = &job->description;
+            job->seed = hand_over_seed(L, transfer_cache_get(L), pool);
+        } else {
+            lua_pushnil(L);
+        }
+        lua_getiuservalue(L, handle, 1);
+        lua_rotate(L, first + 1, 2);
+        hand_over.init = first + 1;
+        hand_over.reach = first + 2;
         struct blob *origin = NULL;
-        pack_for_task(L, pool, count, (struct sending){"argument", .route = TO_TASK}, &job->input,
-                      &origin);
+        pack_for_task(L, pool, count,
+                      (struct sending){"argument",
+                                       .route = kind == CALL_MAKE ? AS_MAP_FUNCTION : TO_ACTOR,
+                                       .hand_over = &hand_over},
+                      &job->input, &origin);
         blob_release(origin);
+        lua_setiuservalue(L, handle, 1);
+        lua_pop(L, 1);
+    }
+    if (kind == CALL_MAKE) {
+        callee->description = description_retain(job->description);
     }
     enum admission admission = submit_call(L, callee, job, kind == CALL_MAKE ? NULL : method);
     if (admission != ADMITTED) {
@@ -170,7 +193,6 @@ int core_actor(lua_State *L)
     if (callee->request.retry_if) {
         refcount_add(&callee->request.retry_if->references);
     }
-    callee->paths = blob_retain(paths_current(L));
     if (!(callee->origin = code_label_only(L, MAKE)) ||
         !(callee->actor = actor_create(pool, callee->request.name ? callee->request.name
                                                                   : callee->origin->label))) {
@@ -180,7 +202,6 @@ int core_actor(lua_State *L)
         return make_inline(L, callee);
     }
     lua_insert(L, MAKE);
-    warn_of_left_behind(L, pool, true);
     call_on_worker(L, callee, CALL_MAKE, MAKE + 1);
     handle_drop(handle_at(L, -1));
     lua_pop(L, 1);
@@ -189,7 +210,7 @@ int core_actor(lua_State *L)
 
 static int method_call(lua_State *L)
 {
-    const struct callee *callee = check_callee(L);
+    struct callee *callee = check_callee(L);
     if (lua_type(L, 2) != LUA_TSTRING) {
         raise_at_caller(L, "actor '%s' takes a method's name first (got %s)",
                         label_of(callee->actor->name).text, luaL_typename(L, 2));

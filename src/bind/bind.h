@@ -5,6 +5,7 @@
 #include "backend/backend.h"
 #include "backend/callbacks.h"
 #include "bind/wire_types.h"
+#include "parcel/reach.h"
 #include "value/key.h"
 
 struct channel;
@@ -25,9 +26,6 @@ struct host_context *host_context_get(lua_State *L); /* NULL in a task's state, 
 
 /* Where a pool made in L belongs: to L if that is a host state, else with the current task's. */
 struct pool_group *group_for_state(lua_State *L, struct host_config *config);
-
-/* See stdlib/left_behind.h. For a submit to `pool`, or for a look at a result. */
-void warn_of_left_behind(lua_State *L, struct pool *pool, bool is_submit);
 
 /* foreign_lua.c */
 bool is_foreign_state(lua_State *L); /* never raises; false if nothing tells */
@@ -58,9 +56,19 @@ _Noreturn void raise_unsupported(lua_State *L, const char *what, const char *whe
  * task was stopped, or if a hook that a signal set does; `owned` is then destroyed first. */
 bool must_wait_again(lua_State *L, enum wait_result result, struct message *owned);
 
-/* pack.c: packs the top `count` values for a task of `pool`. With `origin`, the first is the
- * function, and its label is put there. Of `sending`, only the role and the route need be filled
- * in. */
+/* pack.c */
+
+/* The pool's handle is at the absolute `pool`. Pushes its init, or nil. */
+struct hand_over hand_over_to(lua_State *L, int pool);
+uint64_t hand_over_key(const struct pool *pool);
+
+/* Draws one number. A sandbox must learn nothing from it, and gets 0. */
+uint64_t hand_over_seed(lua_State *L, struct transfer_cache *cache, const struct pool *pool);
+
+/* Packs the top `count` values for a task of `pool`. With `origin`, the first is the function, and
+ * its label is put there. Of `sending`, only the role, the route and the hand-over need be filled
+ * in.
+ */
 void pack_for_task(lua_State *L, struct pool *pool, int count, struct sending sending,
                    struct parcel *parcel, struct blob **origin);
 
@@ -158,6 +166,7 @@ struct inline_task {
     int function;      /* its stack index, if that is not just above the request */
     int futures;       /* the index of the list of a `when`, or 0 */
     lua_Integer index; /* of a map's item, or 0 */
+    uint64_t seed;     /* of its map, or 0 */
 };
 
 /* Runs a task. Above the pool lie a request or nil, the function, and its arguments. The future

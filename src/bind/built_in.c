@@ -49,7 +49,7 @@ static int core_copy(lua_State *L)
 {
     struct parcel copy = {0};
     lua_settop(L, 1);
-    parcel_pack(L, 1, &(struct sending){"initial value", "copied", .route = TO_ITSELF}, &copy);
+    parcel_pack(L, 1, &(struct sending){"initial value", "copied"}, &copy);
     int status = parcel_try_unpack(L, &copy, in_sandbox());
     parcel_clear(&copy);
     return status == LUA_OK ? 1 : lua_error(L);
@@ -145,7 +145,7 @@ static int core_set_bar(lua_State *L)
     const char *text = luaL_optstring(L, 1, NULL);
     /* The script's own print must know of the bar too. */
     if (!is_task_state(L) && lua_rawgetp(L, LUA_REGISTRYINDEX, &installed_key) == LUA_TNIL) {
-        output_install(L, library_replace_stock);
+        output_install(L);
         lua_pushboolean(L, true);
         lua_rawsetp(L, LUA_REGISTRYINDEX, &installed_key);
     }

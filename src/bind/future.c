@@ -4,7 +4,7 @@
 #include "backend/actor.h"
 #include "backend/job.h"
 #include "guard/guard.h"
-#include "names/paths.h"
+#include "names/module_index.h"
 #include "value/error.h"
 
 /* Results that cannot arrive are a failure too, though the task succeeded. */
@@ -25,7 +25,6 @@ void push_results(lua_State *L, const struct parcel *results)
 
 int push_outcome(lua_State *L, struct job *job)
 {
-    warn_of_left_behind(L, job->task.pool, false);
     int base = lua_gettop(L);
     if (task_status(&job->task) == TASK_DONE) {
         push_results(L, &job->results);
@@ -136,7 +135,6 @@ static int method_get(lua_State *L)
     struct job *job = check_future(L);
     if (lua_gettop(L) == 1 && task_status(&job->task) == TASK_DONE && job->results.scalar &&
         !stop_current()) {
-        warn_of_left_behind(L, job->task.pool, false);
         return parcel_unpack(L, &job->results, 0); /* the usual case, in a third of the time */
     }
     int count = method_result(L);
@@ -168,7 +166,7 @@ static int ask_executor(lua_State *L, const char *question)
     const struct job *job = check_future(L);
     const char *module = backend_of(job->task.pool)->remote_module;
     lua_settop(L, 1);
-    paths_require(L, module, NULL);
+    module_require(L, module);
     lua_getfield(L, LUA_REGISTRYINDEX, module);
     lua_pushliteral(L, "futures");
     lua_call(L, 1, 1);

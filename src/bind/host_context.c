@@ -5,53 +5,15 @@
 #include "guard/subscriptions.h"
 #include "monitor/drain.h"
 #include "monitor/reports.h"
-#include "names/module_index.h"
+#include "names/standard.h"
+#include "stdlib/modules.h"
+#include "stdlib/random.h"
 #include "stdlib/replace.h"
 #include "sync/channel.h"
 #include "value/error.h"
-#include "value/transfer_cache.h"
+#include "value/layout.h"
 
 static const char context_key;
-
-/* The list of warnings is on top of the stack. */
-static void warn_of_each(lua_State *L, const struct pool_environment *environment)
-{
-    for (lua_Integer i = 1; lua_rawgeti(L, -1, i) == LUA_TSTRING; i++, lua_pop(L, 1)) {
-        environment_warn(environment, lua_tostring(L, -1));
-    }
-    lua_pop(L, 2);
-}
-
-/* A script may change a module at any time, but cannot pay for a look at every submit. */
-static bool is_time_to_look_again(struct backend *backend)
-{
-    unsigned count = atomic_load_explicit(&backend->script_submits, memory_order_relaxed) + 1;
-    atomic_store_explicit(&backend->script_submits, count, memory_order_relaxed);
-    return count <= 16 || (count & (count - 1) & 4095) == 0;
-}
-
-void warn_of_left_behind(lua_State *L, struct pool *pool, bool is_submit)
-{
-    NOTE_STACK(L);
-    const struct state_config *config = state_config_of(pool);
-    if (stop_current()) {
-        return;
-    }
-    bool looks_again = is_submit && is_time_to_look_again(backend_of(pool));
-    if ((looks_again || left_behind_has_news(config->host.left_behind)) && !is_task_state(L)) {
-        left_behind_compare(config->host.left_behind, L, looks_again ? config->serial : 0);
-        warn_of_each(L, &pool_config(pool)->environment);
-    }
-    ASSERT_STACK(L, 0);
-}
-
-static int warn_at_the_end(lua_State *L)
-{
-    const struct host_context *context = lua_touserdata(L, 1);
-    left_behind_compare(context->config.left_behind, L, 0);
-    warn_of_each(L, group_environment(context->group));
-    return 0;
-}
 
 /* Lets go of those that are closed, or closes and lets go of all. */
 static void prune_signal_channels(struct host_context *context, bool closes)
@@ -90,9 +52,6 @@ static int finalize(lua_State *L)
         prune_signal_channels(context, true);
         buffer_free(&context->signal_channels);
         subscriptions_join_unused_thread();
-        lua_pushcfunction(L, warn_at_the_end);
-        lua_pushlightuserdata(L, context);
-        lua_pcall(L, 1, 0, 0);
         unread_report(context->group);
         if (context->finished) {
             context->finished(context->group);
@@ -100,8 +59,6 @@ static int finalize(lua_State *L)
         group_dissolve(context->group);
         context->group = NULL;
     }
-    left_behind_release(context->config.left_behind);
-    context->config.left_behind = NULL;
     return 0;
 }
 
@@ -115,8 +72,15 @@ static struct host_context *find(lua_State *L)
 
 static struct host_context *create(lua_State *L)
 {
-    module_index_adapt_with(L, thread_safety_adapt);
-    shell_install(L, library_replace_stock);
+    if (!layout_is_as_known(L)) {
+        luaL_error(L, "tidepool does not know how this Lua lays out its objects: use a release of "
+                      "Lua 5.4 or 5.5 as it is published");
+    }
+    standard_capture(L, false);
+    state_slot_set_flag(L, IS_LASTING, true);
+    random_install_in_script(L);
+    modules_watch(L);
+    shell_install(L);
     struct host_context *context = lua_newuserdatauv(L, sizeof *context, 0);
     *context = (struct host_context){0};
     lua_createtable(L, 0, 1);
@@ -139,16 +103,13 @@ struct host_context *host_context_get(lua_State *L)
         return NULL;
     }
     luaL_checkversion(L);
-    transfer_cache_get(L)->is_a_scripts = true;
+    transfer_cache_get(L);
     struct host_context *context = find(L);
     context = context ? context : create(L);
     if (context->group && !group_inherited(context->group)) {
         return context;
     }
-    if (!context->config.left_behind) {
-        context->config.left_behind = left_behind_create();
-    }
-    struct pool_group *group = context->config.left_behind ? group_create() : NULL;
+    struct pool_group *group = group_create();
     if (!group) {
         error_raise_memory(L);
     }

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "parcel/format.h"
 #include "shared/moved.h"
+#include "stdlib/random.h"
 #include "value/code.h"
 #include "value/error.h"
 #include "value/weak_table.h"
@@ -98,7 +99,7 @@ static int pack_for_this_state(lua_State *L)
 {
     struct parcel *parcel = lua_touserdata(L, 2);
     lua_settop(L, 1);
-    parcel_pack(L, 1, &(struct sending){"argument", "sent to a task", .route = TO_ITSELF}, parcel);
+    parcel_pack(L, 1, &(struct sending){"argument", "sent to a task"}, parcel);
     return 0;
 }
 
@@ -149,7 +150,7 @@ static int call_and_keep_results(lua_State *L)
     if (run->is_item) {
         keep_item_result(L);
     }
-    struct sending sending = {"result", "returned from a task", true, .route = TO_ITSELF};
+    struct sending sending = {"result", "returned from a task", true, .route = AS_RESULT};
     parcel_pack(L, lua_gettop(L), &sending, &run->job->results);
     return 0;
 }
@@ -190,7 +191,15 @@ static enum outcome attempt(lua_State *L, struct inline_run *run, int options)
     const struct stop_token *outer_in = running_in;
     running = job;
     running_in = stop_current();
+    struct generator *generator = generator_find(L);
+    struct generator scripts = generator ? *generator : (struct generator){0};
+    if (generator) {
+        generator_seed(generator, job->seed, job->index, task_attempt(&job->task));
+    }
     int status = lua_pcall(L, count + 1, 0, options + count);
+    if (generator) {
+        *generator = scripts;
+    }
     running = outer;
     running_in = outer_in;
     backend_of(job->task.pool)->inline_depth--;
@@ -201,7 +210,7 @@ static enum outcome attempt(lua_State *L, struct inline_run *run, int options)
             task_cancel(&job->task);
             lua_error(L);
         }
-        outcome = failure_capture(L, status, TO_ITSELF, &job->failure);
+        outcome = failure_capture(L, status, &job->failure);
     }
     lua_settop(L, options + count - 1);
     ASSERT_STACK(L, 0);
@@ -264,6 +273,7 @@ struct job *inline_submit(lua_State *L, int pool_index, struct inline_task task)
     struct handle *future = handle_new(L, &future_type);
     struct job *job = handle_hold(L, future, job_create());
     job->index = task.index;
+    job->seed = task.seed ? task.seed : hand_over_seed(L, transfer_cache_get(L), pool);
     if (!(job->origin = code_label_only(L, function))) {
         error_raise_memory(L);
     }

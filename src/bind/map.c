@@ -1,6 +1,5 @@
 #include "bind/map.h"
 
-#include "names/paths.h"
 #include "value/error.h"
 
 #include <stdlib.h>
@@ -19,6 +18,7 @@ static void destroy(void *object)
         map->function->ticket->is_spent = true;
     }
     map_function_release(map->function);
+    description_release(map->description);
     pool_disown(map->pool);
     free(map);
 }
@@ -42,23 +42,26 @@ static void choose_window(struct map *map, lua_Integer asked)
 }
 
 /* The map's handle is on top of the stack. */
-static void pack_function(lua_State *L, struct map *map, int index)
+static void pack_function(lua_State *L, struct map *map, int pool, int index)
 {
     NOTE_STACK(L);
     struct map_function *function = map->function = map_function_create();
     if (!function) {
         error_raise_memory(L);
     }
-    function->paths = blob_retain(paths_current(L));
-    lua_createtable(L, 2, 0);
-    for (int i = 1; i <= 2; i++) {
-        lua_newtable(L);
-        lua_rawseti(L, -2, i);
-    }
-    struct sending sending = {"argument", .route = AS_MAP_FUNCTION, .map_classes = lua_gettop(L)};
+    int handle = lua_gettop(L);
+    struct hand_over hand_over = hand_over_to(L, pool);
+    lua_pushnil(L);
+    hand_over.reach = lua_gettop(L);
+    hand_over.description = &map->description;
     lua_pushvalue(L, index);
-    pack_for_task(L, map->pool, 1, sending, &function->function, &function->origin);
-    lua_setiuservalue(L, -2, MAP_CLASSES);
+    pack_for_task(L, map->pool, 1,
+                  (struct sending){"argument", .route = AS_MAP_FUNCTION, .hand_over = &hand_over},
+                  &function->function, &function->origin);
+    reach_push_pins(L, hand_over.reach);
+    lua_setiuservalue(L, handle, MAP_PINS);
+    lua_setiuservalue(L, handle, MAP_REACH);
+    lua_pop(L, 1);
     ASSERT_STACK(L, 0);
 }
 
@@ -85,6 +88,7 @@ int core_open_map(lua_State *L)
     map->inbox.always_helps = true;
     map->request = to_request(L, REQUEST);
     map->is_inline = is_inline(pool);
+    map->seed = hand_over_seed(L, transfer_cache_get(L), pool);
     map->length = read_integer(L, SHAPE, "length", LUA_MAXINTEGER);
     choose_window(map, read_integer(L, SHAPE, "window", 0));
     static const int kept[][2] = {
@@ -94,8 +98,7 @@ int core_open_map(lua_State *L)
         lua_setiuservalue(L, -2, kept[i][1]);
     }
     if (!map->is_inline) {
-        warn_of_left_behind(L, pool, true);
-        pack_function(L, map, FUNCTION);
+        pack_function(L, map, POOL, FUNCTION);
         map->function->is_step = is_reduce;
     }
     if (!map->is_inline && read_flag(L, SHAPE, "batch")) {

@@ -7,7 +7,7 @@
 
 /* The stack of each method starts with the map's handle. These are its user values. */
 enum { MAP = 1 };
-enum { MAP_CLASSES = 1, MAP_REQUEST, MAP_POOL, MAP_FUNCTION, MAP_VALUES = MAP_FUNCTION };
+enum { MAP_REACH = 1, MAP_PINS, MAP_REQUEST, MAP_POOL, MAP_FUNCTION, MAP_VALUES = MAP_FUNCTION };
 
 /* See map_batches.c. */
 struct batches {
@@ -33,6 +33,9 @@ struct map {
     struct pool *pool;
     const struct task_request *request; /* may be NULL */
     struct map_function *function;
+    struct description *description; /* for its jobs; a reference, or NULL */
+    struct history history;
+    uint64_t seed;
     struct job *held; /* between two calls that may raise */
     size_t workers, in_flight;
     lua_Integer window, grain;
@@ -49,6 +52,9 @@ enum addition { ITEM_ADDED, ITEM_REFUSED, MAP_CUT_OFF };
 
 size_t map_default_window(struct pool *pool);
 void map_let_go(struct map *map); /* of `held` */
+
+/* A new job with the map's function, in `owner`. It may raise. */
+struct job *map_create_job(lua_State *L, const struct map *map, struct job **owner);
 
 /* Pops the item. False, with an error pushed, if it cannot travel. */
 bool map_pack_item(lua_State *L, struct parcel *parcel);

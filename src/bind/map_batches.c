@@ -74,14 +74,9 @@ void batches_close(struct map *map)
 static struct job *create_batch_job(lua_State *L, struct map *map, struct job **owner,
                                     lua_Integer first, lua_Integer size)
 {
-    struct job *job = *owner = job_create();
-    if (job) {
-        job_use_function(job, map->function);
-        task_mark_read(&job->task);
-        job->batch = batch_reserve(NULL, (size_t)(size < MOST_ITEMS ? size : MOST_ITEMS));
-        job->index = first;
-    }
-    if (!job || !job->batch) {
+    struct job *job = map_create_job(L, map, owner);
+    job->index = first;
+    if (!(job->batch = batch_reserve(NULL, (size_t)(size < MOST_ITEMS ? size : MOST_ITEMS)))) {
         release_job(owner);
         error_raise_memory(L);
     }
@@ -234,7 +229,6 @@ void batches_begin_draining(lua_State *L, struct map *map, struct job *job)
     if (!job->task.pool || task_status(&job->task) != TASK_DONE) {
         return;
     }
-    warn_of_left_behind(L, map->pool, false);
     batches->end = batches->finished;
     if (batches->is_adaptive && batches->finished > 0) {
         learn_size(map, batch);
@@ -258,12 +252,7 @@ static bool give_second_chance(lua_State *L, struct map *map, lua_Integer index,
     request.failed_as = (uint8_t)outcome;
     request.is_from_inside = true;
     map_let_go(map);
-    struct job *job = map->held = job_create();
-    if (!job) {
-        error_raise_memory(L);
-    }
-    job_use_function(job, map->function);
-    task_mark_read(&job->task);
+    struct job *job = map_create_job(L, map, &map->held);
     job->failure = failure_retain(failure);
     if (source->cause == CAUSE_STUCK && !slot->failure) { /* its runner may yet go on to the item */
         request.settings.retries = 0;

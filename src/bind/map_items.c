@@ -28,23 +28,46 @@ size_t map_default_window(struct pool *pool)
                                                            : ample;
 }
 
-/* (map, item, parcel) */
+struct job *map_create_job(lua_State *L, const struct map *map, struct job **owner)
+{
+    struct job *job = *owner = job_create();
+    if (!job) {
+        error_raise_memory(L);
+    }
+    job_use_function(job, map->function);
+    job->seed = map->seed;
+    task_mark_read(&job->task); /* the map answers for its items */
+    return job;
+}
+
+/* (map, item, parcel) What its items keep bringing is added to the map's reach. */
 static int pack_item(lua_State *L)
 {
-    const struct map *map = handle_object(handle_at(L, MAP));
+    enum { REACH = 2 };
+    struct map *map = handle_object(handle_at(L, MAP));
     struct parcel *parcel = lua_touserdata(L, 3);
-    lua_getiuservalue(L, MAP, MAP_CLASSES);
+    lua_getiuservalue(L, MAP, MAP_REACH);
     lua_replace(L, 3);
-    lua_insert(L, 2);
-    struct sending sending = {"item", .route = AS_MAP_ITEM, .map_classes = 2,
-                              .map_function = &map->function->function};
-    pack_for_task(L, map->pool, 1, sending, parcel, NULL);
+    lua_insert(L, REACH);
+    const struct reach *before = lua_touserdata(L, REACH);
+    struct hand_over hand_over = {.reach = REACH, .history = &map->history};
+    pack_for_task(L, map->pool, 1,
+                  (struct sending){"item", .route = AS_MAP_ITEM, .hand_over = &hand_over}, parcel,
+                  NULL);
+    const struct reach *reach = lua_touserdata(L, REACH);
+    if (reach != before) {
+        description_release(map->description);
+        map->description = description_retain(reach->description);
+        reach_push_pins(L, REACH);
+        lua_setiuservalue(L, MAP, MAP_PINS);
+        lua_setiuservalue(L, MAP, MAP_REACH);
+    }
     return 0;
 }
 
 bool map_pack_item(lua_State *L, struct parcel *parcel)
 {
-    if (parcel_pack_simple(L, 1, parcel, NULL)) {
+    if (parcel_pack_simple(L, 1, parcel)) {
         return true;
     }
     lua_pushcfunction(L, pack_item);
@@ -68,6 +91,7 @@ enum admission map_submit(lua_State *L, struct map *map, struct job *job, lua_In
                           const struct task_request *request)
 {
     job->index = index;
+    job->description = description_retain(map->description);
     watch(L, map, job, index);
     enum admission admission = submit_job(L, map->pool, job, request);
     if (admission == ADMITTED) {
@@ -97,7 +121,8 @@ static enum addition run_item_inline(lua_State *L, struct map *map, lua_Integer 
     lua_getiuservalue(L, MAP, MAP_REQUEST);
     lua_insert(L, -2);
     lua_rotate(L, pool, -1);
-    watch(L, map, inline_submit(L, pool, (struct inline_task){.index = index}), index);
+    watch(L, map, inline_submit(L, pool, (struct inline_task){.index = index, .seed = map->seed}),
+          index);
     lua_settop(L, pool - 1);
     map->in_flight++;
     return ITEM_ADDED;
@@ -113,12 +138,7 @@ enum addition map_add_item(lua_State *L, struct map *map, lua_Integer index,
         map->function->ticket->is_spent = true;
     }
     map_let_go(map);
-    struct job *job = map->held = job_create();
-    if (!job) {
-        error_raise_memory(L);
-    }
-    job_use_function(job, map->function);
-    task_mark_read(&job->task); /* the map answers for its items */
+    struct job *job = map_create_job(L, map, &map->held);
     if (!map_pack_item(L, &job->input)) {
         return ITEM_REFUSED;
     }

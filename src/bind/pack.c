@@ -1,9 +1,28 @@
 /* Functions and values on their way to a task. */
 #include "bind/bind.h"
 
-#include "names/paths.h"
+#include "stdlib/random.h"
 #include "value/code.h"
 #include "value/error.h"
+
+uint64_t hand_over_key(const struct pool *pool)
+{
+    const struct backend *backend = backend_of(pool);
+    return (backend->config.init.count ? backend->config.serial << 2 : 0) |
+           (backend->isolation == ISOLATION_PROCESS ? 2 : 0);
+}
+
+struct hand_over hand_over_to(lua_State *L, int pool)
+{
+    lua_getiuservalue(L, pool, 1);
+    return (struct hand_over){hand_over_key(check_pool(L, pool)), lua_gettop(L)};
+}
+
+uint64_t hand_over_seed(lua_State *L, struct transfer_cache *cache, const struct pool *pool)
+{
+    uint64_t seed = seed_draw(L, cache);
+    return state_config_of(pool)->sandbox ? 0 : seed;
+}
 
 void pack_for_task(lua_State *L, struct pool *pool, int count, struct sending sending,
                    struct parcel *parcel, struct blob **origin)
@@ -14,6 +33,10 @@ void pack_for_task(lua_State *L, struct pool *pool, int count, struct sending se
     sending.numbered = sending.leads_with_function = origin != NULL;
     sending.to_sandbox = state_config_of(pool)->sandbox;
     sending.to_process = backend_of(pool)->isolation == ISOLATION_PROCESS;
+    if (sending.to_sandbox) {
+        sending.route = AS_COPY;
+        sending.hand_over = NULL;
+    }
     if (origin) {
         lua_pushvalue(L, first); /* a function that travels by name brings no label */
         lua_insert(L, first);
@@ -44,8 +67,8 @@ struct failure_handler *pack_callback(lua_State *L, enum callback_role role)
     struct handle *handle = handle_new(L, &type);
     struct callback *callback = handle_hold(L, handle, callback_create(role));
     struct map_function *function = callback->function;
-    struct sending sending = {callback_role_names[role], "sent to a task", .route = TO_TASK};
-    function->paths = blob_retain(paths_current(L));
+    struct sending sending = {callback_role_names[role], "sent to a task", .route = AS_INIT,
+                              .hand_over = &(struct hand_over){0}};
     if (!(function->origin = code_label_only(L, lua_gettop(L) - 1))) {
         error_raise_memory(L);
     }

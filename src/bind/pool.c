@@ -32,10 +32,22 @@ static struct failure_handler *take_callback(lua_State *L, enum callback_role ro
 static void pack_functions(lua_State *L, struct backend *backend)
 {
     if (lua_getfield(L, 1, "init") != LUA_TNIL) {
-        struct sending sending = {"init", "sent to a task", .to_sandbox = backend->config.sandbox,
-                                  .to_process = backend->isolation == ISOLATION_PROCESS,
-                                  .route = TO_TASK};
+        struct sending sending = {
+            "init",
+            "sent to a task",
+            .to_sandbox = backend->config.sandbox,
+            .to_process = backend->isolation == ISOLATION_PROCESS,
+        };
+        sending.hand_over = sending.to_sandbox ? NULL : &(struct hand_over){0};
+        sending.route = sending.to_sandbox ? AS_COPY : AS_INIT;
         parcel_pack(L, 1, &sending, &backend->config.init);
+    }
+    if (backend->config.sandbox && state_config_has_init(&backend->config)) {
+        backend->config.package = description_retain(reach_of_package(L));
+    }
+    if ((state_config_has_init(&backend->config) || backend->config.reuse_state) &&
+        !backend->config.sandbox && !is_task_state(L)) {
+        state_slot_set_flag(L, KEEPS_BASELINES, true);
     }
     backend->on_error = take_callback(L, CALLBACK_ON_ERROR);
     backend->retry_if = take_callback(L, CALLBACK_RETRY_IF);
@@ -91,6 +103,9 @@ int core_create(lua_State *L)
     unfinished->claim->object = NULL; /* it is the pool's now */
     if (backend->isolation == ISOLATION_NONE) {
         inline_adopt(L, lua_gettop(L), 1);
+    } else {
+        lua_getfield(L, 1, "init");
+        lua_setiuservalue(L, -2, 1);
     }
     return 1;
 }
@@ -156,7 +171,7 @@ static int method_stats(lua_State *L)
     lua_newtable(L);
     struct verdict verdict;
     for (size_t i = 0; load_report_get(&state_config_of(pool)->loads, i, &verdict); i++) {
-        if (verdict.cure != CURE_NOT_NEEDED) {
+        if (verdict.cure < CURE_NOT_NEEDED) {
             lua_pushstring(L, verdict.reason);
             lua_setfield(L, -2, verdict.module);
         }
@@ -217,7 +232,6 @@ static int method_close(lua_State *L)
     uint64_t cut_short = pool_cut_short(pool);
     while (must_wait_again(L, pool_close(pool, context ? context->group : NULL, deadline), NULL)) {
     }
-    warn_of_left_behind(L, pool, false);
     lua_pushboolean(L, pool_cut_short(pool) == cut_short);
     return 1;
 }
@@ -301,4 +315,4 @@ const struct handle_type pool_type = {
         (const luaL_Reg[]){{"__close", core_leave_scope}, {"__tostring", to_string}, {NULL, NULL}},
     .retain = own,
     .release = disown,
-    .user_values = 1 /* see inline_adopt */};
+    .user_values = 1 /* its init; but see inline_adopt */};

@@ -3,8 +3,7 @@
 #include "bind/bind.h"
 
 #include "backend/batch.h"
-#include "names/names.h"
-#include "names/paths.h"
+#include "names/module_index.h"
 #include "value/error.h"
 
 static struct job *check_job(lua_State *L)
@@ -66,7 +65,7 @@ static int fail(lua_State *L)
     lua_Integer position = lua_tointeger(L, 6);
     lua_settop(L, 5);
     parcel_pack(L, 1, &(struct sending){"value", "raised"}, &value);
-    struct failure *failure = failure_create(kind, message, size, traceback, "");
+    struct failure *failure = failure_create(kind, message, size, traceback);
     if (failure) {
         failure->value = value;
     } else {
@@ -125,7 +124,7 @@ static void pack_batch(lua_State *L, struct pool *pool, struct job *job)
         struct batch_slot *slot = &batch->slots[batch->terms.count++];
         *slot = (struct batch_slot){.failure = NULL};
         lua_rawgeti(L, -1, (lua_Integer)batch->terms.count);
-        pack_for_task(L, pool, 1, (struct sending){"item"}, &slot->value, NULL);
+        pack_for_task(L, pool, 1, (struct sending){"item", .route = AS_COPY}, &slot->value, NULL);
     }
     lua_pop(L, 1);
 }
@@ -154,7 +153,7 @@ static int submit_by_name(lua_State *L)
     job->body = kind == RUN ? BODY_STEP_BY_NAME : BODY_MODULE_AND_NAME;
     lua_rotate(L, NO_INPUTS, 2);
     const char *module = luaL_checkstring(L, MODULE);
-    job->paths = blob_retain(paths_current(L));
+    job->description = description_retain(reach_of_package(L));
     job->origin =
         blob_create(lua_pushfstring(L, "%s.%s", module, luaL_checkstring(L, NAME)), "", 0);
     job->id = blob_create("", luaL_checkstring(L, ID), (size_t)lua_rawlen(L, ID));
@@ -172,8 +171,9 @@ static int submit_by_name(lua_State *L)
     } else if (kind == RUN) {
         lua_settop(L, NAME + 1);
     }
-    pack_for_task(L, pool, lua_gettop(L) - FUTURE, (struct sending){"argument", .module = module},
-                  &job->input, NULL);
+    pack_for_task(L, pool, lua_gettop(L) - FUTURE,
+                  (struct sending){"argument", .module = module, .route = AS_COPY}, &job->input,
+                  NULL);
     struct task_request request = *to_request(L, REQUEST);
     request.earlier_attempts = lua_tointeger(L, EARLIER_ATTEMPTS);
     submit_future(L, future, pool, &request, NO_INPUTS);
@@ -218,7 +218,15 @@ static int add_metrics(lua_State *L)
 
 static int field_of(lua_State *L)
 {
-    return names_push_field(L, 1) ? 2 : 0;
+    module_index_refresh(L);
+    const char *module = module_index_push_name(L, 1);
+    const char *field = module ? module + strlen(module) + 1 : NULL;
+    if (!module || !*field || field + strlen(field) + 1 != module + lua_rawlen(L, -1)) {
+        return 0;
+    }
+    lua_pushstring(L, module);
+    lua_pushstring(L, field);
+    return 2;
 }
 
 static int is_open(lua_State *L)

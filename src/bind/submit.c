@@ -2,7 +2,7 @@
 #include "bind/bind.h"
 
 #include "monitor/dependencies.h"
-#include "names/paths.h"
+#include "value/code.h"
 #include "value/error.h"
 #include "value/lua_versions.h"
 
@@ -12,6 +12,9 @@ enum { MOST_INPUTS = MOST_STACK_SLOTS / 2 - 1000 };
 enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
                           const struct task_request *request)
 {
+    if (!job_note_surroundings(job, pool)) {
+        return REFUSED_NO_MEMORY;
+    }
     for (;;) {
         enum admission admission = pool_submit(pool, &job->task, request, false);
         if (admission < ADMISSION_STOPPED) {
@@ -87,6 +90,23 @@ void submit_future(lua_State *L, struct handle *future, struct pool *pool,
     }
 }
 
+/* A sandbox has nothing to reach. */
+static bool pack_simple_call(lua_State *L, const struct pool *pool, struct transfer_cache *cache,
+                             struct job *job, int count)
+{
+    bool is_sandboxed = state_config_of(pool)->sandbox;
+    struct blob *code = code_recall(L, cache, lua_gettop(L) - count + 1);
+    const struct reach *reach =
+        code && !is_sandboxed ? reach_find(L, cache, code, hand_over_key(pool)) : NULL;
+    if (!(reach || (code && is_sandboxed)) ||
+        !parcel_pack_simple_call(L, count, &job->input, code, reach)) {
+        return false;
+    }
+    job->origin = blob_retain(code);
+    job->description = reach && reach->description ? description_retain(reach->description) : NULL;
+    return true;
+}
+
 /* The function is at `function`, and its arguments above it. */
 static int submit(lua_State *L, struct pool *pool, const struct task_request *request, int function,
                   int futures)
@@ -97,18 +117,20 @@ static int submit(lua_State *L, struct pool *pool, const struct task_request *re
         return 1;
     }
     int count = lua_gettop(L) - function + 1;
-    warn_of_left_behind(L, pool, true);
     struct transfer_cache *cache = ((struct handle *)lua_touserdata(L, 1))->cache;
     cache = cache ? cache : transfer_cache_get(L); /* a handle in an image has none */
     struct handle *future = handle_new_unclaimed(L, cache, &future_type);
     struct job *job = handle_hold_first(L, future, job_create());
     lua_insert(L, function);
-    job->paths = blob_retain(paths_in(L, cache));
-    if (parcel_pack_simple(L, count, &job->input, cache)) {
-        job->origin = blob_retain(parcel_leading_code(&job->input));
-    } else {
-        pack_for_task(L, pool, count, (struct sending){"argument", .route = TO_TASK}, &job->input,
-                      &job->origin);
+    job->seed = hand_over_seed(L, cache, pool);
+    if (futures || !pack_simple_call(L, pool, cache, job, count)) {
+        struct hand_over hand_over = hand_over_to(L, 1);
+        lua_insert(L, hand_over.init = function);
+        hand_over.needs_globals = futures != 0; /* an input's result may be a function */
+        hand_over.description = &job->description;
+        pack_for_task(L, pool, count,
+                      (struct sending){"argument", .route = TO_TASK, .hand_over = &hand_over},
+                      &job->input, &job->origin);
     }
     submit_future(L, future, pool, request, futures);
     return 1;
@@ -134,7 +156,6 @@ int pool_method_prestart(lua_State *L)
     for (lua_newtable(L); !is_inline(pool); lua_rawseti(L, 2, ++started)) {
         struct handle *future = handle_new(L, &future_type);
         struct job *job = handle_hold(L, future, job_create());
-        job->paths = blob_retain(paths_current(L));
         if (!(job->origin = blob_create("init", "", 0))) {
             error_raise_memory(L);
         }

@@ -214,12 +214,11 @@ static int run(lua_State *L)
     lua_warning(L, "@off", false); /* a new state of Lua 5.5 has them on */
     luaL_openlibs(L);
     output_on_broken_pipe(end_as_lua_does);
-    output_install(L, library_replace);
+    luaL_requiref(L, "tidepool", luaopen_tidepool, false);
+    output_install(L);
     library_replace(L, LUA_IOLIBNAME, (const luaL_Reg[]){{"open", output_open}, {NULL, NULL}},
                     true);
-    shell_install(L, library_replace);
     library_replace(L, LUA_OSLIBNAME, (const luaL_Reg[]){{"exit", os_exit}, {NULL, NULL}}, false);
-    luaL_requiref(L, "tidepool", luaopen_tidepool, false);
     set_arg(L);
     add_own_modules(L);
 

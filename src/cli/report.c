@@ -35,26 +35,45 @@ static void print_loading(struct state_config *config, double run_time)
         fprintf(stderr, "  %-13s %.0f%% of the tasks' time went to loading modules\n", "loading",
                 share < 1 ? 100 * share : 100);
     }
-    struct buffer init = {0};
+    struct buffer requires[CURE_BY_INIT + 1] = {0};
     bool needs_reuse = config->init_per_task;
+    bool needs_batch = false;
     struct verdict verdict;
     for (size_t i = 0; load_report_get(&config->loads, i, &verdict); i++) {
         bool is_shared = verdict.cure == CURE_NOT_NEEDED;
-        fprintf(stderr, "  %-13s %s: %s%s\n", is_shared ? "loaded once" : "reloaded",
-                label_of(verdict.module).text, verdict.reason,
-                is_shared ? ", so all the tasks of a worker share what came of that" : "");
-        needs_reuse |= verdict.cure == CURE_BY_REUSE;
-        if (verdict.cure == CURE_BY_INIT) {
-            buffer_format(&init, " require ");
-            put_quoted(&init, verdict.module);
+        if (verdict.cure != CURE_BY_RETURNING) {
+            fprintf(stderr, "  %-13s %s: %s%s\n",
+                    verdict.cure == CURE_BY_BATCH ? "memo table"
+                    : is_shared                   ? "loaded once"
+                                                  : "reloaded",
+                    label_of(verdict.module).text, verdict.reason,
+                    is_shared ? ", so all the tasks of a worker share what came of that" : "");
         }
+        needs_reuse |= verdict.cure == CURE_BY_REUSE;
+        needs_batch |= verdict.cure == CURE_BY_BATCH;
+        if (verdict.cure <= CURE_BY_INIT) {
+            buffer_format(&requires[verdict.cure], " require ");
+            put_quoted(&requires[verdict.cure], verdict.module);
+        }
+    }
+    if (requires[CURE_BY_SCRIPT].size > 0) {
+        fprintf(stderr, "  %-13s at the top of the script:%s\n", "cure",
+                buffer_text(&requires[CURE_BY_SCRIPT]));
     }
     if (needs_reuse) {
         fprintf(stderr, "  %-13s reuse_state = true, if tasks may share a state\n", "cure");
-    } else if (init.size > 0) {
-        fprintf(stderr, "  %-13s init = function()%s end\n", "cure", buffer_text(&init));
+    } else if (requires[CURE_BY_INIT].size > 0) {
+        fprintf(stderr, "  %-13s init = function()%s end\n", "cure",
+                buffer_text(&requires[CURE_BY_INIT]));
     }
-    buffer_free(&init);
+    if (needs_batch) {
+        fprintf(
+            stderr,
+            "  %-13s pool:with { batch = true }, whose items share it; or fill it before the map\n",
+            "cure");
+    }
+    buffer_free(&requires[CURE_BY_SCRIPT]);
+    buffer_free(&requires[CURE_BY_INIT]);
 }
 
 /* What a task costs beside its function: making its state, and moving its values. */

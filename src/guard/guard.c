@@ -237,7 +237,7 @@ void guard_raise(lua_State *L)
     error_throw(L);
 }
 
-void guard_fail(lua_State *L)
+void guard_fail(lua_State *L, enum outcome kind)
 {
     struct stop_token *stop = guard_current->stop;
     lua_insert(L, -2);
@@ -245,10 +245,10 @@ void guard_fail(lua_State *L)
         error_throw(L);
     }
     if (stop_reason(stop) == OUTCOME_OK) {
-        remember_raised(L, OUTCOME_ERROR);
+        remember_raised(L, kind);
         lua_insert(L, -2);
         lua_setfield(L, -2, "value");
-        stop->source->request(stop, OUTCOME_ERROR);
+        stop->source->request(stop, kind);
     }
     guard_raise(L);
 }

@@ -81,7 +81,7 @@ void guard_settle_memory(lua_State *L);
 _Noreturn void guard_raise(lua_State *L);
 
 /* Fails the task with a message and, above it on the stack, a value. No pcall keeps it. */
-_Noreturn void guard_fail(lua_State *L);
+_Noreturn void guard_fail(lua_State *L, enum outcome kind);
 
 /* A message handler for code that C calls and must return to. Unless the task is being stopped
  * already, it makes the error the one that a stop with OUTCOME_ERROR will raise. */

@@ -1,39 +1,43 @@
-/* Where `require` left each function and table of the loaded modules.
+/* Values that belong to a loaded module, and how they travel by name.
  *
- * A module is indexed once, as it enters package.loaded, so a hand-over never scans what is loaded,
- * and what a script does to a module afterwards changes no name. One that was there before tidepool
- * is indexed as it is found; names.c checks on arrival for what that can get wrong.
- *
- * A name is a byte that counts its parts, then a module and up to two keys, each ended by a NUL. */
+ * A name is the module and up to two keys, each ended by a NUL. A module is indexed once, as it
+ * enters package.loaded, so what a script stores in it afterwards is the script's own. */
 #pragma once
+
+#include "base/blob.h"
 
 #include <lua.h>
 #include <stdbool.h>
-#include <stddef.h>
+#include <stdint.h>
 
-enum { MAX_NAME_PARTS = 3 };
+/* The module's name and the module are on top of the stack, and stay. */
+void module_index_add(lua_State *L);
 
-/* Starts to watch package.loaded, if it has not yet, and indexes what is new there. Pushes the weak
- * table from a value to its names, one after another in a string. */
-void module_index_push(lua_State *L);
+/* Indexes what has entered package.loaded unseen. */
+void module_index_refresh(lua_State *L);
 
-/* Starts to watch likewise, and lets `adapter` change each later module before it is indexed. That
- * runs in the watcher's frame, with the name at 2, and the module at 3 and on top of the stack. */
-void module_index_adapt_with(lua_State *L, lua_CFunction adapter);
+/* Pushes the name of the value at the absolute index, or nil. NULL also if its module is no longer
+ * the one that is loaded. */
+const char *module_index_push_name(lua_State *L, int index);
 
-/* True if it has seen every module so far, and will see the next as that is stored. */
-bool module_index_is_watching(lua_State *L);
+/* Of the value at the absolute index: a function's code, and of anything else only its type. */
+uint64_t fingerprint_of(lua_State *L, int index);
 
-/* Pushes what `require` left under the name, or nil. The module is on top of the stack. */
-int module_index_original(lua_State *L, const char *name, size_t size);
+/* Pushes the value of that name, or raises `transfer`. `paths` may be NULL. */
+void module_index_resolve(lua_State *L, const char *name, size_t size, uint64_t fingerprint,
+                          const struct blob *paths);
 
-/* Pushes the present names of a value that no index holds, as the functions of Lua's own libraries.
- * With `everywhere`, it looks in every module, and not only in those libraries. */
-void module_index_search(lua_State *L, int target, bool everywhere);
+/* A new blob, with package.path as its label and package.cpath as its bytes; or NULL. */
+struct blob *paths_copy(lua_State *L);
 
-/* True of the modules that every state has. */
-bool module_is_standard(const char *name);
+/* Calls the state's own `require`, which first looks in these paths unless they are NULL. Pushes
+ * the module or the error, and raises only a stop or a memory error. */
+bool module_try_require(lua_State *L, const char *module, const char *path, const char *cpath);
+void module_require(lua_State *L, const char *module);
 
-/* Whether the value at the absolute index is in no module. It allocates nothing, and so says false
- * if the index is out of date. */
-bool module_index_surely_lacks(lua_State *L, int value);
+/* Replaces the C function on top of the stack with `stand_in`, which has it as its first upvalue,
+ * and which other states take for the same. */
+void stand_in_wrap(lua_State *L, lua_CFunction stand_in);
+
+/* The C function at the absolute index, or the one that it stands in for. */
+lua_CFunction stand_in_unwrap(lua_State *L, int index);

@@ -17,24 +17,23 @@ struct token {
         int64_t integer;
         double real;
         void *pointer;
-        uint64_t target;     /* the offset that a reference, a fill or a mark refers to */
+        uint64_t target;     /* the offset that a reference or a fill refers to */
         uint32_t items;      /* of a table, or of something rebuilt */
-        uint32_t attachment; /* of a function, a name or a handle */
-        uint8_t slot;        /* of a key, or the number of a joined upvalue */
+        uint32_t attachment; /* of a function, a name, a handle or what is described */
+        uint8_t slot;        /* of a key; the number of a joined upvalue; a withheld type */
     };
     union {
         uint32_t pairs;
         uint8_t upvalues;
-        uint64_t identity;
         size_t size; /* of `bytes` */
     };
     const char *bytes; /* of a string or a name */
+    uint64_t number, fingerprint;
 };
 
 static inline struct cursor cursor_open(const struct parcel *parcel)
 {
-    return (struct cursor){parcel_bytes(parcel), parcel_bytes(parcel),
-                           parcel_modules(parcel).names};
+    return (struct cursor){parcel_bytes(parcel), parcel_bytes(parcel), parcel_values_end(parcel)};
 }
 
 /* The next tag with its flags, or -1 at the end. */
@@ -98,19 +97,19 @@ __attribute__((always_inline)) static inline struct token cursor_read(struct cur
     case TAG_NEW_KEY:
     case TAG_OLD_KEY:
     case TAG_JOIN:
+    case TAG_WITHHELD:
         token.slot = OPERAND(uint8_t);
         break;
     case TAG_REFERENCE:
     case TAG_FILL:
         token.target = OPERAND(uint64_t);
         break;
-    case TAG_MARK:
-        token.target = OPERAND(uint64_t);
-        token.identity = OPERAND(uint64_t);
+    case TAG_NUMBERED:
+        token.number = OPERAND(uint64_t);
         break;
-    case TAG_RETURNED:
-    case TAG_ORIGINAL:
-        token.identity = OPERAND(uint64_t);
+    case TAG_DESCRIBED:
+        token.number = OPERAND(uint64_t);
+        token.attachment = OPERAND(uint32_t);
         break;
     case TAG_TABLE:
     case TAG_ENVIRONMENT:
@@ -122,6 +121,8 @@ __attribute__((always_inline)) static inline struct token cursor_read(struct cur
         token.upvalues = OPERAND(uint8_t);
         break;
     case TAG_NAME:
+        token.number = OPERAND(uint64_t);
+        token.fingerprint = OPERAND(uint64_t);
         token.attachment = OPERAND(uint32_t);
         cursor_take_text(cursor, &token, OPERAND(uint32_t));
         break;
@@ -145,3 +146,10 @@ static inline struct token cursor_reread(const struct cursor *cursor, uint64_t o
     struct cursor earlier = {cursor->start, cursor->start + offset, cursor->end};
     return cursor_read(&earlier);
 }
+
+/* tokens.c: these push what a token stands for, and may raise. `flags` are parcel_unpack's. */
+void push_scalar(lua_State *L, const struct token *token); /* other than a string */
+void unpack_function(lua_State *L, const struct parcel *parcel, const struct token *function);
+void unpack_handle(lua_State *L, struct attachment handle, unsigned flags);
+void unpack_inherit_globals(lua_State *L, int table);  /* at an absolute index */
+void unpack_call_rebuild(lua_State *L, int arguments); /* which lie above their function */

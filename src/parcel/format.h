@@ -1,10 +1,8 @@
 /* The bytes of a parcel, in native byte order. They are never stored. cursor.h reads them.
  *
- *   parcel   = value* fill* mark* [modules u32:their-size] attachment*
+ *   parcel   = value* fill* [module u32:its-size] attachment*
  *   table    = TAG_TABLE|TAG_ENVIRONMENT  u32:items u32:pairs  table-body
  *   function = TAG_FUNCTION  u32:attachment u8:upvalues  function-body
- *   returned = TAG_RETURNED  u64:identity  table|function
- *   mark     = TAG_MARK  u64:offset u64:identity
  *   fill     = TAG_FILL  u64:offset  body
  *   rebuilt  = fill*  TAG_REBUILD  u32:count  value*  fill*  TAG_END
  *
@@ -32,14 +30,14 @@ enum tag {
     TAG_REFERENCE,    /* u64:offset */
     TAG_TABLE,
     TAG_ENVIRONMENT, /* a table that inherits the globals */
-    TAG_RETURNED, /* a class or a part of one, with a copy for a reader that lacks the original */
-    TAG_ORIGINAL, /* u64:identity, which the reader is sure to have */
-    TAG_MARK,     /* the identity that a copy arrives with; see classes.h */
+    TAG_NUMBERED,  /* u64:number, of the reader's description or the parcel's; see description.h */
+    TAG_DESCRIBED, /* u64:number, u32:attachment of a description that has it */
+    TAG_WITHHELD,  /* u8:type of a global that was not sent; only in a description */
     TAG_FUNCTION,
     TAG_JOIN, /* u8:number of an upvalue, and the function that has it */
     TAG_GLOBALS,
     TAG_ERROR_METATABLE,
-    TAG_NAME,   /* u32:attachment of the paths, u32:size, bytes */
+    TAG_NAME,   /* u64:number or 0, u64:fingerprint, u32:attachment of the paths, u32:size, bytes */
     TAG_HANDLE, /* u32:attachment */
     TAG_REBUILD,
     TAG_FILL,
@@ -65,6 +63,11 @@ struct attachment {
 };
 
 void attachment_release(struct attachment attachment, bool was_sent);
+
+/* Takes a reference, and gives its place in the list. It may raise. */
+uint32_t attachments_add(lua_State *L, struct buffer *list, const struct handle_type *type,
+                         void *object);
+void attachments_recall(struct buffer *list); /* and empties it */
 
 static inline struct attachment parcel_attachment(const struct parcel *parcel, uint32_t index)
 {
@@ -103,6 +106,11 @@ static inline void put_function(lua_State *L, struct buffer *out, int index, uin
     buffer_append(out, &(uint8_t){count_upvalues(L, index)}, 1);
 }
 
+static inline void put_numbered(struct buffer *out, uint64_t number)
+{
+    put_tagged(out, TAG_NUMBERED, &number, sizeof number);
+}
+
 static inline void put_integer(struct buffer *out, int64_t integer)
 {
     if (integer >= INT32_MIN && integer <= INT32_MAX) {
@@ -130,4 +138,39 @@ static inline void put_string(struct buffer *out, const char *text, size_t size)
         put_tagged(out, TAG_STRING, &(uint64_t){size}, sizeof(uint64_t));
     }
     buffer_append(out, text, size);
+}
+
+/* False for a value that has an identity, or means nothing to another process. */
+static inline bool put_scalar(lua_State *L, struct buffer *out, int index, int type)
+{
+    switch (type) {
+    case LUA_TNUMBER:
+        if (lua_isinteger(L, index)) {
+            put_integer(out, lua_tointeger(L, index));
+        } else {
+            put_float(out, lua_tonumber(L, index));
+        }
+        return true;
+    case LUA_TSTRING: {
+        size_t size;
+        const char *text = lua_tolstring(L, index, &size);
+        if (size <= SHORT_STRING) {
+            put_string(out, text, size);
+        }
+        return size <= SHORT_STRING;
+    }
+    case LUA_TNIL:
+        put_tag(out, TAG_NIL);
+        return true;
+    case LUA_TBOOLEAN:
+        put_tag(out, lua_toboolean(L, index) ? TAG_TRUE : TAG_FALSE);
+        return true;
+    case LUA_TLIGHTUSERDATA:
+        if (!lua_touserdata(L, index)) {
+            put_pointer(out, NULL);
+        }
+        return !lua_touserdata(L, index);
+    default:
+        return false;
+    }
 }

@@ -22,8 +22,9 @@ struct search {
 static bool was_entered(const struct search *search, int index)
 {
     const void *address = lua_topointer(search->L, index);
-    const struct seen *seen = search->walk->seen;
-    return address && seen->slots && seen_probe(seen, address)->mark >= MARK_COPIED;
+    const struct seen *described = search->walk->described;
+    return seen_mark(search->walk->seen, address) >= MARK_COPIED ||
+           (described && seen_mark(described, address) >= MARK_COPIED);
 }
 
 /* Pops a value and, above it, the label of the step that leads to it. */
@@ -183,7 +184,7 @@ static void visit_roots(struct search *search)
     }
 }
 
-static const char *push_description(lua_State *L, int index)
+const char *refusal_push_kind(lua_State *L, int index)
 {
     if (luaL_testudata(L, index, LUA_FILEHANDLE)) {
         return "a file";
@@ -191,11 +192,39 @@ static const char *push_description(lua_State *L, int index)
     if (lua_isthread(L, index)) {
         return "a coroutine";
     }
+    if (lua_iscfunction(L, index)) {
+        return "a C function that is in no loaded module";
+    }
+    if (lua_istable(L, index)) {
+        return "a table with __gc";
+    }
+    if (lua_islightuserdata(L, index)) {
+        return "a light userdata";
+    }
     if (lua_isuserdata(L, index) && luaL_getmetafield(L, index, "__name") == LUA_TSTRING) {
         return lua_pushfstring(L, handle_at(L, index) ? "a %s" : "a userdata (%s)",
                                lua_tostring(L, -1));
     }
     return lua_pushfstring(L, "a %s", luaL_typename(L, index));
+}
+
+const char *refusal_cure(lua_State *L, int index, bool is_in_world)
+{
+    if (lua_iscfunction(L, index) && !(lua_getupvalue(L, index, 1) && (lua_pop(L, 1), true))) {
+        return "an application gives tasks its C functions in `setup`, which "
+               "tidepool_configure_state sets";
+    }
+    if (handle_at(L, index)) {
+        return "use a channel in its place, or a pool of threads";
+    }
+    if (luaL_testudata(L, index, LUA_FILEHANDLE)) {
+        return is_in_world ? "open it in the pool's `init`"
+                           : "send its path and open it there, or hand it over with tidepool.move";
+    }
+    return is_in_world ? "make it in the pool's `init`"
+           : lua_isthread(L, index) || lua_iscfunction(L, index)
+               ? "make it where it is used, and send only what it is made from"
+               : "make it where it is used, or give its metatable a __transfer";
 }
 
 void refuse_value(lua_State *L, const struct walk *walk, int index, const char *what,
@@ -212,6 +241,8 @@ void refuse_value(lua_State *L, const struct walk *walk, int index, const char *
         visit_parts(&search);
     }
     const char *path = search.found ? push_path(&search) : walk->sending->role;
+    what = !what && hint && *hint && lua_isfunction(L, index) ? "a function" : what;
+    hint = hint && *hint ? hint : lua_pushfstring(L, "; %s", refusal_cure(L, index, false));
     error_raise(L, OUTCOME_TRANSFER, "%s: %s cannot be %s%s", path,
-                what ? what : push_description(L, index), walk->sending->destination, hint);
+                what ? what : refusal_push_kind(L, index), walk->sending->destination, hint);
 }

@@ -1,10 +1,11 @@
 /* The walk that turns Lua values into bytes. */
-#include "names/load_order.h"
+#include "names/homes.h"
 #include "names/module_index.h"
-#include "names/names.h"
-#include "names/paths.h"
+#include "names/standard.h"
 #include "parcel/packer.h"
+#include "parcel/placeholder.h"
 #include "value/code.h"
+#include "value/layout.h"
 
 enum { MAX_RECURSION = 32, KEYS_PAY_FROM = 512 };
 
@@ -38,94 +39,17 @@ void pack_add_flags(struct packer *packer, size_t offset, unsigned flags)
 
 static uint32_t attach(struct packer *packer, const struct handle_type *type, void *object)
 {
-    struct attachment attachment = {type, object};
-    if (!buffer_reserve(&packer->attachments, sizeof attachment)) {
-        error_raise_memory(packer->L);
-    }
-    if (type) {
-        type->retain(object);
-    } else {
-        blob_retain(object);
-    }
-    buffer_append(&packer->attachments, &attachment, sizeof attachment);
-    return (uint32_t)(packer->attachments.size / sizeof attachment - 1);
+    return attachments_add(packer->L, &packer->attachments, type, object);
 }
 
-/* Keeps the list in the order of loading. */
-static void insert_module(struct packer *packer, const char *module)
+static bool is_for_a_task(const struct packer *packer)
 {
-    struct buffer *modules = &packer->modules;
-    for (size_t at = 0; at < modules->size; at += strlen(modules->data + at) + 1) {
-        if (strcmp(modules->data + at, module) == 0) {
-            return;
-        }
-    }
-    lua_Integer rank = load_order_rank(packer->L, module);
-    size_t size = strlen(module) + 1;
-    if (!buffer_reserve(modules, size) || !buffer_reserve(&packer->ranks, sizeof rank)) {
-        error_raise_memory(packer->L);
-    }
-    lua_Integer *ranks = (lua_Integer *)packer->ranks.data;
-    size_t count = packer->ranks.size / sizeof rank;
-    size_t at = 0;
-    size_t place = 0;
-    for (; place < count && ranks[place] <= rank; place++) {
-        at += strlen(modules->data + at) + 1;
-    }
-    memmove(ranks + place + 1, ranks + place, (count - place) * sizeof rank);
-    ranks[place] = rank;
-    packer->ranks.size += sizeof rank;
-    memmove(modules->data + at + size, modules->data + at, modules->size - at);
-    memcpy(modules->data + at, module, size);
-    modules->size += size;
+    return packer->walk.sending->route >= TO_TASK;
 }
 
-void pack_need_module(struct packer *packer, const char *module)
+static bool describes_classes(const struct packer *packer)
 {
-    if (!module || module_is_standard(module)) {
-        return;
-    }
-    const struct parcel *function = packer->walk.sending->map_function;
-    if (function && packer->modules.size == 0) {
-        struct module_list earlier = parcel_modules(function);
-        for (size_t at = 0; at < earlier.size; at += strlen(earlier.names + at) + 1) {
-            insert_module(packer, earlier.names + at);
-        }
-    }
-    insert_module(packer, module);
-}
-
-/* Pops the name. */
-static void pack_name(struct packer *packer, const void *address)
-{
-    size_t size;
-    const char *name = lua_tolstring(packer->L, -1, &size);
-    pack_need_module(packer, names_module(name));
-    if (packer->paths == NO_ATTACHMENT && names_need_paths(name, size)) {
-        struct blob *paths = paths_current(packer->L);
-        packer->paths = paths ? attach(packer, NULL, paths) : NO_ATTACHMENT;
-    }
-    place(packer, entry_for(packer, address), MARK_OPAQUE);
-    put_tagged(&packer->out, TAG_NAME, (uint32_t[]){packer->paths, (uint32_t)size}, 8);
-    buffer_append(&packer->out, name, size);
-    lua_pop(packer->L, 1);
-}
-
-/* Pushes the value's names, or nil. */
-static bool is_indexed(struct packer *packer, int index)
-{
-    lua_pushvalue(packer->L, index);
-    return lua_rawget(packer->L, packer->names) != LUA_TNIL;
-}
-
-/* Pops what is_indexed pushed. */
-static bool pack_if_named(struct packer *packer, int index)
-{
-    bool named = names_prepare(packer->L, index);
-    if (named) {
-        pack_name(packer, lua_topointer(packer->L, index));
-    }
-    return named;
+    return is_for_a_task(packer) || packer->describes_classes;
 }
 
 static void defer(struct packer *packer, int index)
@@ -165,21 +89,23 @@ static void pack_table_body(struct packer *packer, int table, size_t offset)
     int key = lua_gettop(L);
     for (; lua_next(L, table); lua_settop(L, key)) {
         int type = lua_type(L, key);
+        bool is_special = false;
         if (type == LUA_TNUMBER && counts[1] == 0 && lua_tointeger(L, key) == counts[0] + 1) {
             counts[0]++;
         } else {
             counts[1]++;
-            is_class |= type == LUA_TSTRING && is_metamethod(L);
+            is_special = type == LUA_TSTRING && is_metamethod(L);
+            is_class |= is_special;
             pack_key(packer, key, type);
         }
-        pack_value(packer, key + 1, AS_VALUE);
+        pack_value(packer, key + 1, is_special ? AS_INDEX : AS_VALUE);
     }
     char *header = written(packer, offset);
-    enum position position = (unsigned char)header[1]; /* pack_copy left it there */
     memcpy(header + 1, counts, sizeof counts);
     enum tag tag = *header & TAG_MASK;
-    if (tag == TAG_TABLE && (is_class || position != AS_VALUE || counts[0] + counts[1] == 0)) {
-        pack_note_class(packer, table, position, is_class);
+    if (is_class && describes_classes(packer) && !record_of_copy(L, table) &&
+        !describer_find(&packer->describer, table)) {
+        describe(&packer->describer, table, false); /* so the walk will be repeated */
     }
     if (tag != TAG_ENVIRONMENT && lua_getmetatable(L, table)) {
         pack_object(packer, key, LUA_TTABLE, AS_METATABLE);
@@ -189,11 +115,13 @@ static void pack_table_body(struct packer *packer, int table, size_t offset)
     }
 }
 
-/* False if this function is the one that carries the upvalue's value. */
+/* False if this function is the one that carries the upvalue's value, which is on top of the stack.
+ */
 static bool pack_join(struct packer *packer, int function, int number, size_t offset)
 {
     lua_State *L = packer->L;
     const void *cell = lua_upvalueid(L, function, number);
+    bool is_globals = lua_topointer(L, -1) == packer->globals;
     struct seen_entry *entry = entry_for(packer, cell);
     int owners_number = (int)(entry->place & 0xFF);
     if (entry->mark != MARK_NEW) {
@@ -204,13 +132,23 @@ static bool pack_join(struct packer *packer, int function, int number, size_t of
         return true;
     }
     int top = lua_gettop(L);
-    owners_number = pack_push_owner_of_upvalue(packer, cell);
-    bool joins = owners_number > 0 && !lua_rawequal(L, -1, function);
+    uint64_t described = is_globals ? 0 : describer_find_cell(&packer->describer, cell);
+    enum route route = packer->walk.sending->route;
+    owners_number = described                        ? (int)(described % NUMBER_STEP)
+                    : is_globals || route >= AS_COPY ? 0
+                                                     : pack_push_original_with_cell(packer, cell);
+    bool joins = described || (owners_number > 0 && !lua_rawequal(L, -1, function));
     if (joins) {
         put_tagged(&packer->out, TAG_JOIN, &(uint8_t){(uint8_t)owners_number}, 1);
+    }
+    if (described) {
+        describer_note_cell_used(&packer->describer, described);
+        put_numbered(&packer->out, described - (uint64_t)owners_number);
+    } else if (joins) {
         pack_object(packer, top + 1, LUA_TFUNCTION, AS_VALUE);
     } else {
-        entry->mark = MARK_OPAQUE;
+        entry = entry_for(packer, cell);
+        entry->mark = MARK_COPIED;
         entry->place = (offset << 8 | (size_t)number) & (UINT64_MAX >> 3);
     }
     lua_settop(L, top);
@@ -243,16 +181,15 @@ static void pack_body(struct packer *packer, int index, int type, size_t offset)
     packer->depth--;
 }
 
-/* `detail` is a function's attachment, or a table's position. */
-static void pack_copy(struct packer *packer, int index, struct seen_entry *entry, enum tag tag,
-                      uint64_t detail)
+static void pack_copy(struct packer *packer, int index, struct seen_entry *entry, enum tag tag)
 {
     bool deferred = packer->depth >= MAX_RECURSION;
     size_t offset = place(packer, entry, deferred ? MARK_DEFERRED : MARK_COPIED);
     if (tag == TAG_FUNCTION) {
-        put_function(packer->L, &packer->out, index, (uint32_t)detail);
+        put_function(packer->L, &packer->out, index,
+                     attach(packer, NULL, code_of(packer->L, index)));
     } else {
-        put_tagged(&packer->out, tag, (uint8_t[8]){(uint8_t)detail}, 8);
+        put_tagged(&packer->out, tag, (uint8_t[8]){0}, 8);
     }
     if (deferred) {
         pack_add_flags(packer, offset, FLAG_DEFERRED | FLAG_SHARED);
@@ -278,105 +215,194 @@ void pack_backlog(struct packer *packer, lua_Integer down_to)
     }
 }
 
-static int probe_for_globals(lua_State *L)
+/* ---- What is not copied ---- */
+
+static bool has_entry(lua_State *L, int table, int key)
 {
-    lua_pushvalue(L, 1);
-    for (int hops = 0; hops < MAX_RECURSION && luaL_getmetafield(L, -1, "__index"); hops++) {
-        if (lua_isfunction(L, -1)) {
-            lua_insert(L, -2);
-            lua_pushliteral(L, LUA_GNAME);
-            lua_call(L, 2, 1);
-            break;
-        }
-        lua_pushglobaltable(L);
-        if (lua_rawequal(L, -1, -2)) {
-            break;
-        }
-        lua_pop(L, 1);
-    }
-    return 1;
+    bool has = !lua_isnil(L, table) && raw_lookup(L, table, key) != LUA_TNIL;
+    lua_pop(L, !lua_isnil(L, table));
+    return has;
 }
 
-static bool inherits_globals(struct packer *packer, int index)
+static bool put_described(struct packer *packer, int index, enum position position)
+{
+    uint64_t number = describe(&packer->describer, index, position == AS_ENVIRONMENT);
+    place(packer, entry_for(packer, lua_topointer(packer->L, index)), MARK_OPAQUE);
+    put_numbered(&packer->out, number);
+    return true;
+}
+
+static bool put_named(struct packer *packer, int index, bool takes_data)
+{
+    size_t offset = packer->out.size;
+    bool is_named =
+        put_name(packer->L, &packer->out, &packer->attachments, &packer->paths, index, takes_data);
+    if (is_named) {
+        struct seen_entry *entry = entry_for(packer, lua_topointer(packer->L, index));
+        entry->mark = MARK_OPAQUE;
+        entry->place = offset & (UINT64_MAX >> 3);
+    }
+    return is_named;
+}
+
+static bool put_standard(struct packer *packer, int index, int type)
 {
     lua_State *L = packer->L;
-    lua_pushcfunction(L, probe_for_globals);
-    lua_pushvalue(L, index);
-    bool inherits = error_try_call(L, 1, 1) && lua_topointer(L, -1) == packer->globals;
-    lua_pop(L, 1);
-    return inherits;
+    bool may_be =
+        packer->standard && type != LUA_TTHREAD &&
+        (type != LUA_TTABLE ||
+         list_find_address(packer->standard, lua_topointer(L, index), STD_REGISTRY) < STD_REGISTRY);
+    int number = may_be ? standard_number_of(L, index) : 0;
+    if (number) {
+        describe_standard(&packer->describer, number);
+        put_numbered(&packer->out, (uint64_t)number);
+    }
+    return number != 0;
 }
 
-static bool is_class_or_sentinel(lua_State *L, int index)
+/* A function's local is worth describing once it has been seen before. So is one that is not just
+ * data, and might be a class to the task. */
+static bool is_fresh_data(lua_State *L, int table)
+{
+    enum { SAMPLE = 8 };
+    int top = lua_gettop(L);
+    bool is_new;
+    number_of(L, table, &is_new);
+    int count = 0;
+    is_new = is_new && !lua_getmetatable(L, table);
+    for (lua_pushnil(L); is_new && count < SAMPLE && lua_next(L, table); count++, lua_pop(L, 1)) {
+        is_new = !lua_isfunction(L, -1) &&
+                 (lua_type(L, -2) != LUA_TSTRING || strncmp(lua_tostring(L, -2), "__", 2) != 0);
+    }
+    lua_settop(L, top);
+    return is_new && count > 0;
+}
+
+/* An instance has a metatable that is its own __index, and needs no closer look. */
+static bool is_class_at_a_glance(lua_State *L, int table)
 {
     int top = lua_gettop(L);
-    lua_pushliteral(L, "__index");
-    bool found = lua_rawget(L, index) != LUA_TNIL ||
-                 (lua_getmetatable(L, index) && (lua_pushnil(L), !lua_next(L, index)));
+    bool is_worth_a_look =
+        lua_getmetatable(L, table) && (raw_field(L, top + 1, "__index"), !lua_rawequal(L, -1, -2));
     lua_settop(L, top);
-    return found;
+    return is_worth_a_look && is_class_or_sentinel(L, table);
 }
 
-/* A module's other tables are data, and are copied. */
-static bool pack_named_table(struct packer *packer, int index, enum position position)
+static bool is_known_userdata(lua_State *L, int index)
 {
-    lua_State *L = packer->L;
-    if (is_indexed(packer, index) &&
-        (position == AS_METATABLE || names_include_a_module(L) || is_class_or_sentinel(L, index))) {
-        return pack_if_named(packer, index);
-    }
-    lua_pop(L, 1);
-    return false;
-}
-
-/* True if the reader is sure to have the original, and the object has been written so. If it only
- * may have it, this writes what goes before the copy. */
-static bool pack_original(struct packer *packer, int index, enum position position,
-                          bool *is_returned)
-{
-    bool is_sure = false;
-    identity known = packer->identities || packer->walk.sending->route == TO_ITSELF
-                         ? pack_known_as(packer, index, position, &is_sure)
-                         : 0;
-    if (known && is_sure) {
-        place(packer, entry_for(packer, lua_topointer(packer->L, index)), MARK_OPAQUE);
-    }
-    if (known) {
-        put_tagged(&packer->out, is_sure ? TAG_ORIGINAL : TAG_RETURNED, &known, sizeof known);
-    }
-    *is_returned = known && !is_sure;
-    return known && is_sure;
-}
-
-/* True if the table has been written in some other way than as a copy. */
-static bool pack_special_table(struct packer *packer, int index, enum position position,
-                               const void *metatable)
-{
-    lua_State *L = packer->L;
-    bool is_returned;
-    if (pack_named_table(packer, index, position) ||
-        pack_original(packer, index, position, &is_returned)) {
-        return true;
-    }
-    if (!metatable) {
+    if (handle_at(L, index)) {
         return false;
     }
-    if (position == AS_ENVIRONMENT && inherits_globals(packer, index)) {
-        pack_copy(packer, index, entry_for(packer, lua_topointer(L, index)), TAG_ENVIRONMENT, 0);
-        return true;
+    homes_refresh(L);
+    bool is_known = known_value_push_home(L, index) != UNKNOWN_VALUE;
+    lua_pop(L, 1);
+    return is_known;
+}
+
+static bool has_home(lua_State *L, int index)
+{
+    homes_refresh(L);
+    bool has = home_push(L, index) != LUA_TNIL;
+    lua_pop(L, 1);
+    return has;
+}
+
+static bool pack_for_a_task(struct packer *packer, int index, int type, enum position position)
+{
+    lua_State *L = packer->L;
+    enum route route = packer->walk.sending->route;
+    bool has_number = has_entry(L, packer->numbers, index);
+    if (has_number && describer_find(&packer->describer, index)) {
+        bool may_have_changed =
+            route == AS_MAP_ITEM && !describer_is_writing(&packer->describer, index);
+        return (!may_have_changed || pack_is_unchanged(packer, index, true)) &&
+               put_described(packer, index, position);
     }
-    if (metatable != packer->plain_metatable && !is_returned) {
-        if (luaL_getmetafield(L, index, "__transfer") != LUA_TNIL) {
-            pack_rebuilt(packer, index);
+    const struct record *copied_from = has_number ? record_of_copy(L, index) : NULL;
+    if (copied_from && copied_from->flags & IN_MODULE) {
+        return put_described(packer, index, position);
+    }
+    if (has_entry(L, packer->names, index)) {
+        const char *name = module_index_push_name(L, index);
+        bool is_ours = name && module_is_ours(name);
+        lua_pop(L, 1);
+        if (name) {
+            return is_ours ? put_named(packer, index, true)
+                           : put_described(packer, index, position);
+        }
+    }
+    bool is_described;
+    if (type == LUA_TTABLE) {
+        bool is_direct = position == AS_UPVALUE || (packer->depth == 0 && route == AS_MAP_FUNCTION);
+        is_described = position >= AS_METATABLE || route == AS_INIT ||
+                       is_class_at_a_glance(L, index) ||
+                       (is_direct && (route != TO_TASK || !is_fresh_data(L, index)));
+        if (is_described && luaL_getmetafield(L, index, "__transfer") != LUA_TNIL) {
+            lua_pop(L, 1);
+            is_described = false;
+        }
+    } else if (type == LUA_TFUNCTION) {
+        int standard =
+            lua_iscfunction(L, index) && !has_home(L, index) ? standard_place_of(L, index) : 0;
+        if (standard) {
+            describe_standard(&packer->describer, standard);
+            put_numbered(&packer->out, (uint64_t)standard);
             return true;
         }
-        if (luaL_getmetafield(L, index, "__gc") != LUA_TNIL) {
-            pack_refuse(packer, index, "a table with __gc", "");
-        }
-        packer->plain_metatable = metatable;
+        is_described =
+            lua_iscfunction(L, index) || index != packer->reach.function || route >= AS_INIT;
+    } else {
+        is_described =
+            type == LUA_TUSERDATA && !handle_at(L, index) &&
+            (placeholder_at(L, index) || is_known_userdata(L, index) || has_home(L, index));
     }
-    return false;
+    return is_described && put_described(packer, index, position);
 }
+
+static bool pack_for_anyone(struct packer *packer, int index, int type, enum position position)
+{
+    lua_State *L = packer->L;
+    enum route route = packer->walk.sending->route;
+    bool has_number = route != AS_COPY && has_entry(L, packer->numbers, index);
+    if (has_number && describer_find(&packer->describer, index)) {
+        return (describer_is_writing(&packer->describer, index) ||
+                pack_is_unchanged(packer, index, true)) &&
+               put_described(packer, index, position);
+    }
+    if (has_number && record_of_copy(L, index)) {
+        return pack_as_original(packer, index, position);
+    }
+    if (has_entry(L, packer->names, index) &&
+        put_named(packer, index,
+                  position == AS_METATABLE || route == AS_RESULT || route == AS_MAP_RESULT)) {
+        return true;
+    }
+    int standard = lua_iscfunction(L, index) ? standard_place_of(L, index) : 0;
+    if (standard) {
+        put_numbered(&packer->out, (uint64_t)standard);
+        return true;
+    }
+    bool is_described =
+        type == LUA_TTABLE
+            ? packer->describes_classes && (position == AS_METATABLE || position == AS_INDEX ||
+                                            is_class_at_a_glance(L, index))
+            : type == LUA_TUSERDATA && route != AS_COPY && is_known_userdata(L, index);
+    return is_described && put_described(packer, index, position);
+}
+
+static bool pack_by_identity(struct packer *packer, int index, int type, enum position position)
+{
+    if (position == AS_METATABLE && error_is_metatable(packer->L, index)) {
+        put_tag(&packer->out, TAG_ERROR_METATABLE);
+        return true;
+    }
+    return !packer->walk.sending->from_sandbox && type != LUA_TSTRING &&
+           (put_standard(packer, index, type) ||
+            (is_for_a_task(packer) ? pack_for_a_task : pack_for_anyone)(packer, index, type,
+                                                                        position));
+}
+
+/* ---- What is ---- */
 
 static void pack_table(struct packer *packer, int index, const void *address,
                        enum position position)
@@ -387,18 +413,24 @@ static void pack_table(struct packer *packer, int index, const void *address,
         metatable = lua_topointer(L, -1);
         lua_pop(L, 1);
     }
-    if (position == AS_METATABLE && error_is_metatable(L, index)) {
-        put_tag(&packer->out, TAG_ERROR_METATABLE);
-        return;
-    }
-    if (packer->walk.sending->from_sandbox) {
-        if (metatable && error_kind(L, index) == OUTCOME_OK) {
+    enum tag tag = TAG_TABLE;
+    if (metatable && packer->walk.sending->from_sandbox) {
+        if (error_kind(L, index) == OUTCOME_OK) {
             refuse_to_leave(packer, index, "a table with a metatable");
         }
-    } else if (pack_special_table(packer, index, position, metatable)) {
-        return;
+    } else if (metatable && position == AS_ENVIRONMENT && inherits_globals(L, index)) {
+        tag = TAG_ENVIRONMENT;
+    } else if (metatable && metatable != packer->plain_metatable) {
+        if (luaL_getmetafield(L, index, "__transfer") != LUA_TNIL) {
+            pack_rebuilt(packer, index);
+            return;
+        }
+        if (luaL_getmetafield(L, index, "__gc") != LUA_TNIL) {
+            pack_refuse(packer, index, NULL, "");
+        }
+        packer->plain_metatable = metatable;
     }
-    pack_copy(packer, index, entry_for(packer, address), TAG_TABLE, position);
+    pack_copy(packer, index, entry_for(packer, address), tag);
 }
 
 static void pack_function(struct packer *packer, int index, const void *address)
@@ -406,24 +438,10 @@ static void pack_function(struct packer *packer, int index, const void *address)
     if (packer->walk.sending->from_sandbox) {
         refuse_to_leave(packer, index, NULL);
     }
-    bool is_c_function = lua_iscfunction(packer->L, index);
-    if (!is_indexed(packer, index) && !is_c_function) {
-        lua_pop(packer->L, 1);
-    } else if (pack_if_named(packer, index)) {
-        return;
-    } else if (is_c_function) {
-        pack_refuse(packer, index, "a C function that is in no loaded module", "");
+    if (lua_iscfunction(packer->L, index)) {
+        pack_refuse(packer, index, NULL, "");
     }
-    if (!pack_original(packer, index, AS_VALUE, &(bool){0})) {
-        uint32_t attachment = attach(packer, NULL, code_of(packer->L, index));
-        pack_copy(packer, index, entry_for(packer, address), TAG_FUNCTION, attachment);
-    }
-}
-
-static bool is_standard_stream(lua_State *L, int index)
-{
-    const luaL_Stream *stream = luaL_testudata(L, index, LUA_FILEHANDLE);
-    return stream && (stream->f == stdin || stream->f == stdout || stream->f == stderr);
+    pack_copy(packer, index, entry_for(packer, address), TAG_FUNCTION);
 }
 
 static void pack_userdata(struct packer *packer, int index, const void *address)
@@ -439,10 +457,8 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
         if (sending->to_process && handle->type->crossing == CROSSES_NEVER) {
             pack_refuse(packer, index, NULL, ": it cannot cross to another process");
         }
-        if (handle->type->deliver) {
-            packer->met_moved = true;
-            pack_need_module(packer, handle->type->module(object));
-        }
+        packer->met_moved |= handle->type->deliver != NULL;
+        packer->describer.reach |= REACHES_GLOBALS; /* a function may come by way of it */
         uint32_t attachment = attach(packer, handle->type, object);
         place(packer, entry_for(packer, address), MARK_OPAQUE);
         put_tagged(&packer->out, TAG_HANDLE, &attachment, sizeof attachment);
@@ -450,8 +466,9 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
         refuse_to_leave(packer, index, NULL);
     } else if (luaL_getmetafield(L, index, "__transfer") != LUA_TNIL) {
         pack_rebuilt(packer, index);
-    } else if (!(is_indexed(packer, index) || is_standard_stream(L, index)) ||
-               !pack_if_named(packer, index)) {
+    } else if (placeholder_at(L, index)) {
+        error_raise(L, OUTCOME_TRANSFER, "%s", placeholder_push_reason(L, index));
+    } else {
         pack_refuse(packer, index, NULL, "");
     }
 }
@@ -481,6 +498,9 @@ void pack_object(struct packer *packer, int index, int type, enum position posit
         return;
     }
     if (address == packer->globals && !packer->walk.sending->from_sandbox) {
+        bool is_passed = position != AS_ENVIRONMENT && position != AS_UPVALUE;
+        packer->describer.reach |=
+            REACHES_GLOBALS | (is_passed ? REACHES_ANY_GLOBAL | REACHES_ANY_MODULE : 0);
         put_tag(&packer->out, TAG_GLOBALS);
         return;
     }
@@ -490,12 +510,9 @@ void pack_object(struct packer *packer, int index, int type, enum position posit
         lua_rawseti(L, packer->pins, ++packer->pin_count);
     }
     if (entry->mark >= MARK_OPAQUE) {
-        bool may_be_sentinel =
-            position == AS_UPVALUE && type == LUA_TTABLE && entry->mark != MARK_OPAQUE;
         pack_reference(packer, index, *entry);
-        if (may_be_sentinel) { /* only now is it known to be held by name */
-            pack_note_class(packer, index, position, false);
-        }
+    } else if (pack_by_identity(packer, index, type, position)) {
+        return;
     } else if (type == LUA_TTABLE) {
         pack_table(packer, index, address, position);
     } else if (type == LUA_TSTRING) {

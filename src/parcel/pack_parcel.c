@@ -1,85 +1,115 @@
 /* Starts and finishes a parcel, with a walk only if its values need one. */
-#include "names/classes.h"
 #include "names/module_index.h"
 #include "parcel/packer.h"
 #include "value/code.h"
 
-static void release_attachments(const struct buffer *attachments)
-{
-    for (size_t offset = 0; offset < attachments->size; offset += sizeof(struct attachment)) {
-        struct attachment attachment;
-        memcpy(&attachment, attachments->data + offset, sizeof attachment);
-        attachment_release(attachment, false);
-    }
-}
+enum { MOST_WALKS = 4 }; /* a __transfer may make new objects each time */
 
 static void walk(struct packer *packer)
 {
-    pack_need_module(packer, packer->walk.sending->module);
+    packer->describer.has_collided = false;
     for (int index = 1; index <= packer->walk.count; index++) {
         pack_value(packer, index, AS_VALUE);
     }
     pack_backlog(packer, 0);
 }
 
-static void forget_classes(struct packer *packer)
-{
-    packer->class_count = 0;
-    lua_pushnil(packer->L);
-    lua_replace(packer->L, packer->classes);
-}
-
-/* Objects are known by address, and one that __transfer makes could get that of one since freed, as
- * from a weak table. So the first walk calls none, and the second keeps all that it meets alive. */
+/* A walk is repeated if it has copied something that has since been described. And objects are
+ * known by address, so one that __transfer makes could pass for one since freed, as from a weak
+ * table: the first walk calls none, and a later one keeps all that it meets alive. */
 static void walk_again(struct packer *packer)
 {
-    forget_classes(packer);
-    release_attachments(&packer->attachments);
-    packer->attachments.size = packer->out.size = packer->modules.size = packer->ranks.size = 0;
+    attachments_recall(&packer->attachments);
+    packer->out.size = 0;
     packer->paths = NO_ATTACHMENT;
-    packer->has_keys = false;
+    packer->last_described = NULL;
+    packer->has_keys = packer->has_copied_a_cell = false;
+    lua_pushnil(packer->L);
+    lua_replace(packer->L, packer->cells_of_copies);
     seen_free(&packer->seen);
     seen_init(&packer->seen);
-    if (packer->met_transfer) {
+    if (packer->met_transfer && !packer->pins) {
         lua_newtable(packer->L);
         packer->pins = lua_gettop(packer->L);
     }
     walk(packer);
 }
 
+static void walk_until_settled(struct packer *packer)
+{
+    struct describer *describer = &packer->describer;
+    bool has_world = packer->walk.sending->route >= TO_TASK;
+    walk(packer);
+    for (int walks = 1; walks < MOST_WALKS; walks++) {
+        if (has_world) {
+            describer_settle(describer);
+        }
+        if (!describer->has_collided && (!packer->met_transfer || packer->pins)) {
+            break;
+        }
+        walk_again(packer);
+    }
+}
+
+/* Its first arguments are the values. Gives the hand-over's reach. */
 static int pack_all(lua_State *L)
 {
     struct packer *packer = lua_touserdata(L, -1);
+    const struct sending *sending = packer->walk.sending;
     int count = packer->walk.count;
     error_need_stack(L, 2 * STACK_PER_LEVEL);
-    lua_settop(L, count + 6);
-    packer->backlog = count + 3;
-    packer->walk.rebuilt = count + 4;
-    packer->classes = count + 5;
-    packer->surveyed = count + 6;
-    module_index_push(L);
-    packer->names = count + 7;
-    if (packer->walk.sending->map_classes) {
-        lua_rawgeti(L, count + 1, 1);
-        lua_rawgeti(L, count + 1, 2);
+    packer->reach = (struct reach_slots){sending->leads_with_function, count + 1, count + 2};
+    lua_settop(L, count + 7);
+    packer->backlog = count + 4;
+    packer->walk.rebuilt = count + 5;
+    packer->survey_list = count + 6;
+    packer->cells_of_copies = count + 7;
+    module_index_refresh(L);
+    packer->describes_classes =
+        sending->route < AS_COPY && !sending->from_sandbox && state_slot_flag(L, IS_LASTING);
+    if (sending->route >= TO_TASK || packer->describes_classes) {
+        state_table_push(L, NUMBERS);
     } else {
-        classes_push_arrivals(L);
+        state_slot_push(L, NUMBERS);
     }
-    if (!lua_isnil(L, -1) && !packer->walk.sending->from_sandbox &&
-        packer->walk.sending->route != TO_ITSELF) {
-        packer->identities = count + 8;
-        packer->digests = count + 9;
-    }
+    state_slot_push(L, NAMES);
+    state_slot_push(L, STANDARD);
     lua_pushglobaltable(L);
+    packer->numbers = count + 8;
+    packer->names = count + 9;
+    packer->standard = lua_topointer(L, -2);
     packer->globals = lua_topointer(L, -1);
-    walk(packer);
-    if (packer->met_transfer || packer->must_walk_again) {
-        walk_again(packer);
+    struct describer *describer = &packer->describer;
+    describer_push_slots(describer);
+    describer->to_process = sending->to_process;
+    describer->copied = &packer->seen;
+    if (sending->hand_over) {
+        reach_begin(describer, sending, packer->reach);
     }
-    if (packer->class_count > 0) {
-        pack_marks(packer);
+    walk_until_settled(packer);
+    if (sending->route >= TO_TASK || describer->queued > 0) {
+        packer->made = describer_finish(describer);
     }
-    return 0;
+    if (packer->made && description_push_refused(L, packer->made)) {
+        pack_refuse(packer, lua_gettop(L), NULL, NULL);
+    }
+    if (!(sending->route >= TO_TASK &&
+          reach_end(describer, sending, packer->reach, packer->made)) &&
+        packer->made) {
+        attachments_add(L, &packer->attachments, &description_type, packer->made);
+        packer->has_description = true;
+    }
+    lua_settop(L, count + 1);
+    return 1;
+}
+
+static void push_if_given(lua_State *L, int index)
+{
+    if (index) {
+        lua_pushvalue(L, index);
+    } else {
+        lua_pushnil(L);
+    }
 }
 
 /* In protected mode, since what the packer holds must be released whatever is raised. */
@@ -88,36 +118,35 @@ static void pack_objects(lua_State *L, int count, const struct sending *sending,
 {
     char storage[512];
     struct attachment attachments[8];
-    char modules[128];
-    lua_Integer ranks[8];
     struct packer packer;
-    error_need_stack(L, 3);
+    struct hand_over *hand_over = sending->hand_over;
+    error_need_stack(L, 4);
     memset(&packer, 0, offsetof(struct packer, seen));
     seen_init(&packer.seen);
-    seen_init(&packer.originals);
+    seen_init(&packer.surveyed);
+    describer_init(&packer.describer, L,
+                   sending->route >= TO_TASK ? DESCRIBES_ALL : DESCRIBES_CLASSES);
     packer.L = L;
     packer.out = BUFFER_OVER(storage);
     packer.attachments = BUFFER_OVER(attachments);
-    packer.modules = BUFFER_OVER(modules);
-    packer.ranks = BUFFER_OVER(ranks);
-    packer.walk =
-        (struct walk){.sending = sending, .seen = &packer.seen, .first = 1, .count = count};
+    packer.walk = (struct walk){.sending = sending,
+                                .seen = &packer.seen,
+                                .described = &packer.describer.seen,
+                                .first = 1,
+                                .count = count};
     packer.paths = NO_ATTACHMENT;
 
-    if (sending->map_classes) {
-        lua_pushvalue(L, sending->map_classes);
-    } else {
-        lua_pushnil(L);
-    }
+    push_if_given(L, hand_over ? hand_over->reach : 0);
+    push_if_given(L, hand_over ? hand_over->init : 0);
     lua_pushcfunction(L, pack_all);
-    lua_insert(L, -count - 2);
+    lua_insert(L, -count - 3);
     lua_pushlightuserdata(L, &packer);
-    int status = lua_pcall(L, count + 2, 0, 0);
+    int status = lua_pcall(L, count + 3, 1, 0);
 
-    bool has_modules = packer.modules.size > 0;
-    if (has_modules) {
-        buffer_append(&packer.out, packer.modules.data, packer.modules.size);
-        buffer_append(&packer.out, &(uint32_t){(uint32_t)packer.modules.size}, sizeof(uint32_t));
+    if (sending->module) {
+        buffer_append(&packer.out, sending->module, strlen(sending->module) + 1);
+        buffer_append(&packer.out, &(uint32_t){(uint32_t)strlen(sending->module) + 1},
+                      sizeof(uint32_t));
     }
     buffer_append(&packer.out, packer.attachments.data, packer.attachments.size);
     packer.out.failed |= status != LUA_OK;
@@ -125,79 +154,93 @@ static void pack_objects(lua_State *L, int count, const struct sending *sending,
                               packer.attachments.size / sizeof(struct attachment));
     if (sealed) {
         parcel->has_pointer = packer.met_pointer;
-        parcel->has_modules = has_modules;
-        parcel->has_effects = packer.met_transfer || packer.met_moved;
+        parcel->has_module = sending->module != NULL;
+        parcel->has_description = packer.has_description;
+        parcel->has_effects =
+            packer.met_transfer || packer.met_moved || (packer.made && packer.made->has_effects);
+        description_release(packer.made);
     } else {
-        release_attachments(&packer.attachments);
+        attachments_recall(&packer.attachments);
+        if (packer.made) {
+            description_type.unload(packer.made, false);
+        }
     }
-    buffer_free(&packer.modules);
-    buffer_free(&packer.ranks);
     buffer_free(&packer.attachments);
     seen_free(&packer.seen);
-    seen_free(&packer.originals);
+    seen_free(&packer.surveyed);
+    describer_free(&packer.describer);
     if (status != LUA_OK) {
         lua_error(L);
     }
     if (!sealed) {
         error_raise_memory(L);
     }
+    if (hand_over && hand_over->reach) {
+        lua_copy(L, -1, hand_over->reach);
+    }
+    lua_pop(L, 1);
 }
 
-/* Writes a function that was sent before and has only scalars and the globals as upvalues. */
-static struct blob *put_simple_function(lua_State *L, const struct transfer_cache *cache,
-                                        struct buffer *out, int index)
+/* Pops the values if the parcel is made. */
+static bool seal_simple(lua_State *L, int count, struct parcel *parcel, struct buffer *out,
+                        size_t attachments)
 {
-    bool is_same_closure;
-    struct blob *code = code_recall(L, cache, index, &is_same_closure);
-    /* Another closure of a function that was copied may be a module's, and travel by name. */
-    if (!code || !(is_same_closure || module_index_surely_lacks(L, index))) {
-        return NULL;
+    if (!parcel_seal(parcel, out, count, attachments)) {
+        return false;
     }
-    put_tagged(out, TAG_FUNCTION, "\0\0\0\0", sizeof(uint32_t) + 1);
-    int count = 0;
-    for (; code && lua_getupvalue(L, index, count + 1); count++, lua_pop(L, 1)) {
-        if (!put_scalar(L, out, -1, lua_type(L, -1))) {
-            lua_pushglobaltable(L);
-            code = lua_rawequal(L, -1, -2) ? code : NULL;
-            lua_pop(L, 1);
-            put_tag(out, TAG_GLOBALS);
-        }
-    }
-    out->data[1 + sizeof(uint32_t)] = (char)count;
-    return code;
+    parcel->scalar = attachments == 0;
+    lua_pop(L, count);
+    return true;
 }
 
-bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel,
-                        const struct transfer_cache *with_function)
+bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel)
 {
     char storage[256];
     struct buffer out = BUFFER_OVER(storage);
-    int first = with_function ? lua_gettop(L) - count + 1 : 0;
-    struct attachment code = {
-        NULL, with_function ? put_simple_function(L, with_function, &out, first) : NULL};
-    bool simple = !with_function || code.object;
-    for (int index = -count + (with_function != NULL); simple && index < 0; index++) {
-        simple = put_scalar(L, &out, index, lua_type(L, index));
+    for (int index = -count; !out.failed && index < 0; index++) {
+        out.failed = !put_scalar(L, &out, index, lua_type(L, index)) || out.failed;
     }
-    if (with_function) {
-        buffer_append(&out, &code, sizeof code);
+    return seal_simple(L, count, parcel, &out, 0);
+}
+
+/* A function that deals only in numbers cannot tell what has become of the strings' metatable. One
+ * whose reach has records may share a cell with those, or be among them. */
+bool parcel_pack_simple_call(lua_State *L, int count, struct parcel *parcel, struct blob *code,
+                             const struct reach *reach)
+{
+    char storage[256];
+    struct buffer out = BUFFER_OVER(storage);
+    int function = lua_gettop(L) - count + 1;
+    bool is_simple = !reach || !reach->has_functions;
+    unsigned flags = reach ? reach->flags : REACHES_GLOBALS;
+    bool may_tell = flags != 0;
+    int upvalues = 0;
+    put_tagged(&out, TAG_FUNCTION, "\0\0\0\0", sizeof(uint32_t) + 1);
+    for (; is_simple && lua_getupvalue(L, function, upvalues + 1); upvalues++, lua_pop(L, 1)) {
+        int type = lua_type(L, -1);
+        may_tell |= type == LUA_TSTRING;
+        if (!put_scalar(L, &out, -1, type)) {
+            lua_pushglobaltable(L);
+            is_simple = lua_rawequal(L, -1, -2) && flags & REACHES_GLOBALS;
+            lua_pop(L, 1);
+            put_tag(&out, TAG_GLOBALS);
+        }
     }
-    out.failed |= !simple;
-    if (!parcel_seal(parcel, &out, count, with_function != NULL)) {
-        return false;
+    out.data[1 + sizeof(uint32_t)] = (char)upvalues;
+    for (int index = 1 - count; is_simple && index < 0; index++) {
+        int type = lua_type(L, index);
+        may_tell |= type == LUA_TSTRING;
+        is_simple = put_scalar(L, &out, index, type);
     }
-    if (with_function) {
-        blob_retain(code.object);
-    }
-    parcel->scalar = !with_function;
-    lua_pop(L, count);
-    return true;
+    buffer_append(&out, &(struct attachment){NULL, code}, sizeof(struct attachment));
+    out.failed |= !is_simple || (reach && may_tell && !reach_is_unchanged(L, reach));
+    return seal_simple(L, count, parcel, &out, 1) && blob_retain(code);
 }
 
 void parcel_pack(lua_State *L, int count, const struct sending *sending, struct parcel *parcel)
 {
     NOTE_STACK(L);
-    if (sending->module || !parcel_pack_simple(L, count, parcel, NULL)) {
+    if (sending->module || !parcel_pack_simple(L, count, parcel)) {
         pack_objects(L, count, sending, parcel);
     }
     ASSERT_STACK(L, -count);

@@ -2,6 +2,7 @@
 #include "base/external.h"
 #include "parcel/format.h"
 #include "value/code.h"
+#include "value/error.h"
 
 #include <stdlib.h>
 
@@ -16,24 +17,63 @@ void attachment_release(struct attachment attachment, bool was_sent)
     }
 }
 
+uint32_t attachments_add(lua_State *L, struct buffer *list, const struct handle_type *type,
+                         void *object)
+{
+    struct attachment attachment = {type, object};
+    if (!object || !buffer_reserve(list, sizeof attachment)) {
+        error_raise_memory(L);
+    }
+    if (type) {
+        type->retain(object);
+    } else {
+        blob_retain(object);
+    }
+    buffer_append(list, &attachment, sizeof attachment);
+    return (uint32_t)(list->size / sizeof attachment - 1);
+}
+
+void attachments_recall(struct buffer *list)
+{
+    for (size_t offset = 0; offset < list->size; offset += sizeof(struct attachment)) {
+        struct attachment attachment;
+        memcpy(&attachment, list->data + offset, sizeof attachment);
+        attachment_release(attachment, false);
+    }
+    list->size = 0;
+}
+
 void parcel_recall(struct parcel *parcel)
 {
     for (uint32_t i = 0; i < parcel->attachments; i++) {
         attachment_release(parcel_attachment(parcel, i), false);
     }
-    parcel->attachments = 0;
+    parcel->attachments = parcel->has_description = 0;
 }
 
-struct module_list parcel_modules(const struct parcel *parcel)
+const char *parcel_values_end(const struct parcel *parcel)
 {
     const char *end = parcel_bytes(parcel) + parcel_size(parcel) -
                       parcel->attachments * sizeof(struct attachment);
     uint32_t size = 0;
-    if (parcel->has_modules) {
+    if (parcel->has_module) {
         end -= sizeof size;
         memcpy(&size, end, sizeof size);
     }
-    return (struct module_list){end - size, size};
+    return end - size;
+}
+
+const char *parcel_module(const struct parcel *parcel)
+{
+    return parcel->has_module ? parcel_values_end(parcel) : NULL;
+}
+
+struct description *parcel_description(const struct parcel *parcel)
+{
+    struct attachment last = parcel->has_description
+                                 ? parcel_attachment(parcel, parcel->attachments - 1U)
+                                 : (struct attachment){0};
+    return last.type && last.type->crossing == CROSSES_AS_DESCRIPTION ? last.object : NULL;
 }
 
 void parcel_clear(struct parcel *parcel)
@@ -89,7 +129,7 @@ bool parcel_seal(struct parcel *parcel, struct buffer *bytes, int count, size_t 
     }
     if (sealed) {
         parcel->count = (unsigned)count & 0x1FFFFF;
-        parcel->attachments = (uint32_t)attachments & INT32_MAX;
+        parcel->attachments = (uint32_t)attachments & 0x3FFFFFFF;
     }
     buffer_free(bytes);
     return sealed;

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "names/paths.h"
 #include "value/handle.h"
 
 #include <stdint.h>
@@ -13,12 +12,13 @@ enum { PARCEL_INLINE = 32, PARCEL_ON_HEAP = 0xFF };
 struct parcel {
     uint32_t count : 21; /* of values; Lua's stack holds a million at most */
     uint32_t scalar : 1; /* only running out of memory can keep it from unpacking */
-    uint32_t has_modules : 1;
+    uint32_t has_module : 1;
     uint32_t
         has_effects : 1; /* unpacking it calls a __transfer's function, or takes a moved file */
     uint32_t inline_size : 8;
-    uint32_t attachments : 31;
-    uint32_t has_pointer : 1; /* a light userdata other than NULL */
+    uint32_t attachments : 30;
+    uint32_t has_description : 1; /* of its own, as its last attachment */
+    uint32_t has_pointer : 1;     /* a light userdata other than NULL */
     union {
         char inline_bytes[PARCEL_INLINE];
         struct {
@@ -28,8 +28,19 @@ struct parcel {
     };
 };
 
-/* See classes.h. */
-enum route { TO_ANYONE, TO_TASK, TO_ITSELF, AS_MAP_FUNCTION, AS_MAP_ITEM, AS_MAP_RESULT };
+/* Where values go, which decides what is copied and what keeps its identity. From TO_TASK on, all
+ * that they reach in modules and globals goes too. */
+enum route {
+    TO_ANYONE, /* a message, or a stored value */
+    AS_RESULT,
+    AS_MAP_RESULT, /* its reader has every original that came with the map's function */
+    TO_ACTOR,
+    AS_COPY, /* nothing is described: for a sandbox, and for a queue's job */
+    TO_TASK,
+    AS_MAP_FUNCTION, /* or an actor's `make`: later values may refer to what it holds */
+    AS_INIT,
+    AS_MAP_ITEM
+};
 
 /* How values are being handed over, for the rules and for the wording of errors. */
 struct sending {
@@ -40,27 +51,30 @@ struct sending {
     bool from_sandbox;
     bool to_sandbox;
     bool to_process;
-    const char *module; /* may be NULL: one that the values' receiver is going to require */
+    const char *module; /* may be NULL: one that the receiver is going to require */
 
     enum route route;
-    /* For a map's function and items: the stack index of a list that the map keeps, of two tables.
-     * Packing the function fills them as classes_push_arrivals describes. */
-    int map_classes;
-    const struct parcel *map_function; /* for its items */
+    const struct description *of_map; /* for AS_MAP_RESULT */
+    struct hand_over *hand_over;      /* see reach.h; for TO_ACTOR, and from TO_TASK on */
 };
 
 /* Packs and pops the top `count` values, into an empty parcel. Raises `transfer` or `memory`, and
  * the parcel then stays empty. */
 void parcel_pack(lua_State *L, int count, const struct sending *sending, struct parcel *parcel);
 
-/* The same for the commonest values, which need no walk: scalars, after a function that has been
- * sent before if the state's cache is given. Otherwise false, and nothing is popped. */
-bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel,
-                        const struct transfer_cache *with_function);
+/* The same for scalars, which need no walk. Otherwise false, and nothing is popped. */
+bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel);
+
+/* Likewise for scalars after a function that holds only those and the globals, and whose `reach` is
+ * known, or NULL for a sandbox. It also gives false if something has changed there. */
+struct reach;
+bool parcel_pack_simple_call(lua_State *L, int count, struct parcel *parcel, struct blob *code,
+                             const struct reach *reach);
 
 enum {
     UNPACK_IN_SANDBOX = 1,
-    UNPACK_BORROWING = 2 /* the parcel outlives every use of its handles */
+    UNPACK_BORROWING = 2 /* the parcel outlives every use of its handles */,
+    UNPACK_AS_INPUT = 4 /* of a task, which may need any of its copies until it ends */
 };
 
 /* Pushes the values and returns how many. May raise. */
@@ -77,9 +91,9 @@ void parcel_clear(struct parcel *parcel);
 /* For a parcel that was refused, before it is cleared: what was moved into it may be sent again. */
 void parcel_recall(struct parcel *parcel);
 
-/* The modules that unpacking it needs, in the order in which its sender began to load them. The
- * list starts where the values end. */
-struct module_list parcel_modules(const struct parcel *parcel);
+const char *parcel_module(const struct parcel *parcel); /* see `sending`; NULL if there is none */
+const char *parcel_values_end(const struct parcel *parcel);
+struct description *parcel_description(const struct parcel *parcel); /* NULL if it has none */
 
 /* The code of the first value, if that is a Lua function that was copied. */
 struct blob *parcel_leading_code(const struct parcel *parcel);

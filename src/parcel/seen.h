@@ -52,6 +52,11 @@ static inline struct seen_entry *seen_probe(const struct seen *seen, const void 
     }
 }
 
+static inline enum mark seen_mark(const struct seen *seen, const void *address)
+{
+    return seen->slots && address ? seen_probe(seen, address)->mark : MARK_NEW;
+}
+
 /* Adds the address if it is new. Valid until the next call; NULL when out of memory. */
 static inline struct seen_entry *seen_at(struct seen *seen, const void *address)
 {

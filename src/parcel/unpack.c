@@ -1,10 +1,8 @@
 /* Bytes to Lua values. It holds nothing but the stack, so it may raise anywhere. */
-#include "names/classes.h"
-#include "names/names.h"
-#include "parcel/cursor.h"
+#include "parcel/overlay.h"
 #include "value/error.h"
 
-enum { STACK_PER_LEVEL = 16 };
+enum { STACK_PER_LEVEL = 20 };
 
 struct unpacker {
     lua_State *L;
@@ -13,13 +11,12 @@ struct unpacker {
     int shared; /* stack index of a table of keys and objects; nil until needed */
     int depth;
     unsigned flags;
-    bool has_discards;
+    const struct description *description; /* the parcel's own, or NULL */
 };
 
 /* Places in the table of what is referred to again. */
 #define KEY_SLOT(slot) ((lua_Integer)(slot) + 1)
 #define OBJECT_SLOT(offset) ((lua_Integer)(offset) + KEY_SLOTS + 1)
-#define DISCARD_SLOT(offset) (-(lua_Integer)(offset)-1) /* a copy whose original is here */
 
 static void unpack_object(struct unpacker *unpacker);
 
@@ -66,32 +63,6 @@ static void remember(struct unpacker *unpacker, const struct token *token)
     }
 }
 
-/* Pushes the object that a fill or a mark is for. True if that is a copy which is read only to be
- * dropped, since the original must not change. */
-static bool push_target(const struct unpacker *unpacker, uint64_t offset)
-{
-    lua_State *L = unpacker->L;
-    if (unpacker->has_discards) {
-        if (lua_rawgeti(L, unpacker->shared, DISCARD_SLOT(offset)) != LUA_TNIL) {
-            return true;
-        }
-        lua_pop(L, 1);
-    }
-    lua_rawgeti(L, unpacker->shared, OBJECT_SLOT(offset));
-    return false;
-}
-
-static void unpack_mark(struct unpacker *unpacker)
-{
-    lua_State *L = unpacker->L;
-    int object = lua_gettop(L) + 1;
-    struct token mark = cursor_read(&unpacker->cursor);
-    if (!push_target(unpacker, mark.target)) {
-        class_note_arrival(L, object, mark.identity);
-    }
-    lua_settop(L, object - 1);
-}
-
 static void unpack_table_body(struct unpacker *unpacker, const struct token *table)
 {
     lua_State *L = unpacker->L;
@@ -115,10 +86,7 @@ static void unpack_table_body(struct unpacker *unpacker, const struct token *tab
     }
     cursor_take(&unpacker->cursor, 1);
     if (table->tag == TAG_ENVIRONMENT) {
-        lua_createtable(L, 0, 1);
-        lua_pushglobaltable(L);
-        lua_setfield(L, -2, "__index");
-        lua_setmetatable(L, -2);
+        unpack_inherit_globals(L, lua_gettop(L));
     }
 }
 
@@ -159,7 +127,7 @@ static void unpack_body(struct unpacker *unpacker, const struct token *object)
 static void unpack_fill(struct unpacker *unpacker, uint64_t offset)
 {
     struct token object = cursor_reread(&unpacker->cursor, offset);
-    push_target(unpacker, offset);
+    lua_rawgeti(unpacker->L, unpacker->shared, OBJECT_SLOT(offset));
     unpack_body(unpacker, &object);
     lua_pop(unpacker->L, 1);
 }
@@ -171,51 +139,17 @@ static void unpack_fills(struct unpacker *unpacker)
     }
 }
 
-/* Pushes the table or the function, still empty, so that its own body can refer to it. */
-static void make_copy(struct unpacker *unpacker, const struct token *object)
-{
-    lua_State *L = unpacker->L;
-    if (object->tag != TAG_FUNCTION) {
-        lua_createtable(L, (int)object->items, (int)object->pairs);
-        return;
-    }
-    const struct blob *code = parcel_attachment(unpacker->parcel, object->attachment).object;
-    if (luaL_loadbufferx(L, code->bytes, code->size, code->label, "b") != LUA_OK) {
-        lua_error(L);
-    }
-    if (count_upvalues(L, -1) != object->upvalues) { /* which wire/check.c went by */
-        error_raise(L, OUTCOME_TRANSFER, "a function arrived with the wrong upvalues");
-    }
-}
-
 static void unpack_copy(struct unpacker *unpacker, const struct token *object)
 {
-    make_copy(unpacker, object);
-    remember(unpacker, object);
+    if (object->tag == TAG_FUNCTION) {
+        unpack_function(unpacker->L, unpacker->parcel, object);
+    } else {
+        lua_createtable(unpacker->L, (int)object->items, (int)object->pairs);
+    }
+    remember(unpacker, object); /* still empty, so that its own body can refer to it */
     if (!(object->flags & FLAG_DEFERRED)) {
         unpack_body(unpacker, object);
     }
-}
-
-/* If the original is here, the copy is still read, since other values may refer to its strings. */
-static void unpack_returned(struct unpacker *unpacker, identity original)
-{
-    lua_State *L = unpacker->L;
-    int type = class_find(L, original);
-    struct token copy = cursor_read(&unpacker->cursor);
-    if (type != (copy.tag == TAG_FUNCTION ? LUA_TFUNCTION : LUA_TTABLE)) {
-        lua_pop(L, 1);
-        unpack_copy(unpacker, &copy);
-        return;
-    }
-    remember(unpacker, &copy);
-    make_copy(unpacker, &copy);
-    keep(unpacker, DISCARD_SLOT(copy.offset));
-    unpacker->has_discards = true;
-    if (!(copy.flags & FLAG_DEFERRED)) {
-        unpack_body(unpacker, &copy);
-    }
-    lua_pop(L, 1);
 }
 
 static void unpack_rebuilt(struct unpacker *unpacker, int count)
@@ -227,32 +161,18 @@ static void unpack_rebuilt(struct unpacker *unpacker, int count)
     }
     unpack_fills(unpacker); /* the function is about to see its arguments, so they must be whole */
     cursor_take(&unpacker->cursor, 1);
-    if (!error_try_call(L, count - 1, 1)) {
-        error_raise(L, OUTCOME_TRANSFER, "an object with __transfer could not be rebuilt: %s",
-                    error_push_text(L, -1));
-    }
+    unpack_call_rebuild(L, count - 1);
 }
 
-static void unpack_name(struct unpacker *unpacker, const struct token *name)
+/* What could not cross to this process has come as a refusal, which raises. */
+static const struct description *as_description(const struct unpacker *unpacker,
+                                                struct attachment attachment)
 {
-    const struct blob *paths = name->attachment == NO_ATTACHMENT
-                                   ? NULL
-                                   : parcel_attachment(unpacker->parcel, name->attachment).object;
-    names_resolve(unpacker->L, name->bytes, (uint32_t)name->size, paths,
-                  parcel_modules(unpacker->parcel));
-}
-
-static void unpack_handle(struct unpacker *unpacker, struct attachment handle)
-{
-    if (unpacker->flags & UNPACK_IN_SANDBOX && !handle.type->enters_sandbox) {
-        error_raise(unpacker->L, OUTCOME_TRANSFER, "a %s cannot enter a sandbox",
-                    handle.type->name);
+    if (attachment.type != &description_type) {
+        unpack_handle(unpacker->L, attachment, unpacker->flags);
+        error_raise(unpacker->L, OUTCOME_TRANSFER, "a description is missing");
     }
-    if (handle.type->deliver) {
-        handle.type->deliver(unpacker->L, handle.object);
-    } else {
-        handle_push(unpacker->L, handle.type, handle.object, unpacker->flags & UNPACK_BORROWING);
-    }
+    return attachment.object;
 }
 
 static void unpack_object(struct unpacker *unpacker)
@@ -261,21 +181,13 @@ static void unpack_object(struct unpacker *unpacker)
     struct token token = cursor_read(&unpacker->cursor);
     switch (token.tag) {
     case TAG_NIL:
-        lua_pushnil(L);
-        return;
     case TAG_FALSE:
     case TAG_TRUE:
-        lua_pushboolean(L, token.tag == TAG_TRUE);
-        return;
     case TAG_INT32:
     case TAG_INT64:
-        lua_pushinteger(L, token.integer);
-        return;
     case TAG_FLOAT:
-        lua_pushnumber(L, token.real);
-        return;
     case TAG_POINTER:
-        lua_pushlightuserdata(L, token.pointer);
+        push_scalar(L, &token);
         return;
     case TAG_SHORT_STRING:
     case TAG_STRING:
@@ -302,17 +214,19 @@ static void unpack_object(struct unpacker *unpacker)
     case TAG_ERROR_METATABLE:
         error_push_metatable(L);
         break;
-    case TAG_RETURNED:
-        unpack_returned(unpacker, token.identity);
-        return;
-    case TAG_ORIGINAL:
-        class_find(L, token.identity);
+    case TAG_NUMBERED:
+        overlay_push(L, unpacker->description, token.number, unpacker->flags);
+        break;
+    case TAG_DESCRIBED:
+        overlay_push(
+            L, as_description(unpacker, parcel_attachment(unpacker->parcel, token.attachment)),
+            token.number, unpacker->flags);
         break;
     case TAG_NAME:
-        unpack_name(unpacker, &token);
+        overlay_push_name(L, unpacker->parcel, &token, unpacker->flags);
         break;
     case TAG_HANDLE:
-        unpack_handle(unpacker, parcel_attachment(unpacker->parcel, token.attachment));
+        unpack_handle(L, parcel_attachment(unpacker->parcel, token.attachment), unpacker->flags);
         break;
     case TAG_REBUILD:
         unpack_rebuilt(unpacker, (int)token.items);
@@ -324,12 +238,26 @@ static void unpack_object(struct unpacker *unpacker)
     remember(unpacker, &token);
 }
 
+/* Globals and modules are only for the task that the parcel is the input of. */
+static void take_description(struct unpacker *unpacker, struct attachment attachment)
+{
+    const struct description *own = unpacker->description = as_description(unpacker, attachment);
+    if (own->coverage == DESCRIBES_CLASSES) {
+        overlay_update(unpacker->L, own, unpacker->flags);
+    } else if (unpacker->flags & UNPACK_AS_INPUT) {
+        overlay_apply(unpacker->L, own, unpacker->flags);
+    }
+}
+
 int parcel_unpack_onto(lua_State *L, const struct parcel *parcel, unsigned flags)
 {
     NOTE_STACK(L);
     int count = (int)parcel->count;
     error_need_stack(L, count + STACK_PER_LEVEL + 8);
     struct unpacker unpacker = {L, parcel, cursor_open(parcel), lua_gettop(L), 0, flags};
+    if (parcel->has_description) {
+        take_description(&unpacker, parcel_attachment(parcel, parcel->attachments - 1U));
+    }
     bool has_function = !lua_isnil(L, -1);
     if (has_function) {
         lua_pushnil(L);
@@ -342,9 +270,6 @@ int parcel_unpack_onto(lua_State *L, const struct parcel *parcel, unsigned flags
         unpack_value(&unpacker);
     }
     unpack_fills(&unpacker);
-    while (cursor_peek(&unpacker.cursor) == TAG_MARK) {
-        unpack_mark(&unpacker);
-    }
     lua_remove(L, unpacker.shared);
     ASSERT(!unpacker.cursor.is_cut_short && cursor_peek(&unpacker.cursor) < 0);
     ASSERT_STACK(L, count - 1);

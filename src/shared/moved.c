@@ -3,7 +3,7 @@
 #include "base/external.h"
 #include "base/platform.h"
 #include "base/refcount.h"
-#include "names/paths.h"
+#include "names/module_index.h"
 #include "value/error.h"
 #include "value/handle.h"
 
@@ -168,7 +168,7 @@ static bool reopen_file(struct moved *moved)
 /* Takes every pointer from a new socket of this process, and checks the rest against it. */
 static void adopt_socket(lua_State *L, const struct moved *moved, char *bytes)
 {
-    paths_require(L, moved->module, NULL);
+    module_require(L, moved->module);
     lua_getfield(L, -1, strcmp(moved->module, "socket") == 0 ? "tcp" : "stream");
     lua_call(L, 0, 1);
     const struct lua_socket *model = lua_touserdata(L, -1);
@@ -188,7 +188,7 @@ static void deliver(lua_State *L, void *object)
 {
     struct moved *moved = object;
     if (moved->module && luaL_getmetatable(L, moved->type) == LUA_TNIL) {
-        paths_require(L, moved->module, NULL);
+        module_require(L, moved->module);
         lua_pop(L, 1);
     }
     lua_pop(L, moved->module != NULL);
@@ -222,17 +222,11 @@ static void deliver(lua_State *L, void *object)
     }
 }
 
-static const char *module_of(const void *moved)
-{
-    return ((const struct moved *)moved)->module;
-}
-
 const struct handle_type moved_type = {.name = "tidepool.moved",
                                        .retain = load,
                                        .release = release,
                                        .deliver = deliver,
                                        .unload = unload,
-                                       .module = module_of,
                                        .crossing = CROSSES_AS_MOVED};
 
 static void check_file(lua_State *L, const luaL_Stream *stream)

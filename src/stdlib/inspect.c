@@ -1,5 +1,6 @@
 #include "stdlib/modules.h"
 
+#include "parcel/placeholder.h"
 #include "stdlib/library.h"
 #include "value/error.h"
 #include "value/handle.h"
@@ -82,8 +83,8 @@ static bool is_harmless(lua_State *L, int object)
     }
     const struct handle *handle = handle_at(L, object);
     return handle ? handle_is_borrowed(handle)
-                  : lua_tothread(L, object) == L ||
-                        lua_touserdata(L, object) == library_current()->generator.bytes;
+                  : lua_tothread(L, object) == L || placeholder_at(L, object) ||
+                        lua_touserdata(L, object) == library_current()->generator;
 }
 
 bool inspect_is_self_contained(lua_State *L)

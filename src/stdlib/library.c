@@ -1,10 +1,10 @@
 #include "stdlib/library.h"
 
-#include "base/hash.h"
 #include "base/process.h"
 #include "guard/guard.h"
-#include "names/module_index.h"
-#include "names/paths.h"
+#include "names/identity.h"
+#include "names/standard.h"
+#include "parcel/placeholder.h"
 #include "stdlib/load_inputs.h"
 #include "stdlib/load_report.h"
 #include "stdlib/module_search.h"
@@ -15,33 +15,12 @@
 #include <lualib.h>
 #include <unistd.h>
 
-static uint64_t random_word(void)
+void library_begin_task(struct library *library, uint64_t seed, int64_t index, int64_t attempt)
 {
-    static THREAD_LOCAL uint64_t counter;
-    counter = (counter ? counter : platform_entropy()) + GOLDEN_RATIO;
-    return hash_mix(hash_mix(counter) ^ counter);
-}
-
-static struct generator find_generator(lua_State *L)
-{
-    lua_getglobal(L, LUA_MATHLIBNAME);
-    lua_getfield(L, -1, "random");
-    lua_getupvalue(L, -1, 1);
-    struct generator generator = {lua_touserdata(L, -1), (size_t)lua_rawlen(L, -1)};
-    lua_rawsetp(L, LUA_REGISTRYINDEX, generator.bytes); /* even if `math` goes */
-    lua_pop(L, 2);
-    return generator;
-}
-
-/* Any bits are a state of xoshiro256**, and writing them costs a tenth of math.randomseed. */
-void library_begin_task(struct library *library)
-{
-    struct generator generator = library->generator;
-    library->missing_globals.count = library->missing_globals.reads = 0;
-    library->saw_broken_pipe = false;
-    for (size_t done = 0; done + sizeof(uint64_t) <= generator.size; done += sizeof(uint64_t)) {
-        memcpy((char *)generator.bytes + done, &(uint64_t){random_word()}, sizeof(uint64_t));
-    }
+    library->saw_broken_pipe = library->is_seeded_by_module = false;
+    library->seed = seed;
+    library->attempt = attempt;
+    generator_seed(library->generator, ~seed, index, attempt);
 }
 
 void library_end_task(struct library *library)
@@ -56,28 +35,6 @@ void library_end_task(struct library *library)
     }
 }
 
-/* Lua's own choice of seed, the time and the state's address, is the same for many tasks. */
-static int math_randomseed(lua_State *L)
-{
-    if (lua_isnone(L, 1)) {
-        lua_pushinteger(L, (lua_Integer)random_word());
-        lua_pushinteger(L, (lua_Integer)random_word());
-    }
-    return lua_tocfunction(L, lua_upvalueindex(2))(L);
-}
-
-/* Lua's runs in our frame, and looks for the generator in its first upvalue. */
-static void replace_randomseed(lua_State *L)
-{
-    lua_getglobal(L, LUA_MATHLIBNAME);
-    lua_getfield(L, -1, "randomseed");
-    lua_getupvalue(L, -1, 1);
-    lua_insert(L, -2);
-    lua_pushcclosure(L, math_randomseed, 2);
-    lua_setfield(L, -2, "randomseed");
-    lua_pop(L, 1);
-}
-
 static int os_exit(lua_State *L)
 {
     int status = lua_isboolean(L, 1) ? !lua_toboolean(L, 1) : (int)luaL_optinteger(L, 1, 0);
@@ -89,7 +46,7 @@ static int os_exit(lua_State *L)
     lua_pushfstring(L, "os.exit cannot end the process from a task; return or raise instead");
     lua_concat(L, 2);
     lua_pushinteger(L, status);
-    guard_fail(L);
+    guard_fail(L, OUTCOME_ERROR);
 }
 
 static int change_files(lua_State *L)
@@ -123,6 +80,29 @@ static int debug_sethook(lua_State *L)
     return 0;
 }
 
+static int base_type(lua_State *L)
+{
+    int type = lua_type(L, 1);
+    const struct placeholder *placeholder = type == LUA_TUSERDATA ? placeholder_at(L, 1) : NULL;
+    luaL_argcheck(L, type != LUA_TNONE, 1, "value expected");
+    lua_pushstring(L, lua_typename(L, placeholder ? placeholder->type : type));
+    return 1;
+}
+
+static int io_type(lua_State *L)
+{
+    if (placeholder_at(L, 1) && placeholder_at(L, 1)->type == LUA_TUSERDATA) {
+        placeholder_fail(L, 1);
+    }
+    return library_call_replaced(L);
+}
+
+static int fail_for_transfer(lua_State *L)
+{
+    lua_settop(L, 2);
+    guard_fail(L, OUTCOME_TRANSFER);
+}
+
 static void learn_pure_functions(lua_State *L)
 {
     static atomic_bool has_learned;
@@ -138,7 +118,7 @@ static void learn_pure_functions(lua_State *L)
     }
 }
 
-void library_open(lua_State *L, lua_CFunction open_tidepool)
+void library_open(lua_State *L, lua_CFunction open_tidepool, bool is_sandboxed)
 {
     static const luaL_Reg os[] = {{"exit", os_exit},
                                   {"setlocale", os_setlocale},
@@ -147,22 +127,32 @@ void library_open(lua_State *L, lua_CFunction open_tidepool)
                                   {NULL, NULL}};
     static const luaL_Reg debug[] = {{"sethook", debug_sethook}, {NULL, NULL}};
     luaL_openlibs(L);
-    replace_randomseed(L);
     library_replace(L, LUA_OSLIBNAME, os, true);
     library_replace(L, LUA_DBLIBNAME, debug, true);
     control_install(L);
-    output_install(L, library_replace);
+    output_install(L);
     modules_install(L);
-    shell_install(L, library_replace);
+    shell_install(L);
     late_files_install(L);
-    globals_install(L);
-    library_current()->generator = find_generator(L);
-    lua_getglobal(L, "require");
-    paths_set_require(L);
-    module_index_adapt_with(L, thread_safety_adapt);
+    library_replace(L, LUA_GNAME, (const luaL_Reg[]){{"type", base_type}, {NULL, NULL}}, false);
+    library_replace(L, LUA_IOLIBNAME, (const luaL_Reg[]){{"type", io_type}, {NULL, NULL}}, true);
+    if (is_sandboxed) {
+        sandbox_prepare(L);
+    }
+    lua_pushcfunction(L, fail_for_transfer);
+    state_slot_set(L, FAIL_TASK);
+    random_install(L);
+    standard_capture(L, true);
+    library_current()->generator = generator_find(L);
+    lua_getglobal(L, LUA_MATHLIBNAME);
+    lua_getfield(L, -1, "random");
+    lua_rawsetp(L, LUA_REGISTRYINDEX,
+                library_current()->generator); /* whatever becomes of the rest */
+    lua_pop(L, 1);
     luaL_getsubtable(L, LUA_REGISTRYINDEX, LUA_PRELOAD_TABLE);
     lua_pushcfunction(L, open_tidepool);
     lua_setfield(L, -2, "tidepool");
     lua_pop(L, 1);
+    modules_watch(L);
     learn_pure_functions(L);
 }

@@ -4,14 +4,8 @@
 
 #include "base/list.h"
 #include "guard/guard.h"
-#include "stdlib/globals.h"
+#include "stdlib/random.h"
 #include "stdlib/replace.h"
-
-/* The generator behind math.random. */
-struct generator {
-    void *bytes;
-    size_t size;
-};
 
 /* Who calls `require`. */
 enum library_phase { IN_INIT, BEFORE_TASK, IN_TASK };
@@ -19,23 +13,21 @@ enum library_phase { IN_INIT, BEFORE_TASK, IN_TASK };
 /* What the library keeps for one state, outside it. */
 struct library {
     struct guard guard;
-    struct generator generator;
-    struct left_behind *left_behind;
-    uint64_t pool_serial; /* tells its pool's notes there from others' */
+    struct generator *generator; /* in the state */
     struct load_report *report;
-    struct buffer reported;       /* hashes of the modules that it has told of */
-    struct buffer sought_by_init; /* names of the modules that it looked for among the loaders */
-    bool is_kept;                 /* under reuse_state, or as an actor's */
-    bool has_setup;               /* an application's own code prepares the state */
-    bool owns_process;            /* it is a worker process's */
+    struct buffer reported; /* hashes of the modules that it has told of */
+    bool is_kept;           /* under reuse_state, or as an actor's */
+    bool owns_process;      /* it is a worker process's */
     enum library_phase phase;
     struct load_watch *watch;     /* NULL but while an image is being made */
     struct buffer *missed_chunks; /* if set, gets the path of each Lua module that is compiled */
 
     /* Of the present task. */
-    struct missing_globals missing_globals;
-    bool has_open_notes; /* of modules that a later one may still change before the task begins */
-    bool is_spoiled;     /* an item of its batch has failed in a way after which no state is kept */
+    uint64_t seed;
+    int64_t attempt;
+    bool is_seeded_by_module;
+    struct generator own_generator; /* until that has loaded */
+    bool is_spoiled; /* an item of its batch has failed in a way after which no state is kept */
     bool saw_broken_pipe, has_written_files;
     int64_t load_time;
 };
@@ -46,10 +38,16 @@ static inline struct library *library_current(void)
     return CONTAINER_OF(guard_current, struct library, guard);
 }
 
-void library_open(lua_State *L, lua_CFunction open_tidepool);
+void library_open(lua_State *L, lua_CFunction open_tidepool, bool is_sandboxed);
 
-/* Seeds the generator anew, and forgets the task before. */
-void library_begin_task(struct library *library);
+/* Seeds the generator for what comes before the task's function, and forgets the task before. */
+void library_begin_task(struct library *library, uint64_t seed, int64_t index, int64_t attempt);
+
+/* For the task's function. `index` is 0 outside a map. */
+static inline void library_seed_item(const struct library *library, int64_t index)
+{
+    generator_seed(library->generator, library->seed, index, library->attempt);
+}
 
 /* Passes on what the task has done that concerns others. */
 void library_end_task(struct library *library);
@@ -61,4 +59,3 @@ void control_install(lua_State *L);
 void sandbox_prepare(lua_State *L);
 void sandbox_seal(lua_State *L);
 void sandbox_restrict_load(lua_State *L); /* changes the arguments of `load` */
-bool sandbox_removes(const char *global);

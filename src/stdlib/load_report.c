@@ -15,7 +15,7 @@ struct verdict verdict_of(const char *module, enum cure cure, const char *format
     return verdict;
 }
 
-void load_report_add(struct load_report *report, const struct verdict *verdict)
+bool load_report_add(struct load_report *report, const struct verdict *verdict)
 {
     process_lock(LOCK_VERDICTS);
     const struct verdict *all = (const void *)report->verdicts.data;
@@ -28,6 +28,7 @@ void load_report_add(struct load_report *report, const struct verdict *verdict)
         buffer_append(&report->verdicts, verdict, sizeof *verdict);
     }
     process_unlock(LOCK_VERDICTS);
+    return i == count && count < MOST_VERDICTS;
 }
 
 bool load_report_get(struct load_report *report, size_t index, struct verdict *verdict)

@@ -7,15 +7,21 @@
 #include <stdint.h>
 
 enum cure {
+    CURE_BY_SCRIPT, /* which can require it */
     CURE_BY_INIT,
     CURE_BY_REUSE,
-    CURE_NOT_NEEDED, /* init loads it once, and so its tasks share what it drew or read */
+    CURE_UNKNOWN,
+    CURE_NOT_NEEDED, /* init loads it once, and so its tasks share what it read */
+
+    /* These are not about modules. */
+    CURE_BY_BATCH,     /* each item fills a table again */
+    CURE_BY_RETURNING, /* a task's write was lost; its reason is a warning */
     CURES
 };
 
 struct verdict {
     char module[96];
-    char reason[160];
+    char reason[256];
     enum cure cure;
 };
 
@@ -36,8 +42,8 @@ struct load_report {
 struct verdict verdict_of(const char *module, enum cure cure, const char *format,
                           const char *cause);
 
-/* Only a module's first verdict is kept. */
-void load_report_add(struct load_report *report, const struct verdict *verdict);
+/* Only a module's first verdict is kept. True if this is that. */
+bool load_report_add(struct load_report *report, const struct verdict *verdict);
 
 /* False past the last. */
 bool load_report_get(struct load_report *report, size_t index, struct verdict *verdict);

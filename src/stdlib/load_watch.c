@@ -153,6 +153,7 @@ static void on_call(lua_State *L, lua_Debug *event)
         return;
     }
     const char *module = module_being_opened(&call);
+    watch->draws += purity == DRAWS_A_NUMBER;
     if (purity == SETS_METATABLE) {
         load_watch_note_impurity(watch, "it leaves a %s", "finalizer");
     } else if (!module) {
@@ -220,6 +221,7 @@ int load_watch_require(lua_State *L, struct load_watch *watch, lua_CFunction req
 {
     const char *name = luaL_checkstring(L, 1);
     unsigned impurities_before = watch->impurities;
+    unsigned draws_before = watch->draws;
     if (!lua_gethook(L)) {
         lua_sethook(L, on_call, LUA_MASKCALL, 0);
         guard_interrupt();
@@ -243,6 +245,7 @@ int load_watch_require(lua_State *L, struct load_watch *watch, lua_CFunction req
     lua_pop(L, 1);
     if (watch->impurities != impurities_before) {
         snprintf(watch->latest.module, sizeof watch->latest.module, "%s", name);
+        watch->latest.cure = watch->draws != draws_before ? CURE_UNKNOWN : CURE_BY_INIT;
         buffer_append(&watch->verdicts, &watch->latest, sizeof watch->latest);
     }
     return results;
@@ -252,7 +255,7 @@ void load_watch_report(const struct load_watch *watch, struct load_report *repor
 {
     struct verdict *verdicts = (void *)watch->verdicts.data;
     for (size_t i = 0; i < watch->verdicts.size / sizeof *verdicts; i++) {
-        verdicts[i].cure = cure;
+        verdicts[i].cure = verdicts[i].cure == CURE_UNKNOWN ? CURE_UNKNOWN : cure;
         load_report_add(report, &verdicts[i]);
     }
 }

@@ -13,7 +13,7 @@ struct load_watch {
     lua_State *main;
     struct load_inputs inputs;
     struct buffer verdicts; /* of the modules that are not pure */
-    unsigned impurities;
+    unsigned impurities, draws;
     struct verdict latest; /* has the reason for the last of those */
 };
 

@@ -1,15 +1,11 @@
 #include "stdlib/module_search.h"
 
-#include "names/loaders.h"
 #include "stdlib/library.h"
 #include "stdlib/load_inputs.h"
 #include "value/code.h"
 #include "value/error.h"
 
 #include <limits.h>
-
-#define LOADER_MARK                                                                                \
-    "\n" /* before a module's name, it stands for its loader as a path does for a file */
 
 static const char chunks_key; /* path -> chunk, and chunk -> its file's version */
 
@@ -75,16 +71,8 @@ bool search_each_file(lua_State *L, const char *name, const char *templates, con
 static bool push_chunk(lua_State *L, const char *path, struct file_version *version)
 {
     struct stat file;
-    if (*path != *LOADER_MARK) {
-        return stat(path, &file) == 0 && file_version_of(&file, version) &&
-               load_and_cache(L, path, version, NULL) == LUA_OK;
-    }
-    struct loader loader = loaders_find(loaders_current, path + 1);
-    *version = (struct file_version){.inode = loader.hash};
-    if (loader.code) {
-        loader_push(L, &loader);
-    }
-    return loader.code != NULL;
+    return stat(path, &file) == 0 && file_version_of(&file, version) &&
+           load_and_cache(L, path, version, NULL) == LUA_OK;
 }
 
 void search_keep_chunk(lua_State *L, const char *path)
@@ -191,73 +179,10 @@ static int search_lua(lua_State *L)
     return 2;
 }
 
-/* init's own parcel may be older than the task, and any other is not. */
-static struct loader find_loader(const char *name)
-{
-    bool is_init = library_current()->phase == IN_INIT;
-    struct loader loader = loaders_find(is_init ? loaders_current : loaders_lent, name);
-    return loader.hash ? loader : loaders_find(is_init ? loaders_lent : loaders_current, name);
-}
-
-/* Pushes a loader and its argument, if a searcher that `init` or `setup` has added finds the
- * module. */
-static bool ask_added_searchers(lua_State *L, int package, int name)
-{
-    int searchers = lua_gettop(L) + 1;
-    bool has_list = lua_getfield(L, package, "searchers") == LUA_TTABLE;
-    for (lua_Integer i = 1; has_list && lua_rawgeti(L, searchers, i) != LUA_TNIL;
-         i++, lua_settop(L, searchers)) {
-        if (!searcher_is_standard(L, package)) {
-            lua_pushvalue(L, name);
-            lua_call(L, 1, 2);
-            if (lua_isfunction(L, -2)) {
-                return true;
-            }
-        }
-    }
-    return false;
-}
-
-/* Its upvalues are the package table and Lua's searcher. What `init` or `setup` gives tasks comes
- * before what the script has. */
-static int search_preload(lua_State *L)
-{
-    struct library *library = library_current();
-    const char *name = luaL_checkstring(L, 1);
-    int results = lua_tocfunction(L, lua_upvalueindex(2))(L);
-    if (results > 1) {
-        return results;
-    }
-    if (library->phase == IN_INIT) {
-        buffer_append(&library->sought_by_init, name, strlen(name) + 1);
-    }
-    struct loader loader = find_loader(name);
-    if (!loader.code) {
-        const char *reason = loader.hash ? loader.reason : find_loader(OTHER_MODULES).reason;
-        if (reason) {
-            lua_pushfstring(L, "%s\n\t%s", lua_tostring(L, -1), reason);
-        }
-        return 1;
-    }
-    if (ask_added_searchers(L, lua_upvalueindex(1), 1)) {
-        return 2;
-    }
-    lua_pushfstring(L, LOADER_MARK "%s", name);
-    if (!push_kept_chunk(L, &(struct file_version){.inode = loader.hash})) {
-        loader_push(L, &loader);
-    }
-    loader_push_argument(L, &loader);
-    return 2;
-}
-
 void search_install(lua_State *L)
 {
-    enum { PRELOAD_SEARCHER = 1, LUA_SEARCHER };
+    enum { LUA_SEARCHER = 2 };
     lua_getfield(L, -1, "searchers");
-    lua_pushvalue(L, -2);
-    lua_rawgeti(L, -2, PRELOAD_SEARCHER);
-    lua_pushcclosure(L, search_preload, 2);
-    lua_rawseti(L, -2, PRELOAD_SEARCHER);
     lua_pushvalue(L, -2);
     lua_getfield(L, -1, "searchpath");
     lua_pushcclosure(L, search_lua, 2);

@@ -15,8 +15,7 @@ extern const struct built_in built_ins[];
 /* Pushes the chunk of one of those. */
 void search_load_built_in(lua_State *L, const char *name);
 
-/* Takes the place of Lua's searchers for package.preload and for Lua files. The package table is on
- * top of the stack. */
+/* Takes the place of Lua's searcher for Lua files. The package table is on top of the stack. */
 void search_install(lua_State *L);
 
 /* Visits the files that package.searchpath would try, until `visit` gives true. Then it pushes that

@@ -1,8 +1,8 @@
 #include "stdlib/modules.h"
 
 #include "base/hash.h"
-#include "names/module_index.h"
-#include "stdlib/left_behind.h"
+#include "names/standard.h"
+#include "parcel/description.h"
 #include "stdlib/library.h"
 #include "stdlib/load_watch.h"
 #include "stdlib/module_search.h"
@@ -25,7 +25,9 @@ bool modules_is_require_at(lua_State *L, int level)
         return false;
     }
     lua_getinfo(L, "f", &frame);
-    bool is_require = lua_tocfunction(L, -1) == base_require;
+    lua_CFunction function = lua_tocfunction(L, -1);
+    bool is_require = function == base_require ||
+                      standard_is_stock(standard_field(STD_GLOBALS, "require"), function);
     lua_pop(L, 1);
     return is_require;
 }
@@ -41,10 +43,20 @@ bool modules_are_loading(lua_State *L)
     return false;
 }
 
+bool modules_push_loading(lua_State *L, int level)
+{
+    for (lua_Debug frame; lua_getstack(L, level, &frame); level++) {
+        if (modules_is_require_at(L, level) && lua_getlocal(L, &frame, 1)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* A worker reports each module once, which spares its later tasks the process-wide locks. */
 static bool is_news(struct library *library, const char *name)
 {
-    uint64_t hash = hash_seeded(library->phase, name, strlen(name));
+    uint64_t hash = hash_seeded(0, name, strlen(name));
     const uint64_t *reported = (const void *)library->reported.data;
     size_t count = library->reported.size / sizeof hash;
     for (size_t i = 0; i < count; i++) {
@@ -58,18 +70,24 @@ static bool is_news(struct library *library, const char *name)
     return true;
 }
 
-static void report_load(lua_State *L, struct library *library, const char *name)
+/* No cure is safe for a module that has drawn a number: its tasks would share that. */
+static void report_load(lua_State *L, struct library *library, const char *name, bool has_drawn)
 {
-    if (!is_news(library, name)) {
-        return;
-    }
-    library->has_open_notes |= library->phase == BEFORE_TASK;
-    left_behind_note_modules(library->left_behind, L, library->pool_serial,
-                             library->phase == IN_TASK ? LOADED_BY_TASK : LOADED_IN_PREPARING);
-    struct verdict verdict;
-    if (library->phase == IN_TASK && !library->is_kept) {
-        verdict = verdict_of(name, CURE_BY_INIT, "%s requires it as it runs", "a task");
-        load_report_add(library->report, &verdict);
+    if (library->phase == IN_TASK && !library->is_kept && is_news(library, name)) {
+        const struct description *current = state_slot_pointer(L, CURRENT_DESCRIPTION);
+        bool is_for_a_copy = state_slot_flag(L, MODULE_BEING_LOADED);
+        enum cure cure = has_drawn ? CURE_UNKNOWN
+                         : current && current->coverage == DESCRIBES_ALL && !is_for_a_copy
+                             ? CURE_BY_SCRIPT
+                             : CURE_BY_INIT;
+        struct verdict verdict =
+            verdict_of(name, cure, "%s",
+                       !is_for_a_copy ? "a task requires it as it runs"
+                       : has_drawn    ? "it draws a random number as it loads"
+                                      : "it is a C module that tidepool does not know");
+        if (!is_for_a_copy || has_drawn || !known_modules_include(name)) {
+            load_report_add(library->report, &verdict);
+        }
     }
 }
 
@@ -113,16 +131,23 @@ static int base_require(lua_State *L)
     }
     lua_CFunction require = lua_tocfunction(L, lua_upvalueindex(2));
     bool is_outermost = !modules_are_loading(L);
-    bool counts = is_outermost && !module_is_standard(name);
+    state_slot_push(L, MODULE_BEING_LOADED);
+    bool counts = (is_outermost || lua_rawequal(L, -1, 1)) && !module_is_standard(name);
+    lua_pop(L, 1);
+    const struct generator before = *library->generator;
     int64_t began = counts ? clock_now() : 0;
     int results =
         library->watch ? load_watch_require(L, library->watch, require, is_outermost) : require(L);
     if (results > 1) {
         note_c_module(L, name);
     }
+    if (is_outermost && library->is_seeded_by_module) {
+        library->is_seeded_by_module = false;
+        *library->generator = library->own_generator;
+    }
     if (results > 1 && counts) {
         library->load_time += clock_now() - began;
-        report_load(L, library, name);
+        report_load(L, library, name, memcmp(&before, library->generator, sizeof before) != 0);
     }
     return results;
 }
@@ -155,7 +180,7 @@ static bool pin(lua_State *L)
 
 bool modules_pin_if_unknown(lua_State *L)
 {
-    bool has_unknown = library_current()->has_setup || any_library(L, is_unknown);
+    bool has_unknown = state_slot_flag(L, HAS_SETUP) || any_library(L, is_unknown);
     if (has_unknown) {
         any_library(L, pin);
     }

@@ -7,9 +7,15 @@
 
 void modules_install(lua_State *L);
 
+/* loaded.c: for a task's state or a script's. */
+void modules_watch(lua_State *L);
+
 /* Whether the function at that level of the stack is `require`, and whether one at any level is. */
 bool modules_is_require_at(lua_State *L, int level);
 bool modules_are_loading(lua_State *L);
+
+/* Pushes the name that the nearest `require` from that level on is loading, if there is one. */
+bool modules_push_loading(lua_State *L, int level);
 
 /* Whether the state has a C library that tidepool does not know. If so, it keeps them all loaded,
  * even through a whole lua_close. */
@@ -48,7 +54,8 @@ enum purity {
     SEARCHES_PATH,
     SEARCHES_C,
     SEARCHES_C_ROOT,
-    SETS_METATABLE
+    SETS_METATABLE,
+    DRAWS_A_NUMBER /* never pure */
 };
 
 void purity_set(lua_CFunction function, enum purity purity); /* NULL is harmless */

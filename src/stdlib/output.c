@@ -167,11 +167,12 @@ static void watch_forks(void)
     pthread_atfork(flush_before_fork, NULL, NULL);
 }
 
-void output_install(lua_State *L, library_replacer *replace)
+void output_install(lua_State *L)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
-    replace(L, LUA_GNAME, (const luaL_Reg[]){{"print", base_print}, {NULL, NULL}}, false);
-    replace(L, LUA_IOLIBNAME, (const luaL_Reg[]){{"write", io_write}, {NULL, NULL}}, true);
-    replace(L, LUA_FILEHANDLE, (const luaL_Reg[]){{"write", file_write}, {NULL, NULL}}, true);
+    library_replace(L, LUA_GNAME, (const luaL_Reg[]){{"print", base_print}, {NULL, NULL}}, false);
+    library_replace(L, LUA_IOLIBNAME, (const luaL_Reg[]){{"write", io_write}, {NULL, NULL}}, true);
+    library_replace(L, LUA_FILEHANDLE, (const luaL_Reg[]){{"write", file_write}, {NULL, NULL}},
+                    true);
 }

@@ -1,5 +1,8 @@
 #include "stdlib/replace.h"
 
+#include "names/identity.h"
+#include "names/standard.h"
+
 #include <lualib.h>
 #include <string.h>
 
@@ -14,62 +17,27 @@ static bool push_library(lua_State *L, const char *library)
     return lua_getfield(L, -1, is_methods ? "__index" : library) == LUA_TTABLE;
 }
 
-static void replace_one(lua_State *L, const luaL_Reg *function, bool wraps)
-{
-    if (wraps) {
-        lua_getfield(L, -1, function->name);
-    }
-    lua_pushcclosure(L, function->func, wraps);
-    lua_setfield(L, -2, function->name);
-}
-
 void library_replace(lua_State *L, const char *library, const luaL_Reg *functions, bool wraps)
 {
-    for (push_library(L, library); functions->name; functions++) {
-        replace_one(L, functions, wraps);
+    enum standard which = strcmp(library, LUA_FILEHANDLE) == 0 ? STD_FILE_METHODS : 1;
+    while (which != STD_FILE_METHODS && strcmp(standard_name(which), library) != 0) {
+        which++;
     }
-    lua_pop(L, 2);
-}
-
-struct stock_function {
-    const char *library, *name;
-    lua_CFunction found;
-};
-
-static int find_stock_function(lua_State *L)
-{
-    struct stock_function *wanted = lua_touserdata(L, 1);
-    luaL_openlibs(L);
-    push_library(L, wanted->library);
-    lua_getfield(L, -1, wanted->name);
-    wanted->found = lua_tocfunction(L, -1);
-    return 0;
-}
-
-/* Only a new state can say which function is Lua's own. */
-static bool is_stock(lua_CFunction function, const char *library, const char *name)
-{
-    struct stock_function wanted = {library, name};
-    lua_State *scratch = function ? luaL_newstate() : NULL;
-    if (scratch) {
-        lua_pushcfunction(scratch, find_stock_function);
-        lua_pushlightuserdata(scratch, &wanted);
-        lua_pcall(scratch, 1, 0, 0);
-        lua_close(scratch);
-    }
-    return function && function == wanted.found;
-}
-
-void library_replace_stock(lua_State *L, const char *library, const luaL_Reg *functions, bool wraps)
-{
+    bool is_a_scripts = state_slot_flag(L, STANDARD); /* a task's is captured afterwards */
     for (bool is_open = push_library(L, library); is_open && functions->name; functions++) {
-        lua_pushstring(L, functions->name);
-        lua_rawget(L, -2);
-        lua_CFunction present = lua_tocfunction(L, -1);
-        lua_pop(L, 1);
-        if (present != functions->func && is_stock(present, library, functions->name)) {
-            replace_one(L, functions, wraps);
+        raw_field(L, lua_gettop(L), functions->name);
+        int field = is_a_scripts ? standard_field(which, functions->name) : 0;
+        if (is_a_scripts && !standard_is_stock(field, lua_tocfunction(L, -1))) {
+            lua_pop(L, 1);
+            continue;
         }
+        lua_pop(L, !wraps);
+        lua_pushcclosure(L, functions->func, wraps);
+        if (is_a_scripts) {
+            lua_pushvalue(L, -1);
+            standard_set(L, field);
+        }
+        lua_setfield(L, -2, functions->name);
     }
     lua_pop(L, 2);
 }

@@ -6,15 +6,9 @@
 #include <stdbool.h>
 
 /* Sets each function in the library's table, with what it replaces as its upvalue if `wraps`.
- * LUA_FILEHANDLE stands for the methods of files. */
+ * LUA_FILEHANDLE stands for the methods of files. A script keeps whatever it has removed or
+ * replaced itself. */
 void library_replace(lua_State *L, const char *library, const luaL_Reg *functions, bool wraps);
-
-/* The same in an application's state, which keeps whatever it has removed or replaced itself. */
-void library_replace_stock(lua_State *L, const char *library, const luaL_Reg *functions,
-                           bool wraps);
-
-typedef void library_replacer(lua_State *L, const char *library, const luaL_Reg *functions,
-                              bool wraps);
 
 /* Calls the replaced function with the same arguments, in this frame, so that errors name ours. */
 static inline int library_call_replaced(lua_State *L)
@@ -23,11 +17,11 @@ static inline int library_call_replaced(lua_State *L)
 }
 
 /* shell.c: os.execute and io.popen, for tasks and for the script, by way of guard/commands.h. */
-void shell_install(lua_State *L, library_replacer *replace);
+void shell_install(lua_State *L);
 
 /* output.c: print and write whose text other threads cannot cut into, and that stay above a
  * progress bar. */
-void output_install(lua_State *L, library_replacer *replace);
+void output_install(lua_State *L);
 
 /* io.open, as a function that wraps it. A file that is appended to is written in whole lines, since
  * other tasks may have it open too. */
@@ -39,7 +33,7 @@ void output_note_broken_pipe(void);
 
 /* thread_safety.c: takes the place of those functions of known modules that cannot run on two
  * threads at once, or that start something which a stop must end. */
-/* For module_index_adapt_with. */
+/* The module's name is at 2, and the module at 3 and on top of the stack. */
 int thread_safety_adapt(lua_State *L);
 
 /* luv.c: keeps luv from ending the process. By itself it calls `exit` when a callback raises, which

@@ -2,7 +2,7 @@
  * a module which kept one in a local loses it too. */
 #include "base/text.h"
 #include "guard/guard.h"
-#include "names/paths.h"
+#include "names/standard.h"
 #include "stdlib/library.h"
 #include "stdlib/modules.h"
 
@@ -12,11 +12,6 @@
 
 static const char *const libraries[] = {LUA_IOLIBNAME, LUA_DBLIBNAME, LUA_LOADLIBNAME, NULL};
 static const char *const loaders[] = {"dofile", "loadfile", NULL};
-
-bool sandbox_removes(const char *global)
-{
-    return is_among(global, libraries) || is_among(global, loaders);
-}
 
 void sandbox_restrict_load(lua_State *L)
 {
@@ -109,8 +104,7 @@ void sandbox_seal(lua_State *L)
     lua_pushliteral(L, "require");
     lua_getfield(L, -2, "tidepool");
     lua_pushcclosure(L, base_require, 1);
-    lua_pushvalue(L, -1);
-    paths_set_require(L);
     lua_rawset(L, globals);
     lua_settop(L, globals - 1);
+    standard_capture(L, true);
 }

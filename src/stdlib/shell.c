@@ -115,8 +115,9 @@ static int io_popen(lua_State *L)
     return luaL_fileresult(L, false, line);
 }
 
-void shell_install(lua_State *L, library_replacer *replace)
+void shell_install(lua_State *L)
 {
-    replace(L, LUA_OSLIBNAME, (const luaL_Reg[]){{"execute", os_execute}, {NULL, NULL}}, false);
-    replace(L, LUA_IOLIBNAME, (const luaL_Reg[]){{"popen", io_popen}, {NULL, NULL}}, false);
+    library_replace(L, LUA_OSLIBNAME, (const luaL_Reg[]){{"execute", os_execute}, {NULL, NULL}},
+                    false);
+    library_replace(L, LUA_IOLIBNAME, (const luaL_Reg[]){{"popen", io_popen}, {NULL, NULL}}, false);
 }

@@ -1,7 +1,7 @@
 #include "stdlib/replace.h"
 
 #include "guard/guard.h"
-#include "names/names.h"
+#include "names/module_index.h"
 
 #include <pthread.h>
 #include <string.h>
@@ -130,7 +130,7 @@ static void stand_in_for(lua_State *L, const char *field, lua_CFunction function
     lua_pushvalue(L, -1);
     lua_rawget(L, -3);
     if (lua_iscfunction(L, -1) && lua_tocfunction(L, -1) != function) {
-        names_wrap_as_stand_in(L, function);
+        stand_in_wrap(L, function);
         lua_rawset(L, -3);
     } else {
         lua_pop(L, 2);

@@ -3,6 +3,7 @@
 #include "base/buffer.h"
 #include "base/hash.h"
 #include "value/error.h"
+#include "value/layout.h"
 #include "value/lua_versions.h"
 #include "value/transfer_cache.h"
 
@@ -24,10 +25,10 @@ static int hash_piece(lua_State *L, const void *piece, size_t size, void *hash)
     return 0;
 }
 
-uint64_t code_hash(lua_State *L, bool strips)
+uint64_t code_hash(lua_State *L)
 {
     uint64_t hash = LUA_TFUNCTION;
-    lua_dump(L, hash_piece, &hash, strips);
+    lua_dump(L, hash_piece, &hash, true);
     return hash;
 }
 
@@ -82,8 +83,7 @@ static int slot_of(const void *closure)
     return (int)(hash_mix((uintptr_t)prototype_of(closure)) % CODE_SLOTS);
 }
 
-struct blob *code_recall(lua_State *L, const struct transfer_cache *cache, int index,
-                         bool *is_same_closure)
+struct blob *code_recall(lua_State *L, const struct transfer_cache *cache, int index)
 {
     if (!cache->numbers[CACHE_CLOSURES] || !lua_isfunction(L, index) || lua_iscfunction(L, index)) {
         return NULL;
@@ -92,7 +92,6 @@ struct blob *code_recall(lua_State *L, const struct transfer_cache *cache, int i
     int slot = slot_of(closure);
     transfer_cache_push(L, cache, CACHE_CLOSURES);
     const void *kept = lua_rawgeti(L, -1, slot + 1) == LUA_TFUNCTION ? lua_topointer(L, -1) : NULL;
-    *is_same_closure = kept == closure;
     bool is_known = kept == closure || (kept && !lua_iscfunction(L, -1) &&
                                         prototype_of(kept) == prototype_of(closure));
     lua_pop(L, 2);
@@ -103,7 +102,7 @@ struct blob *code_of(lua_State *L, int index)
 {
     NOTE_STACK(L);
     struct transfer_cache *cache = transfer_cache_get(L);
-    struct blob *code = code_recall(L, cache, index, &(bool){0});
+    struct blob *code = code_recall(L, cache, index);
     if (code) {
         return code;
     }

@@ -11,15 +11,14 @@
 /* A new blob of the Lua function on top of the stack, or NULL when out of memory. */
 struct blob *code_dump(lua_State *L, const char *label);
 
-/* Of the Lua function on top of the stack; with `strips`, without its chunk's name and lines. */
-uint64_t code_hash(lua_State *L, bool strips);
+/* Of the Lua function on top of the stack, without its chunk's name and lines. */
+uint64_t code_hash(lua_State *L);
 
 /* The code of the Lua function at the absolute `index`, borrowed until Lua next runs. */
 struct blob *code_of(lua_State *L, int index);
 
 /* Only the cached code, if a closure of the same function was sent lately. It raises nothing. */
-struct blob *code_recall(lua_State *L, const struct transfer_cache *cache, int index,
-                         bool *is_same_closure);
+struct blob *code_recall(lua_State *L, const struct transfer_cache *cache, int index);
 
 /* A blob that only says where the function at `index` was defined. NULL when out of memory. */
 struct blob *code_label_only(lua_State *L, int index);

@@ -12,6 +12,7 @@ enum crossing {
     CROSSES_AS_STORE,
     CROSSES_AS_SHARED,
     CROSSES_AS_REGION,
+    CROSSES_AS_DESCRIPTION,
     CROSSES_AS_MOVED
 };
 
@@ -24,10 +25,9 @@ struct handle_type {
     void (*release)(void *object);
     void (*push_proxy)(lua_State *L, void *object, bool borrows); /* if its handles are proxies */
 
-    /* These three are for an object that arrives as something else, and only once. */
+    /* These two are for an object that arrives as something else, and only once. */
     void (*deliver)(lua_State *L, void *object);
     void (*unload)(void *object, bool was_sent); /* for a parcel, in place of `release` */
-    const char *(*module)(const void *object);   /* that `deliver` needs, or NULL */
 
     size_t own_claim; /* only for futures: where an object has room for the claim of its first
                          handle */

@@ -29,22 +29,6 @@ static inline lua_State *create_lua_state(lua_Alloc allocate, void *data)
 #endif
 }
 
-/* What all the closures of one function in the source have in common. The API does not tell, so
- * this is the one place that knows how Lua lays an object out. */
-static inline const void *prototype_of(const void *lua_closure)
-{
-    struct start_of_closure {
-        void *next;
-        unsigned char type, marks, upvalues;
-        void *gray_list;
-        const void *prototype;
-    };
-    const void *prototype;
-    memcpy(&prototype, (const char *)lua_closure + offsetof(struct start_of_closure, prototype),
-           sizeof prototype);
-    return prototype;
-}
-
 struct dump_target {
     lua_Writer write;
     void *data;

@@ -48,7 +48,7 @@ void transfer_cache_push_weak(lua_State *L, struct transfer_cache *cache, enum c
                               const char *mode)
 {
     if (!cache->numbers[which]) {
-        push_weak_table(L, mode, 0);
+        push_weak_table(L, mode);
         if (cache->numbers[which]) { /* a finalizer has made one while we allocated */
             lua_pop(L, 1);
         } else {
@@ -76,8 +76,7 @@ void transfer_cache_close(lua_State *L)
     for (struct list *link; (link = list_pop(&cache->claims));) {
         claim_release(CONTAINER_OF(link, struct claim, link));
     }
-    blob_release(cache->paths);
-    blob_release(cache->loaders);
+    blob_release(cache->reach_code);
     for (int slot = 0; slot <= CODE_SLOTS; slot++) {
         blob_release(cache->code_by_closure[slot]);
     }

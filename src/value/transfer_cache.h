@@ -14,15 +14,6 @@ enum { CODE_SLOTS = 64 };
  * a tenth of the time that it takes by an address. */
 enum cached_value {
     CACHE_CLOSURES,
-    CACHE_NAMES,
-    CACHE_PACKAGE,
-    CACHE_PATH_KEY,
-    CACHE_CPATH_KEY,
-    CACHE_PATH,
-    CACHE_CPATH,
-    CACHE_PRELOAD,
-    CACHE_PRELOADED, /* a list of what was in it */
-    CACHE_SEARCHED,  /* what the script's own searchers have given */
     CACHE_METATABLE, /* of futures */
     CACHE_VALUES
 };
@@ -33,14 +24,13 @@ struct transfer_cache {
     struct list claims;
     ptrdiff_t external_floor; /* the least external memory seen since the last collection for it */
     int descriptors_floor;    /* likewise */
-    struct blob *paths;
-    const void *path, *cpath; /* the strings that `paths` was made from; NULL to make it anew */
-    bool is_a_scripts;        /* and not a task's */
+    void *generator;          /* of math.random, once it has been needed */
+    uint64_t after_draw;      /* its first word, after a hand-over has drawn from it */
 
-    /* Of a script: see names/loaders.h. */
-    struct blob *loaders;
-    uint64_t preload_digest;
-    bool loaders_have_upvalues, is_asking_searchers;
+    /* The last that was looked up: see parcel/reach.h. */
+    const struct reach *reach;
+    struct blob *reach_code; /* a reference */
+    uint64_t reach_key;
 
     struct blob *code_by_closure[CODE_SLOTS + 1];
 };

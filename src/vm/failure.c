@@ -2,12 +2,11 @@
 
 #include "base/refcount.h"
 #include "guard/guard.h"
-#include "stdlib/globals.h"
 #include "value/error.h"
 
 #include <stdlib.h>
 
-static const char traceback_key, suspects_key;
+static const char traceback_key;
 
 static bool is_stopping(void)
 {
@@ -20,18 +19,14 @@ int failure_note_traceback(lua_State *L)
         error_push_traceback(L, 1);
         lua_rawsetp(L, LUA_REGISTRYINDEX, &traceback_key);
     }
-    if (guard_current && !is_stopping()) {
-        globals_push_suspects(L, 1);
-        lua_rawsetp(L, LUA_REGISTRYINDEX, &suspects_key);
-    }
     return 1;
 }
 
-static const char *take_note(lua_State *L, const void *key)
+static const char *take_traceback(lua_State *L)
 {
-    lua_rawgetp(L, LUA_REGISTRYINDEX, key);
+    lua_rawgetp(L, LUA_REGISTRYINDEX, &traceback_key);
     lua_pushnil(L);
-    lua_rawsetp(L, LUA_REGISTRYINDEX, key);
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &traceback_key);
     return lua_isstring(L, -1) ? lua_tostring(L, -1) : "";
 }
 
@@ -48,20 +43,16 @@ static const char *join_tracebacks(lua_State *L, const char *own)
 }
 
 struct failure *failure_create(enum outcome kind, const char *text, size_t size,
-                               const char *traceback, const char *suspects)
+                               const char *traceback)
 {
-    struct failure *failure =
-        malloc(sizeof *failure + size + strlen(traceback) + strlen(suspects) + 3);
+    struct failure *failure = malloc(sizeof *failure + size + strlen(traceback) + 2);
     if (!failure) {
         return NULL;
     }
     *failure = (struct failure){1, .kind = kind, .message_size = size};
     char *end = (char *)memcpy(failure->message, text, size + 1) + size + 1;
     failure->traceback = end;
-    end = stpcpy(end, traceback) + 1;
-    failure->suspects = end;
-    stpcpy(end, suspects);
-    failure->names_a_global = *suspects && strstr(text, "(global '");
+    stpcpy(end, traceback);
     return failure;
 }
 
@@ -81,10 +72,8 @@ static void add_index(lua_State *L)
 static int capture(lua_State *L)
 {
     struct failure **failure = lua_touserdata(L, 2);
-    enum route route = (enum route)lua_tointeger(L, 3);
     enum outcome kind = error_kind(L, 1);
-    const char *traceback = take_note(L, &traceback_key);
-    const char *suspects = take_note(L, &suspects_key);
+    const char *traceback = take_traceback(L);
     if (kind != OUTCOME_OK) {
         traceback = join_tracebacks(L, traceback);
         lua_getfield(L, 1, "value");
@@ -97,20 +86,21 @@ static int capture(lua_State *L)
     int value = lua_gettop(L) - 1;
     const char *text = error_push_text(L, -1);
     bool is_own = kind == OUTCOME_OK || kind == OUTCOME_PENDING;
-    *failure = failure_create(is_own ? OUTCOME_ERROR : kind, text, (size_t)lua_rawlen(L, -1),
-                              traceback, suspects);
+    *failure =
+        failure_create(is_own ? OUTCOME_ERROR : kind, text, (size_t)lua_rawlen(L, -1), traceback);
     if (*failure) {
-        (*failure)->is_stop = is_stopping() && (*failure)->kind != OUTCOME_ERROR;
+        (*failure)->is_stop = is_stopping() && (*failure)->kind != OUTCOME_ERROR &&
+                              (*failure)->kind != OUTCOME_TRANSFER;
         lua_pushvalue(L, value);
         parcel_pack(
             L, 1,
-            &(struct sending){"value", "raised", .from_sandbox = in_sandbox(), .route = route},
+            &(struct sending){"value", "raised", .from_sandbox = in_sandbox(), .route = AS_RESULT},
             &(*failure)->value);
     }
     return 0;
 }
 
-enum outcome failure_capture(lua_State *L, int status, enum route route, struct failure **failure)
+enum outcome failure_capture(lua_State *L, int status, struct failure **failure)
 {
     if (is_stopping()) {
         /* Whatever a <close> handler raised on top of it, the stop is what happened. */
@@ -123,8 +113,7 @@ enum outcome failure_capture(lua_State *L, int status, enum route route, struct 
     lua_pushcfunction(L, capture);
     lua_insert(L, -2);
     lua_pushlightuserdata(L, failure);
-    lua_pushinteger(L, route);
-    lua_pcall(L, 3, 0, 0);
+    lua_pcall(L, 2, 0, 0);
     return *failure ? (*failure)->kind : OUTCOME_MEMORY;
 }
 

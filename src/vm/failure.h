@@ -13,21 +13,19 @@ struct failure {
     enum outcome kind;
     struct parcel value; /* empty if it could not travel */
     const char *traceback;
-    const char *suspects; /* globals that may be to blame, each followed by a space */
-    bool names_a_global;  /* the message itself names the one suspect */
     size_t message_size;
     char message[];
 };
 
 /* `text` has a NUL after its size. NULL when out of memory. */
 struct failure *failure_create(enum outcome kind, const char *text, size_t size,
-                               const char *traceback, const char *suspects);
+                               const char *traceback);
 
 /* The message handler of a task. */
 int failure_note_traceback(lua_State *L);
 
 /* Records the error on top of the stack. `failure` stays NULL when out of memory. */
-enum outcome failure_capture(lua_State *L, int status, enum route route, struct failure **failure);
+enum outcome failure_capture(lua_State *L, int status, struct failure **failure);
 
 /* These accept NULL. */
 struct failure *failure_retain(struct failure *failure);

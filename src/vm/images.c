@@ -7,20 +7,12 @@
 /* Making an image costs several tasks, so one that was used within this many is not given up. */
 enum { IN_USE_FOR = 256 };
 
-void map_ticket_release(struct map_ticket *ticket)
-{
-    if (ticket && refcount_drop(&ticket->references)) {
-        free(ticket);
-    }
-}
-
 static bool are_same(const struct image_key *one, const struct image_key *other)
 {
-    size_t size = one->modules.size;
     return one->code == other->code && one->map == other->map &&
-           one->is_for_task == other->is_for_task && size == other->modules.size &&
-           (size == 0 || memcmp(one->modules.names, other->modules.names, size) == 0) &&
-           blob_equals(one->paths, other->paths);
+           one->description == other->description && one->is_for_task == other->is_for_task &&
+           (one->module && other->module ? strcmp(one->module, other->module) == 0
+                                         : one->module == other->module);
 }
 
 void images_unsave(struct images *images, struct image *image)
@@ -41,9 +33,10 @@ static void drop(struct images *images, size_t index)
             (--images->count - index) * sizeof(struct image *));
     images_unsave(images, image);
     buffer_free(&image->chunks);
-    blob_release(image->key.paths);
+    buffer_free(&image->left_out);
+    ticket_release(image->key.description);
     blob_release(image->key.code);
-    map_ticket_release(image->key.map);
+    ticket_release(image->key.map);
     free(image);
 }
 
@@ -75,7 +68,8 @@ struct image *images_find(struct images *images, const struct image_key *key, in
 
 static bool is_spent(const struct image *image)
 {
-    return image->key.map && image->key.map->is_spent;
+    return (image->key.map && image->key.map->is_spent) ||
+           (image->key.description && image->key.description->is_spent);
 }
 
 /* Never one that the present task has looked up. */
@@ -95,7 +89,9 @@ static bool drop_one_unused(struct images *images)
 static struct tally *tally_of(struct images *images, const struct image_key *key)
 {
     uint64_t function = (uintptr_t)key->code + (uintptr_t)key->map + key->is_for_task;
-    uint64_t hash = hash_seeded(hash_mix(function), key->modules.names, key->modules.size);
+    uint64_t hash =
+        hash_seeded(hash_pair(function, (uintptr_t)key->description),
+                    key->module ? key->module : "", key->module ? strlen(key->module) : 0);
     for (size_t i = 0; i < MOST_TALLIES; i++) {
         if (images->tallies[i].hash == hash) {
             return &images->tallies[i];
@@ -114,18 +110,16 @@ struct image *images_add_if_frequent(struct images *images, const struct image_k
         return NULL;
     }
     tally->count = 0;
-    struct image *image = calloc(1, sizeof *image + key->modules.size);
+    size_t name_size = key->module ? strlen(key->module) + 1 : 0;
+    struct image *image = calloc(1, sizeof *image + name_size);
     if (!image) {
         return NULL;
     }
     image->key = *key;
-    image->key.modules.names = memcpy(image + 1, key->modules.names, key->modules.size);
-    image->module_bytes = key->modules.size;
-    blob_retain(key->paths);
+    image->key.module = key->module ? memcpy(image + 1, key->module, name_size) : NULL;
+    ticket_retain(key->description);
     blob_retain(key->code);
-    if (key->map) {
-        refcount_add(&key->map->references);
-    }
+    ticket_retain(key->map);
     images->all[images->count] = image;
     return put_first(images, images->count++);
 }

@@ -3,29 +3,21 @@
 
 #include "base/blob.h"
 #include "base/buffer.h"
+#include "base/ticket.h"
 #include "guard/arena.h"
-#include "names/paths.h"
 #include "stdlib/load_inputs.h"
 
 #include <stdint.h>
 
 enum { MOST_IMAGES = 16, MOST_IMAGE_BYTES = 128 << 20, MOST_TALLIES = 32 };
 
-/* Stands for one map's function, without keeping it alive. */
-struct map_ticket {
-    atomic_uint references;
-    atomic_bool is_spent; /* the map will submit no more items */
-};
-
-void map_ticket_release(struct map_ticket *ticket); /* NULL is harmless */
-
-/* What an image has beyond the base image. */
+/* What an image has beyond the base image. Any part may be NULL. */
 struct image_key {
-    struct module_list modules;
-    struct blob *paths;     /* may be NULL */
-    bool is_for_task;       /* it adds chunks to the image of those modules, and: */
-    struct blob *code;      /* a function of this code, without its upvalues; or */
-    struct map_ticket *map; /* a map's function, with them; or neither */
+    const char *module;
+    struct ticket *description;
+    bool is_for_task;   /* it adds chunks to the image of those two, and: */
+    struct blob *code;  /* a function of this code, without its upvalues; or */
+    struct ticket *map; /* a map's function, with them */
 };
 
 /* How far the preparation of a state has come. */
@@ -37,9 +29,7 @@ struct image {
 
     bool is_given_up; /* it has nothing to add to its parent, or cannot be saved */
 
-    /* How much of the key's list of modules it has. Until it is saved, the most that it can. */
-    size_t module_bytes;
-    bool inspects_each; /* to find the module that leaves something which cannot be saved */
+    struct buffer left_out; /* the numbers of the objects that need a module which is not pure */
 
     /* Of a task's image. */
     struct buffer chunks; /* paths of the Lua files that its tasks have required */

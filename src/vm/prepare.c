@@ -1,17 +1,17 @@
 /* Chooses the image that a task starts from, and makes images as they come to pay.
  *
- * A new state opens the libraries, runs init, requires the task's modules in the order in which the
- * script did, and unpacks the function. An image is that same sequence, cut short at some step, so
- * a task cannot tell where it was cut:
+ * A new state opens the libraries, runs init, gets what its task reaches in the script, requires
+ * the module that a task from C or from a queue names, and unpacks the function. An image is that
+ * same sequence, cut short at some step, so a task cannot tell where it was cut:
  *
  *     base image       the libraries, and init
- *     module image     and the task's modules, up to the first that is not pure
+ *     module image     and the description or the module, as far as what they load is pure
  *     task's image     and its function; also the chunks, not yet run, of what it requires later
  *
  * Whether a module is pure shows only by loading it. So that happens in a state which goes on to
- * serve the task, and nothing is ever loaded for no task. If it was loaded too far to be saved, the
- * next task stops earlier. */
-#include "names/loaders.h"
+ * serve the task. If it was loaded too far to be saved, the next task leaves more out. */
+#include "names/module_index.h"
+#include "parcel/overlay.h"
 #include "stdlib/load_watch.h"
 #include "stdlib/module_search.h"
 #include "value/error.h"
@@ -19,6 +19,8 @@
 
 enum {
     MODULES_AFTER = 2,         /* tasks with the same modules */
+    LEAST_FOR_IMAGE = 4 << 10, /* of a description's weight */
+    MOST_LEFT_OUT = 32,        /* objects, each of which takes a task to find */
     FUNCTION_AFTER = 32,       /* tasks with the same small function */
     FUNCTION_BYTES = 16 << 10, /* of a map's function: as slow to unpack as an image is to make */
     LARGEST_FOR_CODE = 512 << 10,  /* a larger parent is not worth keeping twice for one function */
@@ -52,15 +54,15 @@ static bool save_with_inputs(struct state *state, struct image *image, struct lo
 
 /* ---- The base image ---- */
 
-/* What init itself does is done once, by definition, and so is what its modules do. But beside a
- * known module's objects, a module that is not pure is loaded for each task, as it would be without
- * that knowledge. */
+/* What init itself does is done once, by definition, and so is what its modules do, unless they
+ * draw a random number. But beside a known module's objects, a module that is not pure is loaded
+ * for each task, as it would be without that knowledge. */
 static void save_after_init(struct state *state, struct load_watch *watch)
 {
     struct state_config *config = state->config;
     enum inspection inspection =
         state_config_has_init(config) ? state_inspect(state) : SELF_CONTAINED;
-    if (inspection == NOT_SELF_CONTAINED ||
+    if (inspection == NOT_SELF_CONTAINED || watch->draws > 0 ||
         (inspection == HAS_KNOWN_OBJECTS && watch->impurities > 0)) {
         config->init_per_task = true;
         load_watch_report(watch, &config->loads, CURE_BY_REUSE);
@@ -98,30 +100,11 @@ static enum outcome make_base(struct state *state)
     return outcome;
 }
 
-/* A task from C brings none, and a sandboxed worker process cannot run init again. */
-static bool have_loaders_of_init_changed(struct state *state)
-{
-    const struct buffer *names = &state->library.sought_by_init;
-    if (state->loaders == loaders_current || !state->request->needs.paths ||
-        (state->config->sandbox && state->config->after_init)) {
-        return false;
-    }
-    bool has_changed = names->failed;
-    for (size_t at = 0; !has_changed && at < names->size; at += strlen(names->data + at) + 1) {
-        has_changed = loaders_find(state->loaders, names->data + at).hash !=
-                      loaders_find(loaders_current, names->data + at).hash;
-    }
-    blob_release(state->loaders);
-    state->loaders = blob_retain(loaders_current);
-    return has_changed;
-}
-
 /* Every other image is built on it. */
 static void drop_base_if_stale(struct state *state)
 {
     struct load_inputs *inputs = &state->base.inputs;
-    if (have_loaders_of_init_changed(state) ||
-        (!inputs_are_empty(inputs) && inputs_have_changed(inputs, state->request->submitted_at))) {
+    if (!inputs_are_empty(inputs) && inputs_have_changed(inputs, state->request->submitted_at)) {
         images_drop_all(&state->images);
         images_unsave(&state->images, &state->base);
         state->untouched = NULL;
@@ -129,104 +112,131 @@ static void drop_base_if_stale(struct state *state)
     }
 }
 
-static enum outcome start_from(struct state *state, struct image *image)
-{
-    enum outcome outcome = state_start(state, image);
-    bool lacks_paths = image == &state->base && image->stage == STAGE_READY;
-    return outcome == OUTCOME_OK && lacks_paths ? state_apply_paths(state) : outcome;
-}
-
 /* ---- Modules ---- */
 
 /* A sandbox has only those that init loaded. */
-static struct module_list modules_of(const struct state *state)
+static const char *module_of(const struct state *state)
 {
-    struct module_list modules = state->request->needs.modules;
-    return (struct module_list){modules.names, state->config->sandbox ? 0 : modules.size};
+    return state->config->sandbox ? NULL : state->request->needs.module;
 }
 
-static int require_all(lua_State *L)
+/* The nearest that is worth an image, and that many tasks will have. */
+static const struct description *imaged_description(const struct state *state)
 {
-    struct load_watch *watch = library_current()->watch;
-    const struct module_list *modules = lua_touserdata(L, 1);
-    if (!paths_require_all(L, *modules, NULL) && watch) {
-        load_watch_note_impurity(watch, "'%s' cannot be loaded", modules->names);
+    const struct description *description = state->request->description;
+    while (description && !description->deserves_image && description->coverage == DESCRIBES_ALL) {
+        description = description->parent;
+    }
+    return description && (description->weight >= LEAST_FOR_IMAGE || module_of(state)) ? description
+                                                                                       : NULL;
+}
+
+/* A job outlives the state that it runs in, unless that is kept. A kept one gets only the latest
+ * description, or it would go back and forth between the two. */
+static int apply_description(lua_State *L)
+{
+    const struct state *state = lua_touserdata(L, 1);
+    const struct run_request *request = state->request;
+    if (state->library.is_kept) {
+        overlay_forget_locals(L, request->latest);
+        overlay_apply(L, request->latest, 0);
+    } else {
+        overlay_apply(L, request->description, UNPACK_BORROWING);
     }
     return 0;
 }
 
-/* `first` and `end` are places in the task's list. */
-static enum outcome require_part(struct state *state, size_t first, size_t end)
+static enum outcome call_within_limit(struct state *state, lua_CFunction function, void *argument,
+                                      int slot)
 {
-    if (first >= end) {
-        return OUTCOME_OK;
-    }
     state_limit_memory(state, true);
-    struct module_list part = {modules_of(state).names + first, end - first};
-    enum outcome outcome = state_call(state, require_all, &part, 0, false);
+    enum outcome outcome = state_call(state, function, argument, slot, slot != 0);
     state_limit_memory(state, false);
     return outcome;
 }
 
-/* Takes the steps that the image has not. */
-static enum outcome finish_preparing(struct state *state, size_t module_bytes)
+/* Takes the steps that the image has not. The task's body requires its module. */
+static enum outcome finish_preparing(struct state *state, bool has_description)
 {
     enum outcome outcome = state->stage == STAGE_READY ? OUTCOME_OK : state_run_init(state);
-    return outcome == OUTCOME_OK ? require_part(state, module_bytes, modules_of(state).size)
-                                 : outcome;
+    return outcome == OUTCOME_OK && state->request->latest && !has_description
+               ? call_within_limit(state, apply_description, state, 0)
+               : outcome;
 }
 
-static void report_modules_from(struct state *state, const struct load_watch *watch, size_t first)
+struct module_image {
+    const struct state *state;
+    struct image *image;
+    const struct load_watch *watch;
+    bool may_leave_out_more;
+};
+
+static bool is_left_out(const struct image *image, uint64_t number)
 {
-    struct load_report *report = &state->config->loads;
-    struct module_list modules = modules_of(state);
-    const char *culprit = modules.names + first;
-    enum cure cure = state_inspect(state) == SELF_CONTAINED ? CURE_BY_INIT : CURE_BY_REUSE;
-    load_watch_report(watch, report, cure);
-    for (const char *name = culprit; name < modules.names + modules.size;
-         name += strlen(name) + 1) {
-        struct verdict verdict =
-            name != culprit
-                ? verdict_of(name, CURE_BY_INIT, "the script loads it after '%s'", culprit)
-            : watch->impurities > 0
-                ? verdict_of(name, cure, "%s", watch->latest.reason)
-                : verdict_of(name, cure, "it leaves %s", "a userdata, a coroutine or an open file");
-        load_report_add(report, &verdict);
+    const uint64_t *numbers = (const void *)image->left_out.data;
+    size_t left = image->left_out.size / sizeof number;
+    while (left > 0 && numbers[left - 1] != number) {
+        left--;
     }
+    return left > 0;
 }
 
-/* Leaves the state running, with all the modules, unless it is saved. */
+/* An error of the module's must not be raised here, since the body may have more to say of it. */
+static int load_modules(lua_State *L)
+{
+    struct module_image *making = lua_touserdata(L, 1);
+    const struct description *description = imaged_description(making->state);
+    const char *module = module_of(making->state);
+    overlay_apply(L, description, UNPACK_BORROWING);
+    for (const struct description *layer = description; layer; layer = layer->parent) {
+        for (size_t i = 0; i < layer->count && making->watch->impurities == 0;
+             i++, lua_settop(L, 1)) {
+            uint64_t number = layer->records[i].number;
+            if (layer->records[i].flags & IS_NEEDED && !is_left_out(making->image, number)) {
+                overlay_push(L, NULL, number, 0);
+                making->may_leave_out_more = making->watch->impurities > 0;
+            }
+            if (making->may_leave_out_more) {
+                buffer_append(&making->image->left_out, &number, sizeof number);
+            }
+        }
+    }
+    overlay_serve_copied(L);
+    if (module && !module_try_require(L, module, NULL, NULL)) {
+        load_watch_note_impurity(library_current()->watch, "'%s' cannot be loaded", module);
+        state_slot_set(L, MODULE_ERROR);
+    }
+    return 0;
+}
+
+/* Leaves the state running unless it is saved. A description has what its modules read. */
 static enum outcome make_module_image(struct state *state, struct image *image)
 {
-    enum outcome outcome = start_from(state, &state->base);
+    enum outcome outcome = state_start(state, &state->base);
     struct load_watch watch;
+    struct module_image making = {state, image, &watch};
     load_watch_begin(&watch, state->L);
-    size_t pure_bytes = 0;
-    size_t loaded = 0;
-    while (outcome == OUTCOME_OK && loaded == pure_bytes && loaded < image->module_bytes) {
-        loaded += strlen(modules_of(state).names + loaded) + 1;
-        outcome = require_part(state, pure_bytes, loaded);
-        bool is_pure = outcome == OUTCOME_OK && watch.impurities == 0 &&
-                       (!image->inspects_each || state_inspect(state) != NOT_SELF_CONTAINED);
-        pure_bytes = is_pure ? loaded : pure_bytes;
-    }
-    bool is_short = outcome == OUTCOME_OK && pure_bytes < image->module_bytes;
-    if (is_short) { /* still watched, for the reasons of the others */
-        outcome = require_part(state, loaded, modules_of(state).size);
-        loaded = modules_of(state).size;
-    }
+    outcome = outcome == OUTCOME_OK ? call_within_limit(state, load_modules, &making, 0) : outcome;
     load_watch_end(&watch);
-    if (outcome == OUTCOME_OK && is_short) {
-        image->module_bytes = pure_bytes;
-        image->is_given_up = pure_bytes == 0;
-        report_modules_from(state, &watch, pure_bytes);
-    } else if (outcome == OUTCOME_OK && may_be_saved(state_inspect(state))) {
+    enum inspection inspection = outcome == OUTCOME_OK ? state_inspect(state) : NOT_INSPECTED;
+    if (watch.impurities == 0 && may_be_saved(inspection)) {
+        if (!module_of(state)) {
+            inputs_free(&watch.inputs);
+        }
         save_with_inputs(state, image, &watch.inputs);
-    } else {
-        image->inspects_each |= outcome == OUTCOME_OK;
+    } else if (inspection != NOT_INSPECTED) {
+        enum cure cure = inspection == SELF_CONTAINED ? CURE_BY_INIT : CURE_BY_REUSE;
+        image->is_given_up =
+            !making.may_leave_out_more || image->left_out.size > MOST_LEFT_OUT * sizeof(uint64_t);
+        load_watch_report(&watch, &state->config->loads, cure);
+        if (watch.impurities == 0 && module_of(state)) {
+            struct verdict verdict = verdict_of(module_of(state), cure, "it leaves %s",
+                                                "a userdata, a coroutine or an open file");
+            load_report_add(&state->config->loads, &verdict);
+        }
     }
     load_watch_free(&watch);
-    return outcome == OUTCOME_OK && is_running(state) ? finish_preparing(state, loaded) : outcome;
+    return outcome == OUTCOME_OK && is_running(state) ? finish_preparing(state, false) : outcome;
 }
 
 /* ---- A task's own image ---- */
@@ -235,8 +245,10 @@ static int load_function(lua_State *L)
 {
     const struct run_request *request = lua_touserdata(L, 1);
     const struct blob *code = request->needs.code;
+    overlay_apply(L, request->description, UNPACK_BORROWING);
     if (!code) {
-        return parcel_unpack(L, request->map_function, UNPACK_BORROWING | in_sandbox());
+        return parcel_unpack(L, request->map_function,
+                             UNPACK_BORROWING | UNPACK_AS_INPUT | in_sandbox());
     }
     return luaL_loadbufferx(L, code->bytes, code->size, code->label, "b") == LUA_OK ? 1
                                                                                     : lua_error(L);
@@ -253,8 +265,10 @@ static int load_chunks(lua_State *L)
 
 static unsigned tasks_before_own_image(const struct run_request *request)
 {
-    size_t tasks =
-        request->needs.map ? 1 + FUNCTION_BYTES / parcel_size(request->map_function) : SIZE_MAX;
+    size_t weight = request->latest ? request->latest->weight : 0;
+    size_t tasks = request->needs.map
+                       ? 1 + FUNCTION_BYTES / (parcel_size(request->map_function) + weight)
+                       : SIZE_MAX;
     return tasks < FUNCTION_AFTER ? (unsigned)tasks : FUNCTION_AFTER;
 }
 
@@ -266,8 +280,7 @@ static bool may_hold_function(const struct state *state, const struct image *par
         return false;
     }
     if (request->needs.map) {
-        return !request->map_function->has_effects &&
-               parent->module_bytes == modules_of(state).size;
+        return !request->map_function->has_effects;
     }
     return request->needs.code && parent->size <= 2 * (size_t)LARGEST_FOR_CODE;
 }
@@ -278,19 +291,16 @@ static enum outcome make_own_image(struct state *state, struct image *image,
 {
     enum outcome outcome = OUTCOME_OK;
     image->has_function = may_hold_function(state, parent);
-    image->module_bytes = parent->module_bytes;
     bool is_worth_saving = image->has_function || image->chunks.size > 0;
     if (image->has_function) {
-        /* A name that the first choice of module lacks makes it load another. */
         struct load_watch watch;
         load_watch_begin(&watch, state->L);
-        state_limit_memory(state, true);
-        outcome = state_call(state, load_function, (void *)state->request, FUNCTION_SLOT, true);
-        state_limit_memory(state, false);
+        outcome = call_within_limit(state, load_function, (void *)state->request, FUNCTION_SLOT);
         load_watch_end(&watch);
-        is_worth_saving = outcome == OUTCOME_OK && watch.impurities == 0 &&
-                          inputs_are_empty(&watch.inputs) &&
-                          (image->key.code || may_be_saved(state_inspect(state)));
+        is_worth_saving =
+            outcome == OUTCOME_OK && watch.impurities == 0 &&
+            ((image->key.code && !image->key.description) || may_be_saved(state_inspect(state)));
+        load_watch_report(&watch, &state->config->loads, CURE_BY_INIT);
         load_watch_free(&watch);
     }
     if (is_worth_saving) {
@@ -343,27 +353,28 @@ void state_learn_chunks(struct state *state)
 
 /* From here on, whatever the task has to compile could have waited in its image. */
 static enum outcome finish_with_own_image(struct state *state, struct image *own,
-                                          size_t module_bytes)
+                                          bool has_description)
 {
     state->own_image = own;
     state->library.missed_chunks = &state->missed_chunks;
     if (own->chunks.size > 0 && state->request->memory_limit != SIZE_MAX) {
         search_drop_chunks(state->L); /* a new state would not count them */
     }
-    return finish_preparing(state, module_bytes);
+    return finish_preparing(state, has_description);
 }
 
 static enum outcome start_own_image(struct state *state, struct image *own, bool *has_function)
 {
     *has_function = own->has_function;
     enum outcome outcome = state_start(state, own);
-    return outcome == OUTCOME_OK ? finish_with_own_image(state, own, own->module_bytes) : outcome;
+    return outcome == OUTCOME_OK ? finish_with_own_image(state, own, own->has_function) : outcome;
 }
 
 static struct image *find_module_image(struct state *state, unsigned threshold)
 {
-    struct image_key key = {modules_of(state), state->request->needs.paths};
-    if (key.modules.size == 0 || state->base.stage != STAGE_READY ||
+    const struct description *description = imaged_description(state);
+    struct image_key key = {module_of(state), description ? description->ticket : NULL};
+    if ((!key.module && !key.description) || state->base.stage != STAGE_READY ||
         state->base.size >= 2 * (size_t)LARGEST_FOR_MODULES) {
         return NULL;
     }
@@ -385,7 +396,7 @@ static enum outcome prepare_slowly(struct state *state, struct image *own, bool 
         return outcome;
     }
     struct image *parent = modules && modules->saved ? modules : &state->base;
-    outcome = start_from(state, parent);
+    outcome = state_start(state, parent);
     if (outcome == OUTCOME_OK && own && !own->is_given_up) {
         outcome = make_own_image(state, own, parent);
         if (own->saved) {
@@ -396,18 +407,19 @@ static enum outcome prepare_slowly(struct state *state, struct image *own, bool 
     if (outcome != OUTCOME_OK) {
         return outcome;
     }
-    return own ? finish_with_own_image(state, own, parent->module_bytes)
-               : finish_preparing(state, parent->module_bytes);
+    return own ? finish_with_own_image(state, own, false) : finish_preparing(state, false);
 }
 
 static enum outcome prepare_without_images(struct state *state)
 {
-    if (is_running(state)) { /* what it lacks of the task's modules is loaded as it is unpacked */
-        library_begin_task(&state->library);
-        return state_apply_paths(state);
+    if (is_running(state)) {
+        if (!state->request->continues) {
+            state_begin_task(state);
+        }
+        return finish_preparing(state, state->request->continues);
     }
     enum outcome outcome = state_build(state);
-    return outcome == OUTCOME_OK ? finish_preparing(state, 0) : outcome;
+    return outcome == OUTCOME_OK ? finish_preparing(state, false) : outcome;
 }
 
 enum outcome state_prepare(struct state *state, bool *has_function)
@@ -423,7 +435,7 @@ enum outcome state_prepare(struct state *state, bool *has_function)
     if (!state->base.saved) {
         enum outcome outcome = make_base(state);
         if (outcome != OUTCOME_OK || is_running(state)) {
-            return outcome == OUTCOME_OK ? finish_preparing(state, 0) : outcome;
+            return outcome == OUTCOME_OK ? finish_preparing(state, false) : outcome;
         }
     }
     struct image *own = images_find(&state->images, &request->needs, request->submitted_at);

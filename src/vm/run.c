@@ -1,5 +1,4 @@
 #include "base/process.h"
-#include "names/loaders.h"
 #include "vm/state.h"
 
 #include <stdlib.h>
@@ -17,12 +16,6 @@ static enum outcome run_in(struct state *state)
     }
     state->library.phase = BEFORE_TASK;
     enum outcome outcome = state_prepare(state, &has_function);
-    if (outcome == OUTCOME_OK && state->library.has_open_notes) {
-        state->library.has_open_notes = false;
-        left_behind_note_modules(config->host.left_behind, state->L, config->serial,
-                                 PREPARING_IS_OVER);
-    }
-    state->library.phase = IN_TASK;
     if (outcome == OUTCOME_OK && !request->only_prepares) {
         state_limit_memory(state, true);
         atomic_store_explicit(&guard->may_look, true, memory_order_relaxed);
@@ -62,11 +55,8 @@ static struct state *create_state(const struct run_request *request)
     }
     state->config = config;
     state->images.arena = state->arena;
-    state->library.left_behind = config->host.left_behind;
-    state->library.pool_serial = config->serial;
     state->library.report = &config->loads;
     state->library.is_kept = config->reuse_state || request->has_lost_state;
-    state->library.has_setup = config->host.setup.function != NULL;
     state->library.owns_process = config->after_init != NULL;
     state->library.guard.generation = process_generation();
     state->library.guard.meter = arena_meter(state->arena);
@@ -90,12 +80,7 @@ enum outcome state_run(const struct run_request *request, void **local, struct f
     state->failure = failure;
     struct cached_code *outer = recent_code;
     recent_code = state->recent_code;
-    struct blob *outer_loaders[] = {loaders_current, loaders_lent};
-    loaders_lent = NULL;
-    loaders_current = request->needs.paths ? request->needs.paths->more : NULL;
     enum outcome outcome = run_in(state);
-    loaders_current = outer_loaders[0];
-    loaders_lent = outer_loaders[1];
     recent_code = outer;
     state->busy = false;
     states_destroy(borrowed);
@@ -154,10 +139,7 @@ void states_destroy(void *chain)
         inputs_free(&state->base.inputs);
         buffer_free(&state->missed_chunks);
         buffer_free(&state->library.reported);
-        buffer_free(&state->library.sought_by_init);
-        blob_release(state->loaders);
         arena_destroy(state->arena);
-        blob_release(state->paths);
         for (int i = 0; i < RECENT_CODE; i++) {
             blob_release(state->recent_code[i].code);
         }

@@ -13,6 +13,10 @@ struct run_request {
     size_t memory_limit;
     int64_t submitted_at;
     struct image_key needs;
+    const struct description *description; /* the job's; its ticket is in `needs` */
+    const struct description *latest;      /* that, or one on top of it that its input has */
+    uint64_t seed;
+    int64_t index, attempt;
     const struct parcel *map_function; /* if `needs` has a map */
 
     /* Gets `argument` as light userdata, and then the function of `needs`, or nil. */
@@ -20,6 +24,7 @@ struct run_request {
     void *argument;
     const char *pool_name;
     bool *has_lost_state; /* only for an actor, whose state is kept: set if it could not be */
+    bool continues;       /* an actor's call: it gets no new seed, and nothing of the script's */
     bool only_prepares;   /* there is no body: it makes the base image, for the tasks to come */
 };
 

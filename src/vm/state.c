@@ -4,14 +4,13 @@
 #include "vm/state.h"
 
 #include "guard/commands.h"
-#include "names/loaders.h"
-#include "names/module_index.h"
-#include "names/paths.h"
+#include "parcel/overlay.h"
 #include "stdlib/load_watch.h"
 #include "stdlib/modules.h"
 #include "stdlib/replace.h"
 #include "value/lua_versions.h"
 #include "value/transfer_cache.h"
+#include "vm/lost_writes.h"
 
 /* Percent. A task that allocates little then never pays for marking the libraries. */
 enum { FIRST_PAUSE = 1000, SMALL_IMAGE = 512 << 10 };
@@ -72,10 +71,9 @@ static void arm_sentinel(lua_State *L)
 static int open_libraries(lua_State *L)
 {
     const struct state_config *config = current_state()->config;
-    library_open(L, config->host.open_tidepool);
-    if (config->sandbox) {
-        sandbox_prepare(L);
-    }
+    library_open(L, config->host.open_tidepool, config->sandbox);
+    state_slot_set_flag(L, HAS_SETUP, config->host.setup.function != NULL);
+    state_slot_set_flag(L, IS_LASTING, current_state()->library.is_kept);
     lua_newtable(L);
     arm_sentinel(L);
     return 1;
@@ -134,7 +132,7 @@ enum outcome state_call(struct state *state, lua_CFunction function, void *argum
     enum outcome outcome = OUTCOME_OK;
     if (status != LUA_OK) {
         guard_limit_memory(guard, guard->meter->used, guard->allowance);
-        outcome = failure_capture(L, status, TO_ANYONE, state->failure);
+        outcome = failure_capture(L, status, state->failure);
         lua_settop(L, FUNCTION_SLOT);
     } else if (returns) {
         lua_replace(L, slot);
@@ -149,32 +147,32 @@ void state_limit_memory(struct state *state, bool limits)
                        limits ? state->request->memory_limit : SIZE_MAX);
 }
 
-static void keep_paths(struct state *state, struct blob *paths)
+void state_begin_task(struct state *state)
 {
-    if (paths != state->paths) {
-        blob_release(state->paths);
-        state->paths = blob_retain(paths);
-    }
+    const struct run_request *request = state->request;
+    library_begin_task(&state->library, request->seed, request->index, request->attempt);
 }
 
+/* The pool outlives its states, so they borrow what init came with. */
 static int run_init(lua_State *L)
 {
     struct state *state = current_state();
     const struct state_config *config = state->config;
-    if (state->paths) {
-        paths_apply(L, state->paths, NULL);
-    }
-    library_begin_task(&state->library);
+    library_begin_task(&state->library, seed_from_entropy(), 0, 0);
+    overlay_apply(L, config->package, UNPACK_BORROWING);
     lua_settop(L, 0);
     if (config->host.setup.function) {
         config->host.setup.function(L, config->host.setup.data);
         lua_settop(L, 0);
     }
-    if (parcel_unpack(L, &config->init, config->sandbox) > 0) {
-        lua_call(L, 0, 0);
-    }
-    if (state_config_has_init(config)) {
-        left_behind_note_modules(config->host.left_behind, L, config->serial, PREPARING_IS_OVER);
+    if (parcel_unpack(L, &config->init, config->sandbox | UNPACK_BORROWING | UNPACK_AS_INPUT) > 0) {
+        writes_call(L, 0, 0, NULL, NULL);
+        overlay_adopt_own_modules(L);
+        overlay_accept_changes(L);
+        state_slot_push(L, ANCHORS);
+        lua_rawsetp(L, LUA_REGISTRYINDEX, config); /* a kept state drops those of each task */
+        lua_pushnil(L);
+        state_slot_set(L, ANCHORS);
     }
     if (config->sandbox) {
         sandbox_seal(L);
@@ -188,10 +186,6 @@ static int run_init(lua_State *L)
 enum outcome state_run_init(struct state *state)
 {
     struct library *library = &state->library;
-    keep_paths(state, state->request->needs.paths);
-    library->sought_by_init.size = 0;
-    blob_release(state->loaders);
-    state->loaders = blob_retain(loaders_current);
     library->guard.sandboxed = false;
     library->phase = IN_INIT;
     enum outcome outcome = state_call(state, run_init, NULL, 0, false);
@@ -203,26 +197,9 @@ enum outcome state_run_init(struct state *state)
             lua_gc(state->L, LUA_GCCOLLECT);
         }
         state->baseline = library->guard.meter->used;
-        library_begin_task(library);
+        state_begin_task(state);
     }
     return outcome;
-}
-
-static int apply_paths(lua_State *L)
-{
-    struct state *state = current_state();
-    paths_apply(L, state->request->needs.paths, state->stage == STAGE_READY ? state->paths : NULL);
-    if (state->library.is_kept) {
-        keep_paths(state, state->request->needs.paths);
-    }
-    return 0;
-}
-
-enum outcome state_apply_paths(struct state *state)
-{
-    const struct blob *paths = state->request->needs.paths;
-    bool has_them = !paths || (state->stage == STAGE_READY && blob_equals(state->paths, paths));
-    return has_them ? OUTCOME_OK : state_call(state, apply_paths, NULL, 0, false);
 }
 
 /* Returns nothing, true, or a new sentinel. That is younger than the objects of known modules,
@@ -230,8 +207,6 @@ enum outcome state_apply_paths(struct state *state)
  * care. */
 static int inspect(lua_State *L)
 {
-    module_index_push(L); /* which finishes it, for all the tasks that start from this image */
-    lua_pop(L, 1);
     if (!inspect_is_self_contained(L)) {
         return 0;
     }
@@ -335,6 +310,6 @@ enum outcome state_start(struct state *state, struct image *image)
     state->stage = image->stage;
     state->shows_warnings = image->shows_warnings;
     state->has_known_objects = image->has_known_objects;
-    library_begin_task(&state->library);
+    state_begin_task(state);
     return attach_known_objects(state, true) ? OUTCOME_OK : OUTCOME_MEMORY;
 }

@@ -18,9 +18,7 @@ struct state {
     enum stage stage;
     bool has_known_objects; /* the sentinel lists some */
     bool shows_warnings, is_mid_warning;
-    struct blob *paths;   /* those that init was given, or a reused state last */
-    struct blob *loaders; /* the latest that would give init what it was given */
-    size_t baseline;      /* its size after init */
+    size_t baseline; /* its size after init */
 
     struct image base; /* the libraries, and init unless that must run for each task */
     struct images images;
@@ -44,7 +42,7 @@ struct state {
 
 enum outcome state_build(struct state *state);
 enum outcome state_run_init(struct state *state);
-enum outcome state_apply_paths(struct state *state);
+void state_begin_task(struct state *state);
 void state_limit_memory(struct state *state, bool limits);
 
 /* Calls `function` with `argument` as light userdata and the value in `slot`, and puts its result

@@ -1,21 +1,19 @@
 #include "vm/state_config.h"
 
 #include "guard/arena.h"
+#include "parcel/description.h"
 
-bool state_config_init(struct state_config *config, const struct host_config *host)
+void state_config_init(struct state_config *config, const struct host_config *host)
 {
     static atomic_uint_fast64_t created;
     *config = (struct state_config){*host, ++created};
-    config->host.left_behind =
-        host->left_behind ? left_behind_retain(host->left_behind) : left_behind_create();
-    return config->host.left_behind != NULL;
 }
 
 void state_config_clear(struct state_config *config)
 {
     parcel_clear(&config->init);
     buffer_free(&config->loads.verdicts);
-    left_behind_release(config->host.left_behind);
+    description_release(config->package);
 }
 
 const char *state_config_source(const struct state_config *config)

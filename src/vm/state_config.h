@@ -2,7 +2,6 @@
 #pragma once
 
 #include "parcel/parcel.h"
-#include "stdlib/left_behind.h"
 #include "stdlib/load_report.h"
 
 struct guard;
@@ -17,8 +16,7 @@ struct setup {
 struct host_config {
     lua_CFunction open_tidepool; /* what `require "tidepool"` runs in a task */
     struct setup setup;
-    struct left_behind *left_behind; /* a reference; NULL for a pool that is to have its own */
-    bool measures;                   /* for --stats, at a small cost for each task */
+    bool measures; /* for --stats, at a small cost for each task */
     bool profiles;
     bool shows_warnings; /* as after warn "@on" */
 };
@@ -26,7 +24,8 @@ struct host_config {
 struct state_config {
     struct host_config host;
     uint64_t serial;
-    struct parcel init; /* empty, or one function */
+    struct parcel init;          /* empty, or one function */
+    struct description *package; /* where a sandbox's init finds modules; a reference or NULL */
     bool reuse_state;
     bool discards_on_error; /* a reused state */
     bool sandbox;
@@ -39,8 +38,7 @@ struct state_config {
     struct load_report loads;
 };
 
-/* False when out of memory. */
-bool state_config_init(struct state_config *config, const struct host_config *host);
+void state_config_init(struct state_config *config, const struct host_config *host);
 void state_config_clear(struct state_config *config);
 
 static inline bool state_config_has_init(const struct state_config *config)

@@ -1,7 +1,7 @@
 #include "wire/check.h"
 
-#include "names/names.h"
-#include "parcel/cursor.h"
+#include "names/standard.h"
+#include "parcel/description.h"
 #include "value/lua_versions.h"
 
 #include <math.h>
@@ -177,7 +177,7 @@ static void check_name(struct checker *checker, const struct token *name)
     if (name->attachment != NO_ATTACHMENT) {
         check_attachment(checker, name->attachment, true);
     }
-    if (!checker->problem && !names_are_well_formed(name->bytes, (uint32_t)name->size)) {
+    if (!checker->problem && (name->size == 0 || name->bytes[name->size - 1])) {
         fail(checker, "a name is malformed");
     }
 }
@@ -186,24 +186,19 @@ static void check_name(struct checker *checker, const struct token *name)
 static void check_code(struct checker *checker, const struct token *token)
 {
     enum tag tag = token->tag;
-    int next = cursor_peek(&checker->cursor);
     if (checker->trust == TRUST_PLAIN_DATA) {
         fail(checker, "a value is not plain data");
     } else if (tag == TAG_ENVIRONMENT) {
         check_table_counts(checker, token);
-    } else if (tag == TAG_RETURNED) {
-        if (!token->flags && next >= 0 && tag_has_body(next & TAG_MASK)) {
-            check_value(checker);
-        } else {
-            fail(checker, "a returned class has no copy");
-        }
+    } else if (tag == TAG_DESCRIBED) {
+        check_attachment(checker, token->attachment, false);
     } else if (tag == TAG_FUNCTION) {
         check_attachment(checker, token->attachment, true);
     } else if (tag == TAG_NAME) {
         check_name(checker, token);
     } else if (tag == TAG_REBUILD) {
         check_rebuilt(checker, token);
-    } else if (tag != TAG_ORIGINAL && tag != TAG_GLOBALS && tag != TAG_ERROR_METATABLE) {
+    } else if (tag != TAG_NUMBERED && tag != TAG_GLOBALS && tag != TAG_ERROR_METATABLE) {
         fail(checker, "a tag is unknown, or out of place");
     }
 }
@@ -271,15 +266,72 @@ const char *parcel_check(const struct parcel *parcel, enum trust trust)
         check_value(&checker);
     }
     check_fills(&checker);
-    while (cursor_peek(&checker.cursor) == TAG_MARK && trust != TRUST_PLAIN_DATA) {
-        const struct object *object = find_target(&checker, read_token(&checker));
-        if (object && !tag_has_body(cursor_reread(&checker.cursor, object->offset).tag)) {
-            fail(&checker, "a mark is not of a table or a function");
-        }
-    }
     if (cursor_peek(&checker.cursor) >= 0) {
         fail(&checker, "bytes follow the last value");
     }
     buffer_free(&checker.objects);
     return checker.problem;
+}
+
+/* ---- Descriptions ---- */
+
+static void check_slot_value(struct checker *checker, const struct token *token)
+{
+    if (token->tag == TAG_NAME) {
+        check_name(checker, token);
+    } else if (token->tag == TAG_FUNCTION || token->tag == TAG_HANDLE) {
+        check_attachment(checker, token->attachment, token->tag == TAG_FUNCTION);
+    } else if (token->tag == TAG_POINTER && token->pointer) {
+        fail(checker, "a light userdata is not NULL");
+    }
+}
+
+static bool begins_rightly(const struct record *record, const struct token *first)
+{
+    switch (record->kind) {
+    case RECORD_FUNCTION:
+        return first->tag == TAG_FUNCTION && record->items == 1 + 2U * first->upvalues &&
+               record->pairs == 0;
+    case RECORD_HANDLE:
+        return first->tag == TAG_HANDLE;
+    case RECORD_PATTERN:
+        return token_is_text(first);
+    case RECORD_PLACEHOLDER:
+        return first->tag == TAG_INT32 && first->integer > LUA_TNIL &&
+               first->integer < LUA_NUMTYPES;
+    case RECORD_C_FUNCTION:
+    case RECORD_REBUILT:
+        return record->items > 0 && record->items <= UINT8_MAX && record->pairs == 0;
+    default:
+        return true;
+    }
+}
+
+bool description_is_well_formed(const struct description *description)
+{
+    struct checker checker = {&description->values, cursor_open(&description->values), TRUST_CODE};
+    size_t size = (size_t)(checker.cursor.end - checker.cursor.start);
+    for (size_t i = 0; i < description->count && !checker.problem; i++) {
+        const struct record *record = &description->records[i];
+        if (record->offset > size ||
+            record->items + 2 * (uint64_t)record->pairs > size - record->offset ||
+            (record->kind == RECORD_STANDARD ? record->number >= STD_REGISTRY
+                                             : record->number < FIRST_NUMBER)) {
+            return false;
+        }
+        struct slots slots = slots_of(record);
+        for (bool is_first = true; slots_next(&slots) && !slots.cursor.is_cut_short;
+             is_first = false) {
+            check_slot_value(&checker, &slots.key);
+            check_slot_value(&checker, &slots.value);
+            if (is_first && !begins_rightly(record, &slots.value)) {
+                return false;
+            }
+        }
+        if (slots.cursor.is_cut_short ||
+            (record->items == 0 && !begins_rightly(record, &(struct token){TAG_NIL}))) {
+            return false;
+        }
+    }
+    return !checker.problem;
 }

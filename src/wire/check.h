@@ -14,3 +14,6 @@ enum trust {
 const char *parcel_check(const struct parcel *parcel, enum trust trust);
 
 extern const char check_ran_out_of_memory[];
+
+struct description;
+bool description_is_well_formed(const struct description *description);

@@ -7,8 +7,7 @@
 #pragma once
 
 #include "base/blob.h"
-#include "parcel/format.h"
-#include "parcel/parcel.h"
+#include "parcel/description.h"
 #include "shared/frozen.h"
 #include "shared/region.h"
 #include "shared/store.h"
@@ -24,8 +23,7 @@ struct wire_types {
 /* An attachment starts with one of these, or with its crossing. */
 enum { ATTACHED_BLOB = CROSSES_AS_MOVED + 1, ATTACHED_REFUSAL };
 
-/* Loaders go only to a worker, since the script has them all. */
-enum blob_form { NO_BLOB, PLAIN_BLOB, WITH_LAST_LOADERS, WITH_NEW_LOADERS, BLOB_FORMS };
+enum { DESCRIPTION_SLOTS = 16 };
 
 /* One end of a link. */
 struct codec {
@@ -33,10 +31,12 @@ struct codec {
     enum trust trust;  /* in the other end */
     bool is_sandboxed; /* this end is, so the other takes no descriptor from it */
     struct known_objects objects;
-    struct blob *paths;   /* the last that came, so that equal ones are one */
-    struct blob *loaders; /* the last that crossed, which need not cross again */
-    struct buffer loans;  /* moved files in the frame that is being written */
-    struct buffer kept;   /* parcels that this frame borrows from */
+    const struct description *of_task;                   /* borrowed, while a task runs */
+    struct ticket *tickets[DESCRIPTION_SLOTS];           /* in the pool */
+    struct description *descriptions[DESCRIPTION_SLOTS]; /* in a worker; both are references */
+    unsigned next_slot, depth;
+    struct buffer loans; /* moved files in the frame that is being written */
+    struct buffer kept;  /* parcels that this frame borrows from */
 
     /* Set only in a worker. The first gives a channel or a store that was made there a place in the
      * pool's process. The second makes one that stands for a new number, with a reference. */
@@ -50,8 +50,6 @@ void codec_free(struct codec *codec);
 /* The frame borrows from the parcel. */
 void codec_put_parcel(struct codec *codec, struct frame *frame, const struct parcel *parcel);
 void codec_put_object(struct codec *codec, struct frame *frame, struct attachment it);
-void codec_put_blob(struct codec *codec, struct frame *frame,
-                    const struct blob *blob);                            /* may be NULL */
 void codec_put_region(struct frame *frame, const struct region *region); /* with a descriptor */
 void codec_put_key(struct frame *frame, const struct key *key);
 void codec_put_number(struct frame *frame, struct number number);
@@ -65,11 +63,20 @@ void codec_end_frame(struct codec *codec, bool has_crossed);
 void codec_take_parcel(struct codec *codec, struct frame *frame, struct parcel *empty);
 void *codec_take_object(struct codec *codec, struct frame *frame,
                         enum crossing crossing); /* borrowed */
-struct blob *codec_take_blob(struct codec *codec, struct frame *frame);
+void codec_take_unchecked(struct codec *codec, struct frame *frame, struct parcel *empty);
 struct region *codec_take_region(struct frame *frame);
 struct key codec_take_key(struct frame *frame);
 struct number codec_take_number(struct frame *frame);
 struct store_item *codec_take_item(struct codec *codec, struct frame *frame);
+
+/* descriptions.c. A description may be NULL; the one that is taken is a reference. */
+void codec_put_description(struct codec *codec, struct frame *frame,
+                           const struct description *description);
+struct description *codec_take_description(struct codec *codec, struct frame *frame);
+
+/* Slots are a bit each. The pool drops those that it will not use again, and tells the worker. */
+unsigned codec_drop_spent(struct codec *codec);
+void codec_drop_slots(struct codec *codec, unsigned slots);
 
 /* refusal.c: what arrives in place of something that could not cross to another process. */
 enum refusal {
@@ -81,6 +88,7 @@ enum refusal {
     REFUSED_IN_SANDBOX,
     REFUSED_NO_DESCRIPTOR,
     REFUSED_FROM_SANDBOX,
+    REFUSED_DESCRIPTION,
     REFUSALS
 };
 

@@ -13,8 +13,7 @@ void codec_free(struct codec *codec)
 {
     codec_end_frame(codec, false);
     objects_free(&codec->objects);
-    blob_release(codec->paths);
-    blob_release(codec->loaders);
+    codec_drop_slots(codec, ~0U);
 }
 
 void codec_end_frame(struct codec *codec, bool has_crossed)
@@ -26,29 +25,10 @@ void codec_end_frame(struct codec *codec, bool has_crossed)
         parcel_clear(&((struct parcel *)codec->kept.data)[i]);
     }
     if (!has_crossed && !codec->make_proxy) {
-        blob_release(codec->loaders);
-        codec->loaders = NULL;
+        codec_drop_slots(codec, ~0U);
     }
     buffer_free(&codec->loans);
     buffer_free(&codec->kept);
-}
-
-void codec_put_blob(struct codec *codec, struct frame *frame, const struct blob *blob)
-{
-    enum blob_form form = !blob                              ? NO_BLOB
-                          : !blob->more || codec->make_proxy ? PLAIN_BLOB
-                          : blob->more == codec->loaders     ? WITH_LAST_LOADERS
-                                                             : WITH_NEW_LOADERS;
-    frame_put(frame, form);
-    if (blob) {
-        frame_put_text(frame, blob->label);
-        frame_put_bytes(frame, blob->bytes, blob->size);
-    }
-    if (form == WITH_NEW_LOADERS) {
-        frame_put_bytes(frame, blob->more->bytes, blob->more->size);
-        blob_release(codec->loaders);
-        codec->loaders = blob_retain(blob->more);
-    }
 }
 
 /* Publishing sends frames of its own, which must not end the loans of this one. */
@@ -139,12 +119,35 @@ void codec_put_region(struct frame *frame, const struct region *region)
     frame_put_descriptor(frame, region->descriptor);
 }
 
+/* One that has the script's globals must not even be in a sandboxed process's memory. */
+static void put_description(struct codec *codec, struct frame *frame,
+                            const struct description *description)
+{
+    enum refusal refusal = REFUSED_NOTHING;
+    for (const struct description *layer = description; layer; layer = layer->parent) {
+        refusal = layer->values.has_pointer ? REFUSED_POINTER
+                  : layer->coverage == DESCRIBES_ALL && codec->trust == TRUST_PLAIN_DATA
+                      ? REFUSED_DESCRIPTION
+                      : refusal;
+    }
+    if (refusal) {
+        put_refusal(frame, refusal);
+    } else {
+        frame_put(frame, CROSSES_AS_DESCRIPTION);
+        codec_put_description(codec, frame, description);
+    }
+}
+
 static void put_attachment(struct codec *codec, struct frame *frame, struct attachment it)
 {
     enum crossing crossing = it.type ? it.type->crossing : CROSSES_NEVER;
     if (!it.type) {
         frame_put(frame, ATTACHED_BLOB);
-        codec_put_blob(codec, frame, it.object);
+        const struct blob *blob = it.object;
+        frame_put_text(frame, blob->label);
+        frame_put_bytes(frame, blob->bytes, blob->size);
+    } else if (crossing == CROSSES_AS_DESCRIPTION) {
+        put_description(codec, frame, it.object);
     } else if (crossing == CROSSES_NEVER ||
                (crossing == CROSSES_AS_MOVED && codec->trust == TRUST_PLAIN_DATA)) {
         put_refusal(frame, refusal_of(it) ? refusal_of(it)
@@ -164,13 +167,14 @@ void codec_put_parcel(struct codec *codec, struct frame *frame, const struct par
 {
     static const char only_a_handle[1 + sizeof(uint32_t)] = {TAG_HANDLE};
     bool is_refused = parcel->has_pointer;
-    struct module_list modules = parcel_modules(parcel);
+    const char *module = parcel_module(parcel);
     frame_put(frame, is_refused ? 1 : parcel->count);
     frame_put(frame, parcel->has_effects);
+    frame_put(frame, parcel->has_description && !is_refused);
     frame_put_large(frame, is_refused ? only_a_handle : parcel_bytes(parcel),
                     is_refused ? sizeof only_a_handle
-                               : (size_t)(modules.names - parcel_bytes(parcel)));
-    frame_put_bytes(frame, modules.names, modules.size);
+                               : (size_t)(parcel_values_end(parcel) - parcel_bytes(parcel)));
+    frame_put_bytes(frame, module ? module : "", module ? strlen(module) + 1 : 0);
     frame_put(frame, is_refused ? 1 : parcel->attachments);
     if (is_refused) {
         put_refusal(frame, REFUSED_POINTER);

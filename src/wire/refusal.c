@@ -13,6 +13,8 @@ static const char *const reasons[REFUSALS] = {
                               "arrays, or raise `ulimit -n` or `-f`",
     [REFUSED_FROM_SANDBOX] = "an array cannot leave a sandboxed worker process: the script sees "
                              "what was written to it anyway",
+    [REFUSED_DESCRIPTION] = "a class or a module's value cannot go from a task to a sandboxed "
+                            "worker process: send plain data",
     [REFUSED_MANY_FILES] =
         "at most 250 arrays and moved files can cross to another process at once"};
 

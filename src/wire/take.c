@@ -18,33 +18,13 @@ static void *or_no_memory(struct frame *frame, void *made)
 }
 
 /* Equal code must be one blob, for a worker to see that a function keeps coming. */
-struct blob *codec_take_blob(struct codec *codec, struct frame *frame)
+static struct blob *take_blob(struct frame *frame)
 {
-    uint64_t form = frame_take_below(frame, codec->make_proxy ? BLOB_FORMS : WITH_LAST_LOADERS);
-    if (form == NO_BLOB) {
-        return NULL;
-    }
     size_t size;
     const char *label = frame_take_text(frame);
     const char *bytes = frame_take_bytes(frame, &size);
-    if (form == WITH_NEW_LOADERS) {
-        size_t loaders_size;
-        const char *loaders = frame_take_bytes(frame, &loaders_size);
-        blob_release(codec->loaders);
-        codec->loaders = or_no_memory(frame, blob_create("", loaders, loaders_size));
-    }
-    if (frame->problem) {
-        return NULL;
-    }
-    if (*bytes != *LUA_SIGNATURE) {
-        struct blob *loaders = form == PLAIN_BLOB ? NULL : codec->loaders;
-        if (!blob_holds(codec->paths, label, bytes, size) || codec->paths->more != loaders) {
-            blob_release(codec->paths);
-            if ((codec->paths = or_no_memory(frame, blob_create(label, bytes, size)))) {
-                codec->paths->more = blob_retain(loaders);
-            }
-        }
-        return blob_retain(codec->paths);
+    if (frame->problem || *bytes != *LUA_SIGNATURE) {
+        return frame->problem ? NULL : or_no_memory(frame, blob_create(label, bytes, size));
     }
     struct blob *code = code_cache_find_function(bytes, size);
     if (!code && (code = or_no_memory(frame, blob_create(label, bytes, size)))) {
@@ -164,12 +144,15 @@ static struct attachment take_attachment(struct codec *codec, struct frame *fram
         return refusal ? refusal_attachment(refusal) : (struct attachment){0};
     }
     if (is_in_shared_table || kind == CROSSES_NEVER || kind > ATTACHED_REFUSAL ||
-        (is_plain &&
-         (kind == ATTACHED_BLOB || kind == CROSSES_AS_MOVED || kind == CROSSES_AS_REGION))) {
+        (is_plain && (kind == ATTACHED_BLOB || kind == CROSSES_AS_DESCRIPTION ||
+                      kind == CROSSES_AS_MOVED || kind == CROSSES_AS_REGION))) {
         return (struct attachment){0};
     }
     if (kind == ATTACHED_BLOB) {
-        return (struct attachment){NULL, codec_take_blob(codec, frame)};
+        return (struct attachment){NULL, take_blob(frame)};
+    }
+    if (kind == CROSSES_AS_DESCRIPTION) {
+        return (struct attachment){&description_type, codec_take_description(codec, frame)};
     }
     if (kind == CROSSES_AS_REGION) {
         struct region *region = codec_take_region(frame);
@@ -221,31 +204,45 @@ static bool seal(struct parcel *parcel, struct buffer *bytes, int count, size_t 
     return sealed;
 }
 
-static void take_parcel(struct codec *codec, struct frame *frame, struct parcel *parcel,
-                        bool is_shared_table)
+static void take_bytes(struct codec *codec, struct frame *frame, struct parcel *parcel,
+                       bool is_shared_table)
 {
     char storage[256];
     struct buffer bytes = BUFFER_OVER(storage);
     int count = (int)frame_take_below(frame, MOST_STACK_SLOTS + 1);
     bool has_effects = frame_take_below(frame, 2);
+    bool has_description = frame_take_below(frame, 2);
     frame_take_large(frame, &bytes);
-    size_t modules_size;
-    const char *modules = frame_take_bytes(frame, &modules_size);
-    if (modules_size > 0) {
-        if (codec->trust == TRUST_PLAIN_DATA || modules_size > UINT32_MAX ||
-            modules[modules_size - 1]) {
-            frame_fail(frame, "a list of modules is malformed, or not allowed");
+    size_t module_size;
+    const char *module = frame_take_bytes(frame, &module_size);
+    if (module_size > 0) {
+        if (codec->trust == TRUST_PLAIN_DATA || module_size > UINT32_MAX ||
+            module[module_size - 1]) {
+            frame_fail(frame, "a module's name is malformed, or not allowed");
         }
-        buffer_append(&bytes, modules, modules_size);
-        buffer_append(&bytes, &(uint32_t){(uint32_t)modules_size}, sizeof(uint32_t));
+        buffer_append(&bytes, module, module_size);
+        buffer_append(&bytes, &(uint32_t){(uint32_t)module_size}, sizeof(uint32_t));
     }
     size_t attachments = take_attachments(codec, frame, &bytes, is_shared_table);
     if (!seal(parcel, &bytes, count, attachments)) {
         frame_fail(frame, frame_ran_out_of_memory);
         return;
     }
-    parcel->has_modules = modules_size > 0;
+    parcel->has_module = module_size > 0;
     parcel->has_effects = has_effects;
+    parcel->has_description = has_description && attachments > 0 &&
+                              parcel_attachment(parcel, (uint32_t)attachments - 1).type;
+}
+
+void codec_take_unchecked(struct codec *codec, struct frame *frame, struct parcel *empty)
+{
+    take_bytes(codec, frame, empty, false);
+}
+
+static void take_parcel(struct codec *codec, struct frame *frame, struct parcel *parcel,
+                        bool is_shared_table)
+{
+    take_bytes(codec, frame, parcel, is_shared_table);
     /* A worker has no reason to doubt the process that it serves. */
     const char *problem =
         frame->problem || codec->make_proxy

@@ -6,30 +6,62 @@
 
 extern char **environ;
 
-static int home = -1; /* a descriptor still works after its folder is renamed or removed */
+static int home = -1;
 
 /* setenv and its kin change the list in place, or replace it, but never change a string. */
 static char **original, **current;
 static size_t list_size;
 
-void surroundings_note(bool is_sandboxed, int folder)
+static void note_environment(void)
 {
-    home = folder;
+    list_size = 0;
+    do {
+        list_size += sizeof *environ;
+    } while (environ[list_size / sizeof *environ - 1]);
+    original = memcpy(or_exit(realloc(original, list_size)), environ, list_size);
+    environ = current = memcpy(or_exit(realloc(current, list_size)), original, list_size);
+}
+
+static void set_variables(const char *variables, size_t size)
+{
+    static char *nothing[] = {NULL};
+    environ = nothing;
+    for (const char *next = variables; next < variables + size; next += strlen(next) + 1) {
+        const char *equals = strchr(next, '=');
+        char *name = equals ? or_exit(strndup(next, (size_t)(equals - next))) : NULL;
+        if (name && *name && setenv(name, equals + 1, false) != 0) {
+            or_exit(NULL);
+        }
+        free(name);
+    }
+}
+
+void surroundings_take(struct frame *order, bool is_sandboxed)
+{
+    if (!frame_take(order)) {
+        return;
+    }
+    size_t size;
+    const char *variables = frame_take_bytes(order, &size);
+    set_variables(variables, size);
+    if (frame_take(order)) {
+        if (home >= 0) {
+            close(home);
+        }
+        home = frame_take_descriptor(order);
+    }
     if (is_sandboxed) {
         /* Without TZ, the C library looks at that file for each date, and will not be allowed to.
          */
         setenv("TZ", ":/etc/localtime", false);
         tzset();
-        if (home >= 0 && fchdir(home) == 0) {
-            close(home);
-            home = -1;
-        }
     }
-    do {
-        list_size += sizeof *environ;
-    } while (environ[list_size / sizeof *environ - 1]);
-    original = memcpy(or_exit(malloc(list_size)), environ, list_size);
-    current = or_exit(malloc(list_size));
+    note_environment();
+    surroundings_restore();
+    if (is_sandboxed && home >= 0) {
+        close(home);
+        home = -1;
+    }
 }
 
 void surroundings_restore(void)

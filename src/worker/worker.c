@@ -9,7 +9,6 @@
 #include "monitor/dependencies.h"
 #include "monitor/drain.h"
 #include "monitor/reports.h"
-#include "names/classes.h"
 #include "sync/interrupt.h"
 #include "value/code.h"
 
@@ -98,7 +97,6 @@ static void put_failure(struct frame *report, const struct failure *failure)
     frame_put(report, failure->is_stop);
     frame_put_bytes(report, failure->message, failure->message_size);
     frame_put_text(report, failure->traceback);
-    frame_put_text(report, failure->suspects);
     codec_put_parcel(&parent_codec, report, is_allowed ? &failure->value : &(struct parcel){0});
 }
 
@@ -132,7 +130,7 @@ static void after_item(struct batch_slot *slot)
 static void set_up(struct frame *order, bool is_sandboxed)
 {
     struct backend *backend = or_exit(backend_create(&(struct host_config){luaopen_tidepool}));
-    classes_number_after(frame_take(order));
+    identity_number_after(frame_take(order));
     const char *name = frame_take_text(order);
     config = &backend->config;
     config->sandbox = is_sandboxed;
@@ -151,11 +149,11 @@ static void set_up(struct frame *order, bool is_sandboxed)
     parent_codec.is_sandboxed = is_sandboxed;
     backend->before_call = before_call;
     codec_take_parcel(&parent_codec, order, &config->init);
+    config->package = codec_take_description(&parent_codec, order);
     struct pool_settings settings = {{LIMIT_OPTIONS(OPTION_DEFAULT)}, PLAIN_SETTINGS};
     pool = or_exit(group_create_pool(
         or_exit(group_create()), (struct pool_config){name, .hooks = &backend->hooks}, &settings));
-    surroundings_note(is_sandboxed, frame_take(order) ? frame_take_descriptor(order) : -1);
-    surroundings_restore();
+    surroundings_take(order, is_sandboxed);
     takes_any_stop = !frame_take(order);
     if (!takes_any_stop) {
         shared_notes = or_exit(codec_take_region(order));
@@ -186,6 +184,7 @@ static void forget(struct frame *order)
             drop_map(slot);
         }
     }
+    codec_drop_slots(&parent_codec, (unsigned)frame_take(order));
     for (uint64_t number; (number = frame_take(order));) {
         objects_remove(&parent_codec.objects,
                        or_exit(objects_by_number(&parent_codec.objects, number)));
@@ -199,7 +198,6 @@ static struct map_function *take_map_function(struct frame *order)
         drop_map(slot);
         struct map_function *map = maps[slot] = or_exit(map_function_create());
         codec_take_parcel(&parent_codec, order, &map->function);
-        map->paths = codec_take_blob(&parent_codec, order);
         map->origin = or_exit(blob_create(frame_take_text(order), "", 0));
         map->is_step = frame_take(order);
     }
@@ -254,12 +252,13 @@ static void take_task(struct frame *order, struct job *job, struct task_plan *pl
     }
     job->body = (uint8_t)body;
     job->index = fields.index;
+    job->seed = fields.seed;
     job->task.waiting_since = fields.submitted_at;
     job->task.is_warm_up = fields.is_warm_up;
+    surroundings_take(order, false);
+    parent_codec.of_task = job->description = codec_take_description(&parent_codec, order);
     if (fields.is_item) {
         job_use_function(job, take_map_function(order));
-    } else {
-        job->paths = codec_take_blob(&parent_codec, order);
     }
     codec_take_parcel(&parent_codec, order, &job->input);
     if (fields.batch.count > 0) {
@@ -310,7 +309,6 @@ static void report_end(struct job *job, enum outcome outcome, bool is_spent)
     frame_put(&report, (uint64_t)atomic_exchange(&config->loads.time, 0));
     frame_put(&report, (uint64_t)atomic_exchange(&config->loads.own_time, 0));
     frame_put(&report, config->init_per_task);
-    left_behind_put(config->host.left_behind, &report);
     parent_send(&report);
     codec_end_frame(&parent_codec, true);
 }
@@ -349,6 +347,7 @@ static void run_task(struct frame *order)
         plan.request.gate->destroy(plan.request.gate);
     }
     report_end(&job, outcome, is_spent);
+    parent_codec.of_task = NULL;
     job_clear(&job);
     surroundings_restore();
     states_idle(states);

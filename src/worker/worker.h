@@ -23,7 +23,7 @@ void *or_exit(void *made);
 void proxies_install(void);
 
 /* surroundings.c: the directory, the environment and the locale that each task starts with. */
-void surroundings_note(bool is_sandboxed, int folder); /* a descriptor, or -1 */
+void surroundings_take(struct frame *order, bool is_sandboxed); /* if it has new ones */
 void surroundings_restore(void);
 
 /* lookout.c */
