@@ -153,7 +153,7 @@ group "Headlines"
 costs("fresh states; `reuse_state`", 1.3, tiny, ours "tiny 200000 2 reuse")
 costs(
   "cjson, `re`, `pl.stringx` and `lfs` as upvalues; `reuse_state`",
-  2,
+  1.5,
   ours "four_modules 50000 pattern",
   ours "four_modules 50000 pattern reuse"
 )
@@ -277,8 +277,33 @@ costs(
 costs(
   'a task that calls `require "dkjson"`; `reuse_state`',
   4,
-  ours "required_in_task 50000",
+  ours "required_in_task 50000 fresh",
   ours "required_in_task 50000 reuse"
+)
+costs(
+  "the same when the script has loaded it; `reuse_state`",
+  1.5,
+  ours "required_in_task 200000 fresh loaded",
+  ours "required_in_task 200000 reuse loaded"
+)
+costs(
+  "the headline's four modules after the script has configured them; unconfigured",
+  1.1,
+  ours "four_modules 50000 pattern configured",
+  ours "four_modules 50000 pattern"
+)
+costs(
+  "a field of `socket.http` changes before each submit; no change",
+  2,
+  ours "changed_field 100000 changes",
+  ours "changed_field 100000"
+)
+costs("global helper functions; local ones", 1.2, ours "helpers 200000 global", ours "helpers 200000 local")
+costs(
+  "100,000 submits whose futures go in a global list; 10,000",
+  1.3,
+  ours "global_futures 100000",
+  ours "global_futures 10000"
 )
 costs(
   "`stringx.split`, which requires `pl.List`; `reuse_state`",
@@ -287,16 +312,16 @@ costs(
   ours "split 20000 reuse"
 )
 costs(
-  "the same with the `init` that `--stats` shows; `reuse_state`",
+  "the same with the `require` that `--stats` shows; `reuse_state`",
   nil,
-  ours "split 20000 init",
+  ours "split 20000 cured",
   ours "split 20000 reuse"
 )
 costs(
-  "a module that reads a variable and a file as it loads; one that does not",
-  1.3,
-  ours "module_with_inputs 100000 reads",
-  ours "module_with_inputs 100000"
+  "a module that reads the clock as it loads; one that does not",
+  1.1,
+  ours "module_with_clock 200000 reads",
+  ours "module_with_clock 200000"
 )
 for name, how in pairs { ["a task's module"] = "", ["a module that a task requires"] = " late" } do
   costs(

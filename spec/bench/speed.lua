@@ -328,9 +328,17 @@ function cases.combinator(count)
 end
 
 -- With `compiles`, each task gives `re` a pattern as text, which a kept state has compiled already.
-function cases.four_modules(count, compiles, reuse)
+function cases.four_modules(count, compiles, how)
   local json, re, stringx, lfs = require "cjson", require "re", require "pl.stringx", require "lfs"
-  local pool = tidepool.new { max_workers = 2, reuse_state = reuse == "reuse" }
+  local pool = tidepool.new { max_workers = 2, reuse_state = how == "reuse" }
+  if how == "configured" then
+    json.encode_number_precision(6)
+    json.encode_sparse_array(true)
+    stringx.import()
+    re.updatelocale()
+    function stringx.quote(text) return "'" .. text .. "'" end
+    lfs.ROOT = "."
+  end
   return timed(count, submit_all, pool, count, function(x)
     local text = stringx.strip(" " .. json.encode { x } .. " ")
     local is_list = compiles == "text" and re.match(text, "'[' [0-9]+ ']'")
@@ -339,32 +347,60 @@ function cases.four_modules(count, compiles, reuse)
   end)
 end
 
-function cases.required_in_task(count, reuse)
-  local pool = tidepool.new { max_workers = 2, reuse_state = reuse == "reuse" }
+function cases.changed_field(count, changes)
+  local http, pool, futures = require "socket.http", tidepool.new { max_workers = 2 }, {}
+  local function read() return http.TIMEOUT end
+  return timed(count, function()
+    for i = 1, count do
+      if changes then http.TIMEOUT = i end
+      futures[i] = pool:submit(read)
+    end
+    for i = 1, count do
+      assert(futures[i]:get() == (changes and i or http.TIMEOUT))
+    end
+  end)
+end
+
+function cases.required_in_task(count, how, is_loaded)
+  if is_loaded then require "dkjson" end
+  local pool = tidepool.new { max_workers = 2, reuse_state = how == "reuse" }
   return timed(count, submit_all, pool, count, function(x) return require "dkjson" and x + 1 end)
 end
 
 -- It requires pl.List as it runs.
 function cases.split(count, how)
   local stringx = require "pl.stringx"
-  local init = how == "init" and function() require "pl.List" end or nil
-  local pool = tidepool.new { max_workers = 2, reuse_state = how == "reuse", init = init }
+  if how == "cured" then require "pl.List" end
+  local pool = tidepool.new { max_workers = 2, reuse_state = how == "reuse" }
   return timed(count, submit_all, pool, count, function(x) return #stringx.split "a" + x end)
 end
 
-function cases.module_with_inputs(count, reads)
-  local path = os.tmpname()
-  local file <close> = assert(io.open(path, "w"))
-  local inputs = "os.getenv 'HOME' for line in io.lines 'LICENSE' do M.last = line end"
-  local source = "local M = {} %s function M.increment(x) return x + 1 end return M"
-  file:write(source:format(reads and inputs or "")):flush()
-  package.path = path
-  local increment_by_module = require("settings").increment
-  tidepool.sleep(0.05) -- a user's module was not written just now
-  local pool = tidepool.new { max_workers = 2 }
-  local time = timed(count, submit_all, pool, count, increment_by_module)
-  os.remove(path)
-  return time
+function cases.module_with_clock(count, reads)
+  local source = "local M = { started = %s } function M.increment(x) return x + 1, M.started end return M"
+  package.preload.settings = load(source:format(reads and "os.time()" or "0"))
+  local settings, pool = require "settings", tidepool.new { max_workers = 2 }
+  return timed(count, submit_all, pool, count, function(x) return (settings.increment(x)) end)
+end
+
+function cases.helpers(count, scope)
+  local source = [[
+    $ STEP = 1
+    $ function clamp(x) return math.max(x, 0) end
+    $ function add(x, y) return clamp(x) + y end
+    $ function next_of(x) return add(x, STEP) end
+    return function(x) return next_of(x) end]]
+  local task = load((source:gsub("%$", scope == "local" and scope or "")))()
+  return timed(count, submit_all, tidepool.new { max_workers = 2 }, count, task)
+end
+
+function cases.global_futures(count)
+  local source = [[
+    pool, count = ...
+    function next_of(x) return math.abs(x) + 1 end
+    futures = {}
+    for i = 1, count do futures[i] = pool:submit(function(x) return next_of(x) end, i) end
+    for i = 1, count do assert(futures[i]:get() == i + 1) end]]
+  return timed(count, load(source), tidepool.new { max_workers = 2 }, count)
 end
 
 -- dkjson, as a searcher finds it in memory, or else from its file.

@@ -18,11 +18,11 @@
 #include "vm/state.h"
 
 enum {
-    MODULES_AFTER = 2,         /* tasks with the same modules */
-    LEAST_FOR_IMAGE = 4 << 10, /* of a description's weight */
-    MOST_LEFT_OUT = 32,        /* objects, each of which takes a task to find */
-    FUNCTION_AFTER = 32,       /* tasks with the same small function */
-    FUNCTION_BYTES = 16 << 10, /* of a map's function: as slow to unpack as an image is to make */
+    MODULES_AFTER = 2,           /* tasks with the same modules */
+    LIGHT_DESCRIPTION = 4 << 10, /* its weight; it waits as long as a small function */
+    MOST_LEFT_OUT = 32,          /* objects, each of which takes a task to find */
+    FUNCTION_AFTER = 32,         /* tasks with the same small function */
+    FUNCTION_BYTES = 16 << 10,   /* of a map's function: as slow to unpack as an image is to make */
     LARGEST_FOR_CODE = 512 << 10,  /* a larger parent is not worth keeping twice for one function */
     LARGEST_FOR_MODULES = 8 << 20, /* a larger base takes longer to copy than modules to load */
     MISS_WEIGHT = 4,               /* a chunk pays if more than one task in five requires it */
@@ -127,8 +127,7 @@ static const struct description *imaged_description(const struct state *state)
     while (description && !description->deserves_image && description->coverage == DESCRIBES_ALL) {
         description = description->parent;
     }
-    return description && (description->weight >= LEAST_FOR_IMAGE || module_of(state)) ? description
-                                                                                       : NULL;
+    return description;
 }
 
 /* A job outlives the state that it runs in, unless that is kept. A kept one gets only the latest
@@ -370,7 +369,7 @@ static enum outcome start_own_image(struct state *state, struct image *own, bool
     return outcome == OUTCOME_OK ? finish_with_own_image(state, own, own->has_function) : outcome;
 }
 
-static struct image *find_module_image(struct state *state, unsigned threshold)
+static struct image *find_module_image(struct state *state, bool is_for_own_image)
 {
     const struct description *description = imaged_description(state);
     struct image_key key = {module_of(state), description ? description->ticket : NULL};
@@ -379,6 +378,8 @@ static struct image *find_module_image(struct state *state, unsigned threshold)
         return NULL;
     }
     struct image *image = images_find(&state->images, &key, state->request->submitted_at);
+    bool is_light = !key.module && description->weight < LIGHT_DESCRIPTION;
+    unsigned threshold = is_for_own_image ? 1 : is_light ? FUNCTION_AFTER : MODULES_AFTER;
     return image ? image : images_add_if_frequent(&state->images, &key, threshold);
 }
 
@@ -389,7 +390,7 @@ static enum outcome prepare_slowly(struct state *state, struct image *own, bool 
     own = own ? own
               : images_add_if_frequent(&state->images, &request->needs,
                                        tasks_before_own_image(request));
-    struct image *modules = find_module_image(state, own ? 1 : MODULES_AFTER);
+    struct image *modules = find_module_image(state, own != NULL);
     enum outcome outcome = OUTCOME_OK;
     if (modules && !modules->saved && !modules->is_given_up &&
         ((outcome = make_module_image(state, modules)) != OUTCOME_OK || is_running(state))) {

@@ -26,6 +26,9 @@ enum { ATTACHED_BLOB = CROSSES_AS_MOVED + 1, ATTACHED_REFUSAL };
 enum { DESCRIPTION_SLOTS = 16 };
 
 /* One end of a link. */
+/* How a description crosses. */
+enum form { NO_DESCRIPTION, IN_SLOT, OF_THE_TASK, WRITTEN_OUT, FORMS };
+
 struct codec {
     const struct wire_types *types;
     enum trust trust;  /* in the other end */

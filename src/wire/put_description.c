@@ -4,9 +4,6 @@
 
 #include <limits.h>
 
-enum form { NO_DESCRIPTION, IN_SLOT, OF_THE_TASK, WRITTEN_OUT, FORMS };
-enum { DEEPEST_PARENT = 64 };
-
 static unsigned slot_for(struct codec *codec, const struct description *description)
 {
     unsigned slot = codec->next_slot++ % DESCRIPTION_SLOTS;

@@ -2,7 +2,6 @@
 
 #include <limits.h>
 
-enum form { NO_DESCRIPTION, IN_SLOT, OF_THE_TASK, WRITTEN_OUT, FORMS };
 enum { DEEPEST_PARENT = 64 };
 
 static void take_records(struct frame *frame, struct description *description)
