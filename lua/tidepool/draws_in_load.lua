@@ -40,7 +40,11 @@ for library, names in pairs { [io] = "output popen read", [os] = "execute exit r
     library[field] = give_up
   end
 end
-for library, field in pairs { [_G] = "print", [io] = "write", [getmetatable(io.stdout).__index] = "write" } do
+for library, field in pairs {
+  [_G] = "print",
+  [io] = "write",
+  [getmetatable(io.stdout).__index] = "write",
+} do
   library[field] = function() end
 end
 package.searchers[3], package.searchers[4] = nil, nil

@@ -29,12 +29,15 @@ local function length_of_list(list)
       keys = keys + 1
     elseif math.type(key) ~= "integer" or key > 0 or not is_command_line(list) then
       core.raise_at_caller(
-        ("items must be a list or an iterator, but this table has the key '%s'"):format(key)
+        ("items must be a list or an iterator, but this table has the key '%s': "):format(key)
+          .. "give table.move(t, 1, #t, 1, {}) for its list, or pairs(t) for its keys"
       )
     end
   end
   if keys ~= length then
-    core.raise_at_caller "items must be a list or an iterator, but this table has holes"
+    core.raise_at_caller(
+      "items must be a list or an iterator, but this table has holes: give pairs(t) for its keys"
+    )
   end
   return length
 end

@@ -298,7 +298,12 @@ costs(
   ours "changed_field 100000 changes",
   ours "changed_field 100000"
 )
-costs("global helper functions; local ones", 1.2, ours "helpers 200000 global", ours "helpers 200000 local")
+costs(
+  "global helper functions; local ones",
+  1.2,
+  ours "helpers 200000 global",
+  ours "helpers 200000 local"
+)
 costs(
   "100,000 submits whose futures go in a global list; 10,000",
   1.3,

@@ -376,7 +376,8 @@ function cases.split(count, how)
 end
 
 function cases.module_with_clock(count, reads)
-  local source = "local M = { started = %s } function M.increment(x) return x + 1, M.started end return M"
+  local source =
+    "local M = { started = %s } function M.increment(x) return x + 1, M.started end return M"
   package.preload.settings = load(source:format(reads and "os.time()" or "0"))
   local settings, pool = require "settings", tidepool.new { max_workers = 2 }
   return timed(count, submit_all, pool, count, function(x) return (settings.increment(x)) end)

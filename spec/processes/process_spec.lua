@@ -89,7 +89,9 @@ describe("worker processes #needs_own_executor", function()
     local pool <close>, ids, jobs = processes(), tidepool.channel(), tidepool.channel(0)
     local future = pool:submit(function() return ids:send(native.id()) and jobs:receive() end)
     local id, file = ids:receive(), io.tmpfile()
-    helpers.eventually(function() return pool:tasks()[1].waiting_for == "a value from a channel" end)
+    helpers.eventually(
+      function() return pool:tasks()[1].waiting_for == "a value from a channel" end
+    )
     probe.signal(19, id)
     helpers.eventually(function() return helpers.read(("/proc/%d/stat"):format(id)):find "%) T" end)
     file:write("job"):seek "set"

@@ -53,7 +53,8 @@ describe("a module", function()
   end)
 
   it("that draws a number as it loads does so in every task, with the script's changes", function()
-    local source = "local M, id = {}, math.random(0) function M.id() return M.prefix .. id end return M"
+    local source =
+      "local M, id = {}, math.random(0) function M.id() return M.prefix .. id end return M"
     local ids, seen = module("ids", source), {}
     ids.prefix = "job-"
     for _, id in ipairs(pool:map(function() return ids.id() end, helpers.range(100))) do
@@ -107,7 +108,10 @@ describe("a module", function()
     local function version() return require("edited")[1] end
     local function assert_tasks_see(expected)
       for _ = 1, 40 do
-        assert.same({ expected, expected }, { pool:submit(version):get(), kept:submit(version):get() })
+        assert.same(
+          { expected, expected },
+          { pool:submit(version):get(), kept:submit(version):get() }
+        )
       end
     end
     for edit = 1, 3 do
@@ -157,7 +161,8 @@ describe("a module", function()
     helpers.write(folder "ticket.lua", "return { math.random(9) }")
     local function stats(first_line, task)
       local command = ("LUA_PATH=%s %s --stats"):format(helpers.quote(package.path), helpers.host)
-      local loop = " local pool = tidepool.single() for _ = 1, 200 do pool:submit(function() %s end):get() end"
+      local loop =
+        " local pool = tidepool.single() for _ = 1, 200 do pool:submit(function() %s end):get() end"
       return helpers.script(first_line .. loop:format(task), command).err
     end
     local task = "return require 'pl.List' ~= nil, require 'dkjson' ~= nil"

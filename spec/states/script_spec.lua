@@ -88,8 +88,12 @@ describe("a task gives what the call gives in the script, with", function()
 end)
 
 describe("the script's state", function()
-  it("is taken at each hand-over, however many came before", function()
-    prints("0\t1\t2\n", [[
+  it(
+    "is taken at each hand-over, however many came before",
+    function()
+      prints(
+        "0\t1\t2\n",
+        [[
       local http, stale = require "socket.http", 0
       local function read() return http.TIMEOUT end
       for i = 1, 3000 do
@@ -99,37 +103,61 @@ describe("the script's state", function()
       http.TIMEOUT = 1
       local early = pool:after(0.01, read)
       http.TIMEOUT = 2
-      print(stale, early:get(), pool:submit(read):get())]])
-  end)
+      print(stale, early:get(), pool:submit(read):get())]]
+      )
+    end
+  )
 
-  it("includes a replaced print", function()
-    prints("[redacted]\n", [[
+  it(
+    "includes a replaced print",
+    function()
+      prints(
+        "[redacted]\n",
+        [[
       local plain = print
       function print(text) plain((text:gsub("token=%w+", "[redacted]"))) end
-      pool:submit(function() print "token=abc" end):get()]])
-  end)
+      pool:submit(function() print "token=abc" end):get()]]
+      )
+    end
+  )
 
-  it("is applied in order with init", function()
-    prints("init\tscript\tinit\nlater\tscript\tinit\n", [[
+  it(
+    "is applied in order with init",
+    function()
+      prints(
+        "init\tscript\tinit\nlater\tscript\tinit\n",
+        [[
       A, B, C = "script", "script", "script"
       local own <close> = tidepool.new { init = function() A, C = "init", "init" end }
       local function read() return A, B, C end
       print(own:submit(read):get())
       A = "later"
-      print(own:submit(read):get())]])
-  end)
+      print(own:submit(read):get())]]
+      )
+    end
+  )
 
-  it("leaves to init a module that it loads anew", function()
-    prints("script\tworker\n", [[
+  it(
+    "leaves to init a module that it loads anew",
+    function()
+      prints(
+        "script\tworker\n",
+        [[
       package.preload.db = load "return { owner = OWNER }"
       OWNER = "script"
       local db = require "db"
       local own <close> = tidepool.new { init = function() OWNER, package.loaded.db = "worker", nil require "db" end }
-      print(db.owner, own:submit(function() return db.owner end):get())]])
-  end)
+      print(db.owner, own:submit(function() return db.owner end):get())]]
+      )
+    end
+  )
 
-  it("reaches a kept state, which keeps its own changes, but not an actor after make", function()
-    prints("1\t1\t1\n2\t2\t1\n", [[
+  it(
+    "reaches a kept state, which keeps its own changes, but not an actor after make",
+    function()
+      prints(
+        "1\t1\t1\n2\t2\t1\n",
+        [[
       local function read() CALLS = (CALLS or 0) + 1 return CALLS, LEVEL end
       LEVEL = 1
       local kept <close> = tidepool.single { reuse_state = true }
@@ -138,14 +166,22 @@ describe("the script's state", function()
         LEVEL = level
         local calls, seen = kept:submit(read):get()
         print(calls, seen, (select(2, actor:call("read"):get())))
-      end]])
-  end)
+      end]]
+      )
+    end
+  )
 
-  it("stays out of a sandbox", function()
-    prints("nil\tnil\n", [[
+  it(
+    "stays out of a sandbox",
+    function()
+      prints(
+        "nil\tnil\n",
+        [[
       SECRET, string.secret = 1, 2
-      print(tidepool.new({ sandbox = true }):submit(function() return SECRET, string.secret end):get())]])
-  end)
+      print(tidepool.new({ sandbox = true }):submit(function() return SECRET, string.secret end):get())]]
+      )
+    end
+  )
 end)
 
 describe("a value that cannot travel", function()
@@ -160,11 +196,17 @@ describe("a value that cannot travel", function()
     end)
   end
 
-  it("is cured by init", function()
-    prints("file\n", [[
+  it(
+    "is cured by init",
+    function()
+      prints(
+        "file\n",
+        [[
       LOG = io.tmpfile()
-      print(tidepool.new({ init = function() LOG = io.tmpfile() end }):submit(function() return io.type(LOG) end):get())]])
-  end)
+      print(tidepool.new({ init = function() LOG = io.tmpfile() end }):submit(function() return io.type(LOG) end):get())]]
+      )
+    end
+  )
 
   it("does not read as nil where the task could not be seen to need it", function()
     local run = helpers.script(POOL .. [[
@@ -175,30 +217,48 @@ describe("a value that cannot travel", function()
 end)
 
 describe("what is one object in the script is one in the task:", function()
-  it("an item's constant and the function's", function()
-    prints("true\ttrue\tfalse\t1\n", [[
+  it(
+    "an item's constant and the function's",
+    function()
+      prints(
+        "true\ttrue\tfalse\t1\n",
+        [[
       local RED, BLUE = { name = "red" }, { name = "blue" }
       local function is_red(car) return car.colour == RED end
       local cars = { { colour = RED }, { colour = BLUE } }
       local reds = pool:reduce(0, function(n, car) return n + (is_red(car) and 1 or 0) end, function(a, b) return a + b end, cars)
       local mapped = pool:map(is_red, cars)
-      print(pool:submit(is_red, cars[1]):get(), mapped[1], mapped[2], reds)]])
-  end)
+      print(pool:submit(is_red, cars[1]):get(), mapped[1], mapped[2], reds)]]
+      )
+    end
+  )
 
-  it("a module's constant, which comes back as the original, unlike other data", function()
-    prints("true\ttrue\tfalse\n", [[
+  it(
+    "a module's constant, which comes back as the original, unlike other data",
+    function()
+      prints(
+        "true\ttrue\tfalse\n",
+        [[
       package.preload.status = load "return { NONE = {} }"
       local status, own = require "status", { 1 }
       local is_none, none, back = pool:submit(function(x) return x == status.NONE, x, own end, status.NONE):get()
-      print(is_none, none == status.NONE, back == own)]])
-  end)
+      print(is_none, none == status.NONE, back == own)]]
+      )
+    end
+  )
 
-  it("an actor's class and its argument's", function()
-    prints("true\n", [[
+  it(
+    "an actor's class and its argument's",
+    function()
+      prints(
+        "true\n",
+        [[
       local Dog = {} Dog.__index = Dog
       local kennel <close> = pool:actor(function() return { is_dog = function(_, x) return getmetatable(x) == Dog end } end)
-      print(kennel:call("is_dog", setmetatable({}, Dog)):get())]])
-  end)
+      print(kennel:call("is_dog", setmetatable({}, Dog)):get())]]
+      )
+    end
+  )
 end)
 
 describe("random numbers", function()
@@ -209,8 +269,10 @@ describe("random numbers", function()
       return count
     end ]]
 
-  it("repeat after math.randomseed, whatever the workers, batch or isolation", function()
-    prints("1\t200\ttrue\n", DISTINCT .. [[
+  it(
+    "repeat after math.randomseed, whatever the workers, batch or isolation",
+    function()
+      prints("1\t200\ttrue\n", DISTINCT .. [[
       local function run(seed, options)
         local own <close> = tidepool.new(options)
         math.randomseed(seed)
@@ -223,14 +285,18 @@ describe("random numbers", function()
         table.insert(runs, (run(42, options)))
       end
       print(distinct(runs), distinct(select(2, run(42, {}))), run(43, {}) ~= runs[1])]])
-  end)
+    end
+  )
 
-  it("differ between the attempts of a task", function()
-    prints("3\n", DISTINCT .. [[
+  it(
+    "differ between the attempts of a task",
+    function()
+      prints("3\n", DISTINCT .. [[
       local drawn = tidepool.channel()
       pool:with({ retries = 2, retry_delay = 0 }):submit(function() error(drawn:send(math.random(0))) end):result()
       print(distinct { drawn:receive(), drawn:receive(), (drawn:receive()) })]])
-  end)
+    end
+  )
 
   for how, first_line in pairs { required = 'require "ids"', ["left to the tasks"] = "" } do
     for what, module in pairs {
@@ -248,12 +314,18 @@ describe("random numbers", function()
     end
   end
 
-  it("in a sandbox tell nothing of the script's", function()
-    prints("true\n", [[
+  it(
+    "in a sandbox tell nothing of the script's",
+    function()
+      prints(
+        "true\n",
+        [[
       local sandbox <close> = tidepool.new { sandbox = true }
       local function draw() math.randomseed(1) return sandbox:submit(load "return math.random(0)"):get() end
-      print(draw() ~= draw())]])
-  end)
+      print(draw() ~= draw())]]
+      )
+    end
+  )
 end)
 
 describe("a write that can only be lost", function()
@@ -262,16 +334,27 @@ describe("a write that can only be lost", function()
   for name, body in pairs { total = "total = total + x", found = "table.insert(found, x)" } do
     it("fails the task, and names the local '" .. name .. "' and the cures", function()
       for _, call in ipairs { "pool:map(task, { 1, 2 })", "pool:submit(task, 1):get()" } do
-        local run = outcome(("local total, found = 0, {} local function task(x) %s end %s"):format(body, call))
+        local run = outcome(
+          ("local total, found = 0, {} local function task(x) %s end %s"):format(body, call)
+        )
         assert.equal(1, run.status)
-        assert.matches("the local '" .. name .. "'.*return it, use reduce, a store or an array, or return true", run.err)
+        assert.matches(
+          "the local '" .. name .. "'.*return it, use reduce, a store or an array, or return true",
+          run.err
+        )
       end
-      prints("0\t0\n", ("local total, found = 0, {} pool:map(function(x) %s return true end, { 1 }) print(total, #found)"):format(body))
+      prints(
+        "0\t0\n",
+        ("local total, found = 0, {} pool:map(function(x) %s return true end, { 1 }) print(total, #found)"):format(
+          body
+        )
+      )
     end)
   end
 
   it("fails init too", function()
-    local run = outcome "local setting tidepool.new({ init = function() setting = 2 end }):submit(print):get()"
+    local run =
+      outcome "local setting tidepool.new({ init = function() setting = 2 end }):submit(print):get()"
     assert.matches("init assigned to its copy of the local 'setting'.*make it a global", run.err)
   end)
 
@@ -287,8 +370,12 @@ describe("a write that can only be lost", function()
     end)
   end
 
-  it("is not a helper's memo table, a module's state, a step of reduce or a kept global", function()
-    prints("3\n", [[
+  it(
+    "is not a helper's memo table, a module's state, a step of reduce or a kept global",
+    function()
+      prints(
+        "3\n",
+        [[
       local memo = {}
       local function square(x) memo[x] = memo[x] or x * x return memo[x] end
       package.preload.counter = load "local n = 0 return { bump = function() n = n + 1 end }"
@@ -296,13 +383,16 @@ describe("a write that can only be lost", function()
       pool:map(function(x) square(x) counter.bump() end, { 1, 2 })
       tidepool.new({ reuse_state = true, init = function() N = 0 end }):map(function() N = N + 1 end, { 1, 2 })
       print(#pool:reduce({}, function(list, x) list[#list + 1] = x return list end,
-        function(a, b) return table.move(b, 1, #b, #a + 1, a) end, { 1, 2, 3 }))]])
-  end)
+        function(a, b) return table.move(b, 1, #b, #a + 1, a) end, { 1, 2, 3 }))]]
+      )
+    end
+  )
 end)
 
 describe("--stats", function()
   it("names a memo table that each item fills again, and batch", function()
-    local source = POOL .. [[
+    local source = POOL
+      .. [[
       local memo = { [0] = 1 }
       local function ways(n)
         if n < 0 then return 0 end
@@ -310,6 +400,9 @@ describe("--stats", function()
         return memo[n]
       end
       pool:map(ways, tidepool.range(1, 1000))]]
-    assert.matches("memo table +memo: .*batch = true", helpers.script(source, helpers.host .. " --stats").err)
+    assert.matches(
+      "memo table +memo: .*batch = true",
+      helpers.script(source, helpers.host .. " --stats").err
+    )
   end)
 end)

@@ -107,13 +107,19 @@ describe("a module from package.preload", function()
     end
   )
 
-  it("may have a loader that holds a table, or is written in C", function()
-    prints("5\tnumber\n", [[
+  it(
+    "may have a loader that holds a table, or is written in C",
+    function()
+      prints(
+        "5\tnumber\n",
+        [[
       local settings = { 5 }
       package.preload.held, package.preload.in_c = function() return settings end, os.clock
       local pool <close> = tidepool.new()
-      print(pool:submit(function() return require("held")[1], type((require "in_c")) end):get())]])
-  end)
+      print(pool:submit(function() return require("held")[1], type((require "in_c")) end):get())]]
+      )
+    end
+  )
 end)
 
 describe("a module from a searcher of the script's", function()
@@ -238,8 +244,11 @@ describe("a module from a searcher of the script's", function()
     end
   )
 
-  it("is found by a task that is the first to require it", function()
-    prints("1\tin memory\n", SEARCHER:format(2) .. [[
+  it(
+    "is found by a task that is the first to require it",
+    function()
+      prints("1\tin memory\n", SEARCHER:format(2) .. [[
       texts.m = "return 1" print(pool:submit(require, "m"):get())]])
-  end)
+    end
+  )
 end)

@@ -69,9 +69,10 @@ describe("transfer of modules", function()
     assert.equal(7, run(function() return require("made_up")[1] end))
   end)
 
-  it("fails with `transfer` on a module that only the task has", function()
-    contains(refusal(load "local m = {} package.loaded.theirs = m return m"), "'theirs'")
-  end)
+  it(
+    "fails with `transfer` on a module that only the task has",
+    function() contains(refusal(load "local m = {} package.loaded.theirs = m return m"), "'theirs'") end
+  )
 
   it("uses the submitter's current paths, and notices a changed file", function()
     local folder <close>, path = helpers.folder(), package.path

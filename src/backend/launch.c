@@ -204,7 +204,7 @@ void launch_free(struct launch *launch)
     if (launch) {
         free(launch->program);
         surroundings_release(launch->latest);
-        surroundings_release(launch->first);
+        surroundings_release(launch->first); // NOLINT(*.Malloc): each has a reference
         free(launch);
     }
 }

@@ -134,7 +134,7 @@ static struct batch *batch_with_room(lua_State *L, struct map *map, lua_Integer 
         batches->wanted = size_from(map, index);
         batches->bytes = 0;
         batches->filling_since = clock_coarse();
-        create_batch_job(L, map, &batches->filling, index, batches->wanted);
+        batches->filling = create_batch_job(L, map, &batches->filling, index, batches->wanted);
     }
     struct batch *batch = batches->filling->batch;
     if (batch->terms.count == batch->capacity &&

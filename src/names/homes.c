@@ -13,11 +13,11 @@
 
 enum { DEEPEST_MEMBER = 6 };
 
-static uintptr_t base_of(const void *address)
+static void *base_of(const void *address)
 {
     uintptr_t offset;
     platform_file_of(address, &offset);
-    return (uintptr_t)address - offset;
+    return (char *)address - offset;
 }
 
 void home_push_new(lua_State *L, enum home_kind kind)
@@ -43,8 +43,7 @@ void home_push_version(lua_State *L, const char *file)
 /* Pushes the home of the library that has the C function at `index`, or nil. */
 static int push_library_of(lua_State *L, int index)
 {
-    lua_pushlightuserdata(L, (void *)base_of((const void *)stand_in_unwrap(
-                                 L, index))); // NOLINT(performance-no-int-to-ptr)
+    lua_pushlightuserdata(L, base_of((const void *)stand_in_unwrap(L, index)));
     int type = state_table_get(L, HOME_LIST, lua_gettop(L));
     lua_remove(L, -2);
     return type;
@@ -193,8 +192,7 @@ static bool push_library(lua_State *L, const char *module)
     char real[PATH_MAX];
     const char *file = realpath(lua_tostring(L, -1), real) ? real : lua_tostring(L, -1);
     state_table_push(L, HOME_LIST);
-    if (lua_rawgetp(L, -1, (void *)base_of(address)) ==
-        LUA_TNIL) { // NOLINT(performance-no-int-to-ptr)
+    if (lua_rawgetp(L, -1, base_of(address)) == LUA_TNIL) {
         lua_pop(L, 1);
         home_push_new(L, IN_LIBRARY);
         lua_pushstring(L, file);
@@ -206,7 +204,7 @@ static bool push_library(lua_State *L, const char *module)
         lua_pushlightuserdata(L, address);
         lua_rawseti(L, -2, HOME_ADDRESS);
         lua_pushvalue(L, -1);
-        lua_rawsetp(L, -3, (void *)base_of(address)); // NOLINT(performance-no-int-to-ptr)
+        lua_rawsetp(L, -3, base_of(address));
     }
     lua_replace(L, top + 1);
     lua_settop(L, top + 1);

@@ -14,7 +14,7 @@ void identity_number_after(uint64_t number)
 
 uint64_t identity_next_number(void)
 {
-    return last_number += NUMBER_STEP;
+    return atomic_fetch_add(&last_number, NUMBER_STEP) + NUMBER_STEP;
 }
 
 int state_slot_push(lua_State *L, enum state_table which)

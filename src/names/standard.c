@@ -70,7 +70,7 @@ static int compare_names(const void *one, const void *other)
     return strcmp(one, other);
 }
 
-int standard_field(enum standard library, const char *name)
+int standard_field(int library, const char *name)
 {
     size_t count = (size_t)(first_field[library + 1] - first_field[library]);
     char(*found)[NAME_SIZE] =
@@ -78,7 +78,7 @@ int standard_field(enum standard library, const char *name)
     return found ? (int)(found - names) : 0;
 }
 
-int standard_field_at(lua_State *L, enum standard library, int key)
+int standard_field_at(lua_State *L, int library, int key)
 {
     if (library == STD_SEARCHERS) {
         lua_Integer place = lua_isinteger(L, key) ? lua_tointeger(L, key) : 0;
@@ -87,7 +87,7 @@ int standard_field_at(lua_State *L, enum standard library, int key)
     return lua_type(L, key) == LUA_TSTRING ? standard_field(library, lua_tostring(L, key)) : 0;
 }
 
-bool standard_next_field(lua_State *L, enum standard library, int *field)
+bool standard_next_field(lua_State *L, int library, int *field)
 {
     *field = *field ? *field + 1 : first_field[library];
     if (*field < first_field[library + 1] && library == STD_SEARCHERS) {
@@ -107,7 +107,7 @@ const char *standard_name(int number)
 
 /* ---- Capturing ---- */
 
-static void set_table(lua_State *L, int list, enum standard which)
+static void set_table(lua_State *L, int list, int which)
 {
     if (lua_istable(L, -1)) {
         lua_rawseti(L, list, which);
@@ -115,8 +115,7 @@ static void set_table(lua_State *L, int list, enum standard which)
     lua_settop(L, list);
 }
 
-static void set_field_of(lua_State *L, int list, enum standard table, const char *field,
-                         enum standard which)
+static void set_field_of(lua_State *L, int list, int table, const char *field, int which)
 {
     if (lua_rawgeti(L, list, table) == LUA_TTABLE) {
         raw_field(L, list + 1, field);
@@ -171,7 +170,8 @@ static int keep_only_stock(lua_State *L)
     lua_State *stock = lua_touserdata(L, 2);
     for (int field = STD_FIRST_FIELD; field < NUMBERS_END; field++, lua_pop(stock, 1)) {
         int type = lua_rawgeti(stock, 1, field);
-        lua_CFunction function = stock_functions[field] = lua_tocfunction(stock, -1);
+        lua_CFunction function = lua_tocfunction(stock, -1);
+        stock_functions[field] = function;
         lua_settop(L, 2);
         lua_rawgeti(L, 1, field);
         if (function && function != lua_tocfunction(L, -1)) {
@@ -275,9 +275,10 @@ int standard_number_of(lua_State *L, int index)
     if (lua_type(L, index) == LUA_TUSERDATA) {
         return number_of_stream(L, index);
     }
-    size_t count = function                                          ? NUMBERS_END - 1
-                   : lua_istable(L, index) || lua_isthread(L, index) ? STD_FIRST_FIELD - 1
-                                                                     : 0;
+    if (!function && !lua_istable(L, index) && !lua_isthread(L, index)) {
+        return 0;
+    }
+    size_t count = function ? NUMBERS_END - 1 : STD_FIRST_FIELD - 1;
     size_t place = state_slot_push(L, STANDARD) == LUA_TTABLE
                        ? list_find_address(lua_topointer(L, -1), lua_topointer(L, index), count)
                        : count;
@@ -318,13 +319,18 @@ void standard_set(lua_State *L, int field)
     lua_pop(L, 1);
 }
 
-bool standard_is_untouched(lua_State *L, enum standard library)
+uint64_t standard_first_digest(lua_State *L, int library)
 {
     state_slot_push(L, STANDARD);
-    bool is_untouched = lua_rawgeti(L, -1, NUMBERS_END + library) != LUA_TNIL &&
-                        (uint64_t)lua_tointeger(L, -1) == digest_of(lua_topointer(L, -3));
+    lua_rawgeti(L, -1, NUMBERS_END + library);
+    uint64_t digest = (uint64_t)lua_tointeger(L, -1);
     lua_pop(L, 2);
-    return is_untouched;
+    return digest;
+}
+
+bool standard_is_untouched(lua_State *L, int library)
+{
+    return standard_first_digest(L, library) == digest_of(lua_topointer(L, -1));
 }
 
 bool push_value_of_type(lua_State *L, int type)

@@ -8,7 +8,7 @@
 #include <stdbool.h>
 
 /* The tables come first. Those up to STD_LIBRARIES have standard fields. */
-enum standard {
+enum {
     STD_STRING_METATABLE = 1,
     STD_STRING,
     STD_GLOBALS,
@@ -45,19 +45,22 @@ int standard_number_of(lua_State *L, int index);
 int standard_place_of(lua_State *L, int index);
 
 /* The number of a library's field, or 0. The keys of package.searchers are named "1" to "4". */
-int standard_field(enum standard library, const char *name);
-int standard_field_at(lua_State *L, enum standard library, int key);
+int standard_field(int library, const char *name);
+int standard_field_at(lua_State *L, int library, int key);
 
 /* `for (int field = 0; standard_next_field(L, library, &field);)` pushes each key. */
-bool standard_next_field(lua_State *L, enum standard library, int *field);
+bool standard_next_field(lua_State *L, int library, int *field);
 const char *standard_name(int number);
 
 /* Whether Lua itself gives that field this function. Only a script knows. */
 bool standard_is_stock(int field, lua_CFunction function);
 void standard_set(lua_State *L, int field); /* pops our own replacement */
 
+/* The library's digest as it was captured, or 0. */
+uint64_t standard_first_digest(lua_State *L, int library);
+
 /* True only if the library, on top of the stack, is as it was captured. */
-bool standard_is_untouched(lua_State *L, enum standard library);
+bool standard_is_untouched(lua_State *L, int library);
 
 /* Pushes some value of a type whose values share one metatable. False for the other types. */
 bool push_value_of_type(lua_State *L, int type);

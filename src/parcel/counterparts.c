@@ -32,7 +32,7 @@ static bool is_defined_there(lua_State *L, int function, const struct record *re
     return is_same;
 }
 
-static bool bind(struct binding *binding, uint64_t number);
+static bool bind_object(struct binding *binding, uint64_t number);
 
 /* It is the same function only if it holds the same objects. */
 static bool bind_upvalues(struct binding *binding, int function, struct slots *slots)
@@ -42,7 +42,7 @@ static bool bind_upvalues(struct binding *binding, int function, struct slots *s
     bool is_same = true;
     for (int i = 1; is_same && slots_next(slots); i++, lua_settop(L, top)) {
         is_same = lua_getupvalue(L, function, i) &&
-                  (slots->value.number < FIRST_NUMBER || bind(binding, slots->value.number));
+                  (slots->value.number < FIRST_NUMBER || bind_object(binding, slots->value.number));
     }
     return is_same;
 }
@@ -72,7 +72,7 @@ static bool is_alike(struct binding *binding, int object, const struct record *r
 }
 
 /* Of the value on top of the stack. True if that stands for the number now. */
-static bool bind(struct binding *binding, uint64_t number)
+static bool bind_object(struct binding *binding, uint64_t number)
 {
     struct overlay *overlay = binding->overlay;
     lua_State *L = overlay->L;
@@ -115,7 +115,7 @@ static void bind_parts(struct binding *binding, int object, const struct record 
             lua_rawget(L, object);
         }
         if (lua_gettop(L) > object) {
-            bind(binding, slots.value.number);
+            bind_object(binding, slots.value.number);
         }
     }
 }
@@ -156,7 +156,7 @@ void counterparts_bind(struct overlay *overlay, uint64_t number, const struct de
     struct binding binding = open_binding(overlay, as_of);
     binding.replaces_copies = replaces_copies;
     lua_pushvalue(L, own);
-    bind(&binding, number);
+    bind_object(&binding, number);
     finish_binding(&binding);
     lua_settop(L, own);
 }
@@ -200,7 +200,7 @@ static void undo_changes(struct overlay *overlay)
         const struct record *record = record_of_copy(L, object);
         struct slots slots = slots_of(record->kind == RECORD_FUNCTION ? record : NULL);
         slots_take(&slots);
-        for (int place = 1; slots_next(&slots) && slots_next(&slots); place++) {
+        for (int place = 1; (slots_take(&slots), slots_next(&slots)); place++) {
             overlay_push_token(overlay, record, &slots.value);
             lua_setupvalue(L, object, place);
         }
@@ -296,7 +296,7 @@ void counterparts_load_home(struct overlay *overlay, const struct record *home)
             counterparts_bind(overlay, root, baseline, false);
         } else {
             has_new_load = true;
-            bind(&equal, root);
+            bind_object(&equal, root);
         }
     }
     for (; slots_next(&slots); lua_settop(L, name - 1)) {
@@ -305,7 +305,7 @@ void counterparts_load_home(struct overlay *overlay, const struct record *home)
             overlay_push_token(overlay, home, &slots.value);
             lua_rawset(L, LUA_REGISTRYINDEX);
         } else if (lua_rawget(L, LUA_REGISTRYINDEX), has_new_load) {
-            bind(&equal, slots.value.number);
+            bind_object(&equal, slots.value.number);
         } else {
             counterparts_bind(overlay, slots.value.number, overlay->description, false);
         }

@@ -221,7 +221,7 @@ static void enqueue(struct describer *describer, int object, bool is_new)
     }
     const void *address = lua_topointer(L, object);
     struct record record = {number_of(L, object, &(bool){0}), .offset = is_new};
-    if (!buffer_reserve(&describer->records, sizeof record)) {
+    if (!buffer_reserve(&describer->records, sizeof record) || !describer->records.data) {
         error_raise_memory(L);
     }
     struct seen_entry *entry = entry_at(describer, address);
@@ -391,6 +391,14 @@ void describer_put_value(struct describer *describer, int index)
         describer_watch(describer, index);
     }
     if (put_scalar(L, &describer->out, index, type)) {
+        return;
+    }
+    /* Most values of an object that has changed are as they were. */
+    uint64_t known = describer->is_in_record && !describer->is_in_new_object && type >= LUA_TTABLE
+                         ? describer_find(describer, index)
+                         : 0;
+    if (known >= FIRST_NUMBER) {
+        put_numbered(&describer->out, known);
         return;
     }
     int standard =

@@ -41,13 +41,13 @@ static bool is_withheld(struct describer *describer, int key)
            (type == LUA_TTABLE && !is_small_table(L, value));
 }
 
-static bool is_wanted_module(struct describer *describer, enum standard table, int key)
+static bool is_wanted_module(struct describer *describer, int table, int key)
 {
     lua_State *L = describer->L;
     const char *name = lua_type(L, key) == LUA_TSTRING ? lua_tostring(L, key) : "tidepool";
-    return !module_is_standard(name) && !module_is_ours(name) &&
-           ((describer->is_speculating && describer->reach & REACHES_ANY_MODULE) ||
-            (table == STD_LOADED && describer_use_of(describer, key) & AS_MODULE));
+    return ((describer->is_speculating && describer->reach & REACHES_ANY_MODULE) ||
+            (table == STD_LOADED && describer_use_of(describer, key) & AS_MODULE)) &&
+           !module_is_standard(name) && !module_is_ours(name);
 }
 
 static bool is_as_standard(lua_State *L, int field, int value)
@@ -66,7 +66,7 @@ static bool is_as_standard(lua_State *L, int field, int value)
 }
 
 /* The key and the value are on top of the stack. False if they need no writing. */
-static bool put_field(struct describer *describer, enum standard table, int key)
+static bool put_field(struct describer *describer, int table, int key)
 {
     lua_State *L = describer->L;
     int field = table <= STD_LIBRARIES ? standard_field_at(L, table, key) : 0;
@@ -115,7 +115,7 @@ static uint32_t put_types(struct describer *describer)
     return pairs;
 }
 
-static uint32_t put_differences(struct describer *describer, enum standard which)
+static uint32_t put_differences(struct describer *describer, int which)
 {
     lua_State *L = describer->L;
     int table = lua_gettop(L) + 1;
@@ -229,14 +229,14 @@ static bool write_standard(struct describer *describer, bool is_final)
     state_slot_push(L, DEVIATED);
     unsigned ever_deviated = (unsigned)lua_tointeger(L, -1);
     lua_pop(L, 1);
-    for (enum standard which = 1; which < STD_REGISTRY; which++) {
-        struct record record = {which, .offset = describer->out.size, .kind = RECORD_STANDARD,
-                                .flags = IN_WORLD};
+    for (int which = 1; which < STD_REGISTRY; which++) {
+        struct record record = {(uint64_t)which, .offset = describer->out.size,
+                                .kind = RECORD_STANDARD, .flags = IN_WORLD};
         record.pairs = due >> which & 1 ? put_differences(describer, which) : 0;
         ever_deviated |= record.pairs ? 1U << which : 0;
         /* A kept state must also learn that a change has been undone. */
         if (due >> which & 1 &&
-            (ever_deviated >> which & 1 || description_find(describer->base, which))) {
+            (ever_deviated >> which & 1 || description_find(describer->base, record.number))) {
             records[count++] = record;
         }
     }

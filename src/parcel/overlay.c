@@ -198,8 +198,8 @@ static void push_c_function(struct overlay *overlay, const struct record *record
         lua_pushstring(L, reason);
         placeholder_push(L, LUA_TFUNCTION, false);
     } else {
-        lua_pushcclosure(L, (lua_CFunction)((intptr_t)opener + (intptr_t)distance),
-                         lua_gettop(L) - first + 1); // NOLINT(performance-no-int-to-ptr)
+        lua_pushcclosure(L, (lua_CFunction)((const char *)opener + distance),
+                         lua_gettop(L) - first + 1);
         if (state_table_get(L, STAND_INS, first) == LUA_TNIL) {
             lua_pop(L, 1);
         }

@@ -9,15 +9,15 @@
 #include "value/layout.h"
 
 /* Of the name on top of the stack. A layer of a task's own adds to the modules of those below. */
-static const struct record *find_named(lua_State *L, enum standard table, struct token *value)
+static const struct record *find_named(lua_State *L, int table, struct token *value)
 {
     size_t size = 0;
     const char *name = lua_type(L, -1) == LUA_TSTRING ? lua_tolstring(L, -1, &size) : NULL;
     const struct description *layer = name ? state_slot_pointer(L, CURRENT_DESCRIPTION) : NULL;
-    for (const struct record *record; (record = description_find(layer, table));
+    for (const struct record *record; (record = description_find(layer, (uint64_t)table));
          layer = record->owner->parent) {
         for (struct slots slots = slots_of(record); slots_next(&slots);) {
-            if (slots.key.size == size && slots.key.bytes &&
+            if (slots.key.size == size && slots.key.bytes && name &&
                 memcmp(slots.key.bytes, name, size) == 0) {
                 *value = slots.value;
                 return record;
@@ -47,7 +47,7 @@ int overlay_serve(lua_State *L, int table)
 {
     int name = lua_gettop(L);
     struct token value;
-    const struct record *record = find_named(L, (enum standard)table, &value);
+    const struct record *record = find_named(L, table, &value);
     bool is_barred = table == STD_LOADED && record &&
                      (state_table_get(L, SERVED, name) != LUA_TNIL ||
                       (state_slot_push(L, MODULE_BEING_LOADED) && lua_rawequal(L, -1, name)));
@@ -69,12 +69,13 @@ int overlay_serve(lua_State *L, int table)
     return lua_type(L, -1);
 }
 
-static void serve_each(lua_State *L, enum standard table, bool only_copied)
+static void serve_each(lua_State *L, int table, bool only_copied)
 {
     const struct description *layer = state_slot_pointer(L, CURRENT_DESCRIPTION);
     int target = lua_gettop(L) + 1;
     bool has_table = standard_push(L, table) == LUA_TTABLE;
-    for (const struct record *record; has_table && (record = description_find(layer, table));
+    for (const struct record *record;
+         has_table && (record = description_find(layer, (uint64_t)table));
          layer = record->owner->parent) {
         for (struct slots slots = slots_of(record); slots_next(&slots); lua_settop(L, target)) {
             push_wide(L, slots.value.number);

@@ -119,11 +119,13 @@ static void change_table(struct overlay *overlay, int object, const struct recor
     push_old_keys(overlay, object, before, record);
     int keys = lua_gettop(L);
     int key = keys + 1;
-    for (int round = 0; round < 2; round++) {
+    bool has_objects = false;
+    for (int round = 0; round <= has_objects; round++) {
         struct slots old = slots_of(before);
         struct slots new = slots_of(record);
         for (bool has_old, has_new; next_difference(&old, &new, &has_old, &has_new);
              lua_settop(L, keys)) {
+            has_objects |= has_new && new.value.tag == TAG_NUMBERED;
             if (!has_new || (new.value.tag == TAG_NUMBERED) != round ||
                 !push_key(overlay, record, &new.key, true)) {
                 continue;
@@ -139,9 +141,8 @@ static void change_table(struct overlay *overlay, int object, const struct recor
         }
     }
     for (lua_pushnil(L); record->kind != RECORD_SETTINGS && lua_next(L, keys); lua_settop(L, key)) {
-        int field = record->kind == RECORD_STANDARD
-                        ? standard_field_at(L, (enum standard)record->number, key)
-                        : 0;
+        int field =
+            record->kind == RECORD_STANDARD ? standard_field_at(L, (int)record->number, key) : 0;
         push_real_key(L, key);
         standard_push(L, field);
         if (record->kind != RECORD_ENVIRONMENT || !lua_isnil(L, -2)) {
@@ -228,10 +229,9 @@ static lua_Integer push_outdated(struct overlay *overlay, const struct descripti
             if (before == record || (before ? before->kind != record->kind : !is_standard)) {
                 continue;
             }
-            bool is_unchanged = before
-                                    ? record_can_change(record) && copy_is_unchanged(L, list + 1)
-                                    : record->number == STD_PACKAGE ||
-                                          standard_is_untouched(L, (enum standard)record->number);
+            bool is_unchanged = before ? record_can_change(record) && copy_is_unchanged(L, list + 1)
+                                       : record->number == STD_PACKAGE ||
+                                             standard_is_untouched(L, (int)record->number);
             overlay_ensure_list(L, list);
             lua_rawseti(L, list, ++count);
             lua_pushlightuserdata(L, (void *)record);

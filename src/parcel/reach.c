@@ -92,7 +92,7 @@ static struct reach *push_finished(struct describer *describer, struct descripti
     struct watch_list list = push_reach(L, made ? made : (struct description *)describer->base,
                                         STD_TYPES + describer->queued + others);
     list.reach->flags = describer->reach;
-    for (enum standard which = 1; which < STD_TYPES; which++, lua_settop(L, list.objects)) {
+    for (int which = 1; which < STD_TYPES; which++, lua_settop(L, list.objects)) {
         if (describer->standard_written >> which & 1 && standard_push(L, which) == LUA_TTABLE) {
             add_watched(L, list, digest_of(lua_topointer(L, -1)));
         }
@@ -128,6 +128,16 @@ static void add_cells(lua_State *L, int cells, const struct record *record)
     }
 }
 
+/* Of the copy on top of the stack, or 0 if it never was as `record` says. */
+static uint64_t digest_as_described(lua_State *L, int digests, const struct record *record)
+{
+    int copy = lua_gettop(L);
+    raw_lookup(L, digests, copy);
+    uint64_t digest = record_of_copy(L, copy) == record ? (uint64_t)lua_tointeger(L, -1) : 0;
+    lua_pop(L, 1);
+    return digest;
+}
+
 /* A task's subtasks start from the description that it came with, and so from the same images. What
  * its globals' functions name is not known here, so they get every small global. */
 static void push_inherited(lua_State *L, struct description *description)
@@ -146,14 +156,13 @@ static void push_inherited(lua_State *L, struct description *description)
     lua_newtable(L);
     state_table_push(L, OBJECTS);
     state_table_push(L, DIGESTS);
-    for (enum standard which = 1; which < STD_TYPES; which++, lua_settop(L, digests)) {
+    for (int which = 1; which < STD_TYPES; which++, lua_settop(L, digests)) {
         if (standard_push(L, which) == LUA_TTABLE) {
-            const struct record *record = description_find(description, which);
-            bool is_same =
-                which <= STD_LIBRARIES && (record ? record == record_of_copy(L, digests + 1) &&
-                                                        copy_is_unchanged(L, digests + 1)
-                                                  : standard_is_untouched(L, which));
-            add_watched(L, list, is_same ? digest_of(lua_topointer(L, -1)) : ALWAYS_CHANGED);
+            const struct record *record = description_find(description, (uint64_t)which);
+            uint64_t digest = which > STD_LIBRARIES ? 0
+                              : record              ? digest_as_described(L, digests, record)
+                                                    : standard_first_digest(L, which);
+            add_watched(L, list, digest ? digest : ALWAYS_CHANGED);
         }
     }
     for (const struct description *layer = description; layer; layer = layer->parent) {
@@ -164,13 +173,10 @@ static void push_inherited(lua_State *L, struct description *description)
                 description_find(description, record->number) != record) {
                 continue;
             }
-            const struct record *present = record_of_copy(L, digests + 1);
             if (record->kind == RECORD_FUNCTION) {
-                add_cells(L, cells, present);
+                add_cells(L, cells, record_of_copy(L, digests + 1));
             }
-            raw_lookup(L, digests, digests + 1);
-            uint64_t digest = present == record ? (uint64_t)lua_tointeger(L, -1) : 0;
-            lua_pop(L, 1);
+            uint64_t digest = digest_as_described(L, digests, record);
             add_watched(L, list, digest ? digest : ALWAYS_CHANGED);
         }
     }

@@ -123,7 +123,7 @@ static bool mentions_random(const char *file)
     FILE *source = fopen(file, "r");
     const char *wanted = "random";
     for (int byte; source && *wanted && (byte = getc(source)) != EOF;) {
-        wanted = byte == *wanted ? wanted + 1 : "random" + (byte == 'r');
+        wanted = byte == *wanted ? wanted + 1 : &"random"[byte == 'r'];
     }
     if (source) {
         fclose(source);

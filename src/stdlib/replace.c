@@ -19,7 +19,7 @@ static bool push_library(lua_State *L, const char *library)
 
 void library_replace(lua_State *L, const char *library, const luaL_Reg *functions, bool wraps)
 {
-    enum standard which = strcmp(library, LUA_FILEHANDLE) == 0 ? STD_FILE_METHODS : 1;
+    int which = strcmp(library, LUA_FILEHANDLE) == 0 ? STD_FILE_METHODS : 1;
     while (which != STD_FILE_METHODS && strcmp(standard_name(which), library) != 0) {
         which++;
     }

@@ -12,7 +12,7 @@ void writes_watch(lua_State *L, int function, int count, const char *role);
 /* After a call that has returned nothing. Raises `transfer` for a local. For a global or an
  * argument, it gives the pool's one warning to `warn`, if that is not NULL. */
 typedef void write_warner(const char *text);
-void writes_check(lua_State *L, int watch, write_warner *warn);
+void writes_check(lua_State *L, int list, write_warner *warn);
 
 /* lua_call with those two around it. */
 void writes_call(lua_State *L, int arguments, int results, const char *role, write_warner *warn);
