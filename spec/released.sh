@@ -1,6 +1,6 @@
 #!/bin/sh
-# `make released`: runs a released commit's own specs, C tests, examples and manual against today's
-# build. The C programs are compiled with that commit's header.
+# `make released`: runs a released commit's manual, recipes, examples and tests of the C API against
+# today's build. The C programs are compiled with that commit's header.
 set -eu
 commit=$1 checkout=$PWD place=build/released/$1
 rm -rf "$place" && mkdir -p "$place/old" "$place/build/spec/c" "$place/build/examples"
@@ -42,4 +42,5 @@ while IFS= read -r line; do
     *) set -- "$@" "--filter-out=$(printf %s "$line" | sed 's/[^[:alnum:] ]/%&/g')\$" ;;
   esac
 done < "$checkout/spec/released/$commit.txt"
-exec build/bin/tidepool "$checkout/examples/parallel_busted.lua" --busted="$BUSTED" $BUSTED_FLAGS "$@"
+exec build/bin/tidepool "$checkout/examples/parallel_busted.lua" --busted="$BUSTED" $BUSTED_FLAGS "$@" \
+  $(find spec -name '*_spec.lua' | grep -E '/(docs|recipes|examples|c|api)_spec')
