@@ -22,7 +22,7 @@ static const char *const samples[] = {
 enum { PLAIN_SAMPLES = 2, SAMPLE_COUNT = 3 };
 
 static struct parcel sample_parcels[SAMPLE_COUNT];
-static void *volatile sample_object; /* a leak check misses an unaligned pointer in a parcel */
+static struct buffer sample_objects; /* a leak check misses an unaligned pointer in a parcel */
 static struct buffer sample_stream;  /* what a sandboxed worker might send in one task */
 static struct backend *model_backend;
 static size_t accepted_count;
@@ -36,6 +36,10 @@ static int pack_samples(lua_State *L)
         lua_call(L, 1, 1);
         lua_call(L, 1, 1);
         parcel_pack(L, 1, &(struct sending){"value", "sent"}, &sample_parcels[i]);
+        for (uint32_t at = 0; at < sample_parcels[i].attachments; at++) {
+            void *object = parcel_attachment(&sample_parcels[i], at).object;
+            buffer_append(&sample_objects, &object, sizeof object);
+        }
     }
     return 0;
 }
@@ -121,7 +125,6 @@ static void prepare_model(void)
     lua_pushcfunction(L, pack_samples);
     CHECK(lua_pcall(L, 0, 0, 0) == LUA_OK);
     lua_close(L);
-    sample_object = parcel_attachment(&sample_parcels[0], 0).object;
     write_sample_stream();
     model_backend = backend_create(&(struct host_config){luaopen_tidepool});
 }

@@ -72,6 +72,60 @@ describe("worker processes #needs_own_executor", function()
     )
   end)
 
+  it(
+    "have the script's locale at the hand-over",
+    function()
+      prints(
+        "C\tC.UTF-8\n",
+        [[
+      local pool <close> = processes()
+      local before = pool:submit(os.setlocale)
+      os.setlocale "C.UTF-8"
+      print(before:get(), pool:submit(os.setlocale):get())]]
+      )
+    end
+  )
+
+  it("each start in their own folder, though more wait than there are descriptors", function()
+    local folder <close> = helpers.folder()
+    prints(
+      "300\n",
+      [[
+      local lfs, folder, gate, futures, right = require "lfs", ..., tidepool.channel(), {}, 0
+      local pool <close> = processes { max_workers = 1 }
+      pool:submit(function() return gate:receive() end)
+      for i = 1, 300 do
+        assert(lfs.mkdir(folder .. "/" .. i) and lfs.chdir(folder .. "/" .. i))
+        futures[i] = pool:submit(lfs.currentdir)
+      end
+      gate:close()
+      for i, path in ipairs(tidepool.all(futures)) do right = right + (path:match "%d+$" == tostring(i) and 1 or 0) end
+      print(right)]],
+      "ulimit -n 200; " .. helpers.host,
+      folder.path
+    )
+  end)
+
+  it(
+    "do not take the classes of their own workers for theirs",
+    function()
+      prints(
+        "theirs\n",
+        [[
+      local pool <close> = processes()
+      print(pool:submit(function()
+        local inner <close>, Mine = tidepool.new { isolation = "process", reuse_state = true }, { name = "mine" }
+        Mine.__index = Mine
+        return inner:submit(function()
+          local Theirs = { name = "theirs" }
+          Theirs.__index = Theirs
+          return setmetatable({}, Theirs)
+        end, setmetatable({}, Mine)):get().name
+      end):get())]]
+      )
+    end
+  )
+
   it("keep a variable that a module sets, and a locale, for that task alone", function()
     local folder <close> = helpers.folder()
     helpers.write(folder "dotenv.lua", "require('native').setenv('MODE', 'set') return {}")
@@ -202,7 +256,7 @@ describe("worker processes #needs_own_executor", function()
     end)
   end)
 
-  if not has_namespaces() then return end
+  if not has_namespaces() then return pending "in namespaces, which this system does not allow" end
 
   it("start without /proc #plain", function()
     local hiding = "unshare -rm sh -c 'mount -t tmpfs none /proc && exec \"$@\"' sh "

@@ -389,6 +389,88 @@ describe("a write that can only be lost", function()
   )
 end)
 
+-- The sanitized builds would find a use after its end, or a leak.
+describe("what a task was sent lasts", function()
+  it(
+    "for a finalizer of init's, as a kept state closes",
+    function()
+      prints(
+        "bye\n",
+        [[
+      local kept <close> = tidepool.new { reuse_state = true, init = function()
+        LINK = setmetatable({}, { __gc = function() print(require("dkjson") and "bye") end })
+      end }
+      LIST = {}
+      kept:submit(function() return #LIST end):get()]]
+      )
+    end
+  )
+
+  it(
+    "for a finalizer that is older than a message's class",
+    function()
+      prints(
+        "true\n",
+        [[
+      local there, back, Point = tidepool.channel(), tidepool.channel(), {}
+      Point.__index = Point
+      there:send(setmetatable({}, Point))
+      pool:submit(function()
+        LOG = setmetatable({}, { __gc = function(log) back:send(log.last) end })
+        LOG.last = there:receive()
+        return true
+      end)
+      print(getmetatable(back:receive()) == Point)]]
+      )
+    end
+  )
+
+  it(
+    "for an object that a finalizer revives",
+    function()
+      prints(
+        "7\n",
+        [[
+      local saved
+      setmetatable({ pool:submit(function()
+        local Class = { size = 7 }
+        Class.__index = Class
+        return setmetatable({}, Class)
+      end):get() }, { __gc = function(box) saved = box[1] end })
+      for _ = 1, 3 do collectgarbage() end
+      print(pool:submit(function(object) return object.size end, saved):get())]]
+      )
+    end
+  )
+
+  it(
+    "no longer than the store that a task puts an object in",
+    function()
+      prints(
+        "true\nclosed\n",
+        [[
+      local Point = {}
+      Point.__index = Point
+      local count = require("lfs").attributes
+      local function is_open(descriptor) return count("/dev/fd/" .. descriptor) and "open" or "closed" end
+      local descriptor
+      do
+        local store, probe = tidepool.store(), tidepool.channel()
+        descriptor = probe:pollfd()
+        store:set("probe", probe)
+        STORE = store
+        pool:submit(function() STORE:set("point", setmetatable({}, Point)) end):get()
+        print(getmetatable(store:get "point") == Point)
+        STORE = nil
+      end
+      pool:close()
+      for _ = 1, 8 do collectgarbage() end
+      print(is_open(descriptor))]]
+      )
+    end
+  )
+end)
+
 describe("--stats", function()
   it("names a memo table that each item fills again, and batch", function()
     local source = POOL

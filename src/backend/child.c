@@ -2,6 +2,8 @@
 
 #include "base/text.h"
 #include "guard/commands.h"
+#include "names/identity.h"
+#include "stdlib/random.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -129,6 +131,8 @@ void child_put_surroundings(struct child *child, struct frame *frame,
     if (are_new) {
         child->surroundings = surroundings->serial;
         frame_put_bytes(frame, surroundings->variables, surroundings->size);
+        frame_put_text(frame, surroundings->locale);
+        frame_put_text(frame, surroundings->path);
         frame_put(frame, surroundings->folder >= 0);
     }
     if (are_new && surroundings->folder >= 0) {
@@ -138,14 +142,15 @@ void child_put_surroundings(struct child *child, struct frame *frame,
 
 static enum link_status send_setup(struct child *child, bool is_for_an_actor)
 {
-    static atomic_uint_fast64_t started;
     const struct state_config *config = &child->backend->config;
     struct frame frame;
     frame_init(&frame);
     frame_put(&frame, child->pool ? ORDER_SETUP : ORDER_PROBE);
     frame_put(&frame, config->sandbox);
     if (child->pool) {
-        frame_put(&frame, ++started << 40); /* where its objects' numbers start */
+        /* Where its objects' numbers start: at random, since a worker may start workers too. */
+        frame_put(&frame,
+                  (seed_from_entropy() >> 3 | UINT64_C(1) << 61) / NUMBER_STEP * NUMBER_STEP);
         frame_put_text(&frame, pool_config(child->pool)->name);
         frame_put(&frame, config->reuse_state || is_for_an_actor);
         frame_put(&frame, is_for_an_actor);

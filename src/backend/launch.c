@@ -5,8 +5,8 @@
 #include "base/process.h"
 #include "base/refcount.h"
 
-#include <errno.h>
 #include <limits.h>
+#include <locale.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -75,34 +75,44 @@ static const char *find_program(char *path)
     return NULL;
 }
 
+/* Waiting tasks may each have a folder of their own. */
+enum { MOST_OPEN_FOLDERS = 32 };
+static atomic_int open_folders;
+
+/* The environment is read only once, since another thread may be changing it. */
 static struct surroundings *copy_surroundings(const struct stat *folder)
 {
     static atomic_uint_fast64_t copies;
+    struct buffer text = {0};
     size_t count = 0;
-    size_t size = 0;
-    for (; environ && environ[count]; count++) {
-        size += strlen(environ[count]) + 1;
+    for (const char *variable; environ && (variable = environ[count]); count++) {
+        buffer_append(&text, variable, strlen(variable) + 1);
     }
-    struct surroundings *copy = calloc(1, sizeof *copy + (count + 1) * sizeof(char *) + size);
-    if (!copy) {
-        return NULL;
+    size_t size = text.size;
+    int descriptor = open_folders < MOST_OPEN_FOLDERS ? platform_open_folder(".") : -1;
+    char path[PATH_MAX];
+    const char *others[] = {setlocale(LC_ALL, NULL),
+                            descriptor < 0 && getcwd(path, sizeof path) ? path : ""};
+    for (int i = 0; i < 2; i++) {
+        buffer_append(&text, others[i], strlen(others[i]) + 1);
     }
-    *copy = (struct surroundings){1,
-                                  ++copies,
-                                  platform_open_folder("."),
-                                  folder->st_dev,
-                                  folder->st_ino,
-                                  (char *)(copy->environment + count + 1),
-                                  size};
-    if (copy->folder < 0 && errno != EACCES && errno != ENOENT) {
-        free(copy);
-        return NULL;
+    struct surroundings *copy =
+        text.failed ? NULL : calloc(1, sizeof *copy + (count + 1) * sizeof(char *) + text.size);
+    if (copy) {
+        char *next = memcpy(copy->environment + count + 1, text.data, text.size);
+        const char *locale = next + size;
+        *copy = (struct surroundings){
+            1,      ++copies,       descriptor,     locale + strlen(locale) + 1,
+            locale, folder->st_dev, folder->st_ino, next,
+            size};
+        for (size_t i = 0; i < count; i++, next += strlen(next) + 1) {
+            copy->environment[i] = next;
+        }
+        open_folders += descriptor >= 0;
+    } else if (descriptor >= 0) {
+        close(descriptor);
     }
-    char *text = copy->variables;
-    for (size_t i = 0; i < count; i++) {
-        copy->environment[i] = text;
-        text = stpcpy(text, environ[i]) + 1;
-    }
+    buffer_free(&text);
     return copy;
 }
 
@@ -114,7 +124,8 @@ static bool are_present(const struct surroundings *surroundings, const struct st
         i++;
     }
     return !(environ && environ[i]) && !surroundings->environment[i] &&
-           surroundings->device == folder->st_dev && surroundings->inode == folder->st_ino;
+           surroundings->device == folder->st_dev && surroundings->inode == folder->st_ino &&
+           strcmp(surroundings->locale, setlocale(LC_ALL, NULL)) == 0;
 }
 
 void surroundings_release(struct surroundings *surroundings)
@@ -122,6 +133,7 @@ void surroundings_release(struct surroundings *surroundings)
     if (surroundings && refcount_drop(&surroundings->references)) {
         if (surroundings->folder >= 0) {
             close(surroundings->folder);
+            open_folders--;
         }
         free(surroundings);
     }

@@ -6,11 +6,13 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-/* The process's directory and environment at one moment. Immutable, but for `folder`. */
+/* The process's directory, environment and locale at one moment. Immutable, but for `folder`. */
 struct surroundings {
     atomic_uint references;
     uint64_t serial;
-    int folder; /* a descriptor, which outlasts a rename; or -1 if that cannot be entered */
+    int folder;       /* a descriptor, which outlasts a rename; or -1 */
+    const char *path; /* in its place, if too many are open; otherwise empty */
+    const char *locale;
     dev_t device;
     ino_t inode;
     char *variables; /* each ended by a NUL */

@@ -23,9 +23,3 @@ struct blob *blob_retain(struct blob *blob);
 void blob_release(struct blob *blob);
 
 bool blob_holds(const struct blob *blob, const char *label, const void *bytes, size_t size);
-
-static inline bool blob_equals(const struct blob *one, const struct blob *other)
-{
-    return one == other || (other && blob_holds(one, other->label, other->bytes, other->size) &&
-                            one->more == other->more);
-}

@@ -64,12 +64,61 @@ static void unload_description(void *object, bool was_sent)
     description_release(description);
 }
 
-const struct handle_type description_type = {.name = "tidepool.description",
-                                             .retain = retain_description,
-                                             .release = release_description,
-                                             .unload = unload_description,
-                                             .crossing = CROSSES_AS_DESCRIPTION,
-                                             .enters_sandbox = true};
+/* In OBJECTS, whose values are weak: each keeper under its address, and the set of those in use. */
+enum { KEEPERS_IN_USE = 0 };
+
+void description_note_keeper(lua_State *L)
+{
+    state_table_push(L, OBJECTS);
+    lua_pushvalue(L, -2);
+    lua_rawsetp(L, -2, lua_touserdata(L, -1));
+    lua_pop(L, 1);
+}
+
+/* Only a collection clears a weak value, so a keeper that is still listed belongs to a state that
+ * is closing, and releases it last. One that was collected lives on if a finalizer reaches its
+ * copies.
+ */
+static int finalize_keeper(lua_State *L)
+{
+    enum { KEEPER = 1, LISTED, IN_USE, BY_COPY };
+    lua_settop(L, KEEPER);
+    if (state_slot_push(L, OBJECTS) != LUA_TTABLE) {
+        return handle_close(L);
+    }
+    if (lua_rawgetp(L, LISTED, lua_touserdata(L, KEEPER)) != LUA_TNIL) {
+        return 0;
+    }
+    lua_pop(L, 1);
+    if (lua_rawgeti(L, LISTED, KEEPERS_IN_USE) == LUA_TNIL) { /* once for each collection */
+        lua_newtable(L);
+        lua_replace(L, IN_USE);
+        bool has_any = state_slot_push(L, KEEPERS) == LUA_TTABLE;
+        for (lua_pushnil(L); has_any && lua_next(L, BY_COPY);) {
+            lua_pushboolean(L, true);
+            lua_rawset(L, IN_USE);
+        }
+        lua_pushvalue(L, IN_USE);
+        lua_rawseti(L, LISTED, KEEPERS_IN_USE);
+    }
+    if (raw_lookup(L, IN_USE, KEEPER) == LUA_TNIL) {
+        return handle_close(L);
+    }
+    lua_getmetatable(L, KEEPER);
+    lua_setmetatable(L, KEEPER);
+    lua_settop(L, KEEPER);
+    description_note_keeper(L);
+    return 0;
+}
+
+const struct handle_type description_type = {
+    .name = "tidepool.description",
+    .metamethods = (const luaL_Reg[]){{"__gc", finalize_keeper}, {NULL, NULL}},
+    .retain = retain_description,
+    .release = release_description,
+    .unload = unload_description,
+    .crossing = CROSSES_AS_DESCRIPTION,
+    .enters_sandbox = true};
 
 /* Its place in `places`, or the free one where it would go. */
 static uint32_t *place_of(const struct description *description, uint64_t number)
@@ -97,11 +146,13 @@ bool description_index(struct description *description)
     description->mask = room - 1;
     description->has_effects = description->values.has_effects || (parent && parent->has_effects);
     description->has_homes = parent && parent->has_homes;
+    description->has_handles = parent && parent->has_handles;
     description->weight = (parent ? parent->weight : 0) + parcel_size(&description->values) +
                           description->count * BYTES_OF_AN_OBJECT;
     for (size_t i = 0; i < description->count; i++) {
         description->records[i].owner = description;
         description->has_homes |= description->records[i].home != 0;
+        description->has_handles |= description->records[i].kind == RECORD_HANDLE;
         *place_of(description, description->records[i].number) = (uint32_t)i + 1;
     }
     return true;

@@ -74,7 +74,7 @@ struct description {
     struct record *records;
 
     /* Set by description_index. All but the last two count its ancestors too. */
-    bool has_effects, has_homes;
+    bool has_effects, has_homes, has_handles;
     size_t weight; /* about the bytes that it takes in a state */
     uint32_t *places;
     size_t mask;
@@ -99,6 +99,10 @@ const struct record *record_of_copy(lua_State *L, int object);
 /* Whether a copy holds what its record says. Its parts may have changed even so. */
 bool copy_is_unchanged(lua_State *L, int object);
 uint64_t copy_digest(lua_State *L, int object);
+
+/* For a handle that stays in the state, where finalizers may still need what it keeps. It is on top
+ * of the stack. */
+void description_note_keeper(lua_State *L);
 
 static inline bool record_can_change(const struct record *record)
 {

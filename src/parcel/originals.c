@@ -131,6 +131,10 @@ bool pack_as_original(struct packer *packer, int object, enum position position)
         !pack_is_unchanged(packer, object, false)) {
         return false;
     }
+    /* A message must not hold the description that holds its own channel or store. */
+    if (route == TO_ANYONE && record->owner->has_handles) {
+        return pack_described(packer, object, position);
+    }
     place(packer, entry_for(packer, lua_topointer(L, object)), MARK_OPAQUE);
     const struct description *layer = packer->walk.sending->of_map;
     while (layer && layer != record->owner) {

@@ -56,6 +56,7 @@ void overlay_push_keeper(const struct overlay *overlay)
     lua_State *L = overlay->L;
     if (!lua_isuserdata(L, overlay->keeper) && !(overlay->flags & UNPACK_BORROWING)) {
         handle_push(L, &description_type, (void *)overlay->description, false);
+        description_note_keeper(L);
         lua_replace(L, overlay->keeper);
     }
     lua_pushvalue(L, overlay->keeper);

@@ -161,7 +161,9 @@ void overlay_change(struct overlay *overlay, int object, const struct record *be
     } else if (record_can_change(record)) {
         change_table(overlay, object, before, record);
     }
-    overlay_set_record(overlay, object, record);
+    if (record_of_copy(overlay->L, object) != record) { /* which may be of an older description */
+        overlay_set_record(overlay, object, record);
+    }
     if (!before && record_can_change(record)) {
         overlay_set_digest(overlay, object, true);
     }

@@ -224,7 +224,7 @@ static bool has_entry(lua_State *L, int table, int key)
     return has;
 }
 
-static bool put_described(struct packer *packer, int index, enum position position)
+bool pack_described(struct packer *packer, int index, enum position position)
 {
     uint64_t number = describe(&packer->describer, index, position == AS_ENVIRONMENT);
     place(packer, entry_for(packer, lua_topointer(packer->L, index)), MARK_OPAQUE);
@@ -316,11 +316,11 @@ static bool pack_for_a_task(struct packer *packer, int index, int type, enum pos
         bool may_have_changed =
             route == AS_MAP_ITEM && !describer_is_writing(&packer->describer, index);
         return (!may_have_changed || pack_is_unchanged(packer, index, true)) &&
-               put_described(packer, index, position);
+               pack_described(packer, index, position);
     }
     const struct record *copied_from = has_number ? record_of_copy(L, index) : NULL;
     if (copied_from && copied_from->flags & IN_MODULE) {
-        return put_described(packer, index, position);
+        return pack_described(packer, index, position);
     }
     if (has_entry(L, packer->names, index)) {
         const char *name = module_index_push_name(L, index);
@@ -328,7 +328,7 @@ static bool pack_for_a_task(struct packer *packer, int index, int type, enum pos
         lua_pop(L, 1);
         if (name) {
             return is_ours ? put_named(packer, index, true)
-                           : put_described(packer, index, position);
+                           : pack_described(packer, index, position);
         }
     }
     bool is_described;
@@ -356,7 +356,7 @@ static bool pack_for_a_task(struct packer *packer, int index, int type, enum pos
             type == LUA_TUSERDATA && !handle_at(L, index) &&
             (placeholder_at(L, index) || is_known_userdata(L, index) || has_home(L, index));
     }
-    return is_described && put_described(packer, index, position);
+    return is_described && pack_described(packer, index, position);
 }
 
 static bool pack_for_anyone(struct packer *packer, int index, int type, enum position position)
@@ -367,7 +367,7 @@ static bool pack_for_anyone(struct packer *packer, int index, int type, enum pos
     if (has_number && describer_find(&packer->describer, index)) {
         return (describer_is_writing(&packer->describer, index) ||
                 pack_is_unchanged(packer, index, true)) &&
-               put_described(packer, index, position);
+               pack_described(packer, index, position);
     }
     if (has_number && record_of_copy(L, index)) {
         return pack_as_original(packer, index, position);
@@ -387,7 +387,7 @@ static bool pack_for_anyone(struct packer *packer, int index, int type, enum pos
             ? packer->describes_classes && (position == AS_METATABLE || position == AS_INDEX ||
                                             is_class_at_a_glance(L, index))
             : type == LUA_TUSERDATA && route != AS_COPY && is_known_userdata(L, index);
-    return is_described && put_described(packer, index, position);
+    return is_described && pack_described(packer, index, position);
 }
 
 static bool pack_by_identity(struct packer *packer, int index, int type, enum position position)

@@ -49,6 +49,7 @@ struct packer {
 void pack_object(struct packer *packer, int index, int type, enum position position);
 void pack_add_flags(struct packer *packer, size_t offset, unsigned flags);
 void pack_backlog(struct packer *packer, lua_Integer down_to);
+bool pack_described(struct packer *packer, int index, enum position position); /* gives true */
 _Noreturn void pack_refuse(struct packer *packer, int index, const char *what, const char *hint);
 
 /* originals.c */

@@ -121,7 +121,7 @@ bool parcel_seal(struct parcel *parcel, struct buffer *bytes, int count, size_t 
     bool sealed = !bytes->failed;
     if (sealed && bytes->size <= PARCEL_INLINE) {
         parcel->inline_size = bytes->size & 0xFF;
-        memcpy(parcel->inline_bytes, bytes->data, bytes->size);
+        memcpy(parcel->inline_bytes, bytes->data ? bytes->data : "", bytes->size);
     } else if (sealed && (sealed = (parcel->heap.bytes = take_bytes(bytes)) != NULL)) {
         parcel->inline_size = PARCEL_ON_HEAP;
         parcel->heap.size = bytes->size;

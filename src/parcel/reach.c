@@ -48,6 +48,7 @@ static struct watch_list push_reach(lua_State *L, struct description *descriptio
     *reach = (struct reach){description, .types = digest_of_types(L)};
     if (description) {
         handle_push(L, &description_type, description, false);
+        description_note_keeper(L);
         lua_setiuservalue(L, -2, ITS_KEEPER);
     }
     lua_createtable(L, (int)room, 0);
@@ -567,6 +568,7 @@ static int describe_alone(lua_State *L)
         handle_drop(keeper);
         return 1;
     }
+    description_note_keeper(L);
     state_table_push(L, HOMES);
     int homes = lua_gettop(L);
     for (size_t i = 0; i < describer->queued; i++, lua_settop(L, homes)) {

@@ -1,5 +1,6 @@
 #include "worker/worker.h"
 
+#include <errno.h>
 #include <locale.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -7,6 +8,7 @@
 extern char **environ;
 
 static int home = -1;
+static char *locale;
 
 /* setenv and its kin change the list in place, or replace it, but never change a string. */
 static char **original, **current;
@@ -44,11 +46,18 @@ void surroundings_take(struct frame *order, bool is_sandboxed)
     size_t size;
     const char *variables = frame_take_bytes(order, &size);
     set_variables(variables, size);
-    if (frame_take(order)) {
-        if (home >= 0) {
-            close(home);
-        }
-        home = frame_take_descriptor(order);
+    free(locale);
+    locale = or_exit(strdup(frame_take_text(order)));
+    const char *path = frame_take_text(order);
+    int former = home;
+    home = frame_take(order) ? frame_take_descriptor(order) : platform_open_folder(path);
+    if (home < 0 && *path && errno != EACCES) { /* then it is the one that the worker started in */
+        fprintf(stderr, "tidepool: a task's folder %s cannot be entered: %s\n", path,
+                strerror(errno));
+        _exit(EXIT_FAILURE);
+    }
+    if (former >= 0) {
+        close(former);
     }
     if (is_sandboxed) {
         /* Without TZ, the C library looks at that file for each date, and will not be allowed to.
@@ -67,8 +76,8 @@ void surroundings_take(struct frame *order, bool is_sandboxed)
 void surroundings_restore(void)
 {
     environ = memcpy(current, original, list_size);
-    if (strcmp(setlocale(LC_ALL, NULL), "C") != 0) {
-        setlocale(LC_ALL, "C");
+    if (strcmp(setlocale(LC_ALL, NULL), locale) != 0) {
+        setlocale(LC_ALL, locale);
     }
     if (home >= 0 && fchdir(home) != 0) {
         _exit(EXIT_FAILURE); /* a task has closed it, and the next worker will have it again */

@@ -442,6 +442,12 @@ static int serve_orders(int socket)
     states_destroy(states);
     if (pool) {
         group_finish(pool_config(pool)->group, false);
+        parcel_clear(&config->init);
+        description_release(config->package);
+        codec_drop_slots(&parent_codec, ~0U);
+    }
+    for (unsigned slot = 0; slot < MAP_SLOTS; slot++) {
+        drop_map(slot);
     }
     reaper_finish();
     if (is_confined) { /* exit handlers may try what the kernel refuses */
