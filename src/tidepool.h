@@ -2,7 +2,8 @@
  *
  * Unless a declaration says otherwise, a function may be called from any thread, copies what it
  * needs from its arguments, and answers TIDEPOOL_INVALID to a NULL where it needs an object.
- * Times are seconds on the monotonic clock. Nothing here aborts or exits the process. */
+ * Times are seconds on the monotonic clock, and a wait's timeout below 0 is 0. Nothing here aborts
+ * or exits the process. */
 #ifndef TIDEPOOL_H
 #define TIDEPOOL_H
 

@@ -117,7 +117,7 @@ local function submit_one(client, settings, submission, ...)
 end
 
 local function after(client, settings, delay, fn, ...)
-  core.check_delay(delay)
+  delay = core.check_delay(delay)
   return submit_one(client, settings, { name = name_of(fn), delay = delay }, ...)
 end
 

@@ -92,9 +92,11 @@ end
 ---@return string
 function outcomes.check_encoded(what, bytes, place, problem)
   if bytes then return bytes end
-  local message =
-    "%s %d cannot be stored: it is, or holds, %s. A job takes and gives only plain data"
-  if (problem or ""):find "^[pt]" then message = "%s %d cannot be stored: it is %s" end
+  local message = "%s %d cannot be stored: it is, or holds, %s. "
+    .. "A job takes and gives only plain data: send what it is made from"
+  if (problem or ""):find "^[pt]" then
+    message = "%s %d cannot be stored: it is %s. Put it in a file, and send that file's name"
+  end
   error(core.make_error("transfer", message:format(what, place, problem)))
 end
 

@@ -90,21 +90,43 @@ local function finishing(futures, timeout, decider)
   return step, nil, nil, setmetatable({}, { __close = close })
 end
 
+---Only one error can be raised, so it tells of the others.
+---@param futures tidepool.Future[]
+---@param err table
+---@param index integer
+local function raise_with_others(futures, err, index)
+  local count, next_error = 0, nil
+  for place, future in ipairs(futures) do
+    if place ~= index and future:wait(0) and future:status() == "failed" then
+      count, next_error = count + 1, next_error or select(2, future:result())
+    end
+  end
+  if next_error then
+    local others = count == 1 and "1 other has failed too"
+      or count .. " others have failed too, the next"
+    err.message = ("%s (%s: %s)"):format(err.message, others, next_error)
+  end
+  err.index = index
+  error(err)
+end
+
 local combinators = { check_futures = check_futures }
 
 ---@param futures tidepool.Future[]
 ---@param timeout? number
 ---@return any[]
 function combinators.all(futures, timeout)
-  local results = {}
-  for future, index in finishing(check_futures("tidepool.all", futures), timeout, "failure") do
+  futures = check_futures("tidepool.all", futures)
+  local results, failed = {}, nil
+  for future, index in finishing(futures, timeout, "failure") do
     local ok, value = future:result()
-    if not ok then
-      value.index = index
-      error(value)
-    end
     results[index] = value
+    if not ok then
+      failed = index
+      break
+    end
   end
+  if failed then raise_with_others(futures, results[failed], failed) end
   return results
 end
 
@@ -114,14 +136,13 @@ end
 function combinators.any(futures, timeout)
   futures = check_futures("tidepool.any", futures)
   if #futures == 0 then core.raise_at_caller "tidepool.any takes at least one future" end
-  local first_error
+  local first_error, failed
   for future, index in finishing(futures, timeout, "success") do
     local outcome = table.pack(future:result())
     if outcome[1] then return table.unpack(outcome, 2, outcome.n) end
-    outcome[2].index = index
-    first_error = first_error or outcome[2]
+    first_error, failed = first_error or outcome[2], failed or index
   end
-  error(first_error)
+  raise_with_others(futures, first_error, failed)
 end
 
 ---@param futures tidepool.Future[]

@@ -42,22 +42,29 @@ local function length_of_list(list)
   return length
 end
 
----Lines of the script that have been warned about.
----@type table<string, boolean>
-local warned = {}
-
----@param view tidepool.View
 ---@param extra any what came after a list
-local function check_extra(view, extra)
-  if type(extra) == "table" then
-    core.raise_at_caller "a map takes nothing after its list: options go in pool:with{...}"
+local function check_extra(extra)
+  if extra ~= nil then
+    core.raise_at_caller(
+      "a map takes nothing after its list. If a call gives that, put it in parentheses: (f()). "
+        .. "The function gets only the item, so let it use a local; options go in pool:with{...}"
+    )
   end
-  if extra ~= nil and not warned[core.caller()] then
-    warned[core.caller()] = true
-    local advice =
-      "the function gets only the item, so let it use a local; options go in pool:with{...}"
-    local message = core.caller() .. "a map ignores what comes after its list: " .. advice
-    core.warn(view.executor.pool_of(view.target), message)
+end
+
+---For a function that has a parameter for it, which would be nil.
+---@param iterator function
+---@return function
+local function refusing_second_value(iterator)
+  return function(state, control)
+    local item, second = iterator(state, control)
+    if item ~= nil and second ~= nil then
+      core.raise_at_caller(
+        "the function gets only the iterator's first value, and not its second: look that up "
+          .. "in the function, as t[key], or make each item a table of both"
+      )
+    end
+    return item
   end
 end
 
@@ -75,12 +82,12 @@ local function from_iterator(iterator, state, control)
   }
 end
 
----@param view tidepool.View
+---@param takes_more boolean the function has a parameter after the item
 ---@param items any
 ---@param state any
 ---@param control any
 ---@return tidepool.Source
-return function(view, items, state, control)
+return function(takes_more, items, state, control)
   if items == ipairs_step then
     core.raise_at_caller "pass the list itself: ipairs would give its indices"
   end
@@ -89,10 +96,16 @@ return function(view, items, state, control)
     return { lines = lines, pull = items, poll = function() return core.poll_lines(items) end }
   end
   if getmetatable(items) == "tidepool.range" or core.is_array(items) then
-    check_extra(view, state)
+    check_extra(state)
     return { list = items, length = #items }
   end
-  if core.is_callable(items) then return from_iterator(items, state, control) end
+  if core.is_callable(items) then
+    return from_iterator(
+      takes_more and not core.channel_of(items) and refusing_second_value(items) or items,
+      state,
+      control
+    )
+  end
   if type(items) ~= "table" and not core.is_shared(items) then
     local hint = (type(items) == "string" or type(items) == "userdata")
         and "; for a file, use tidepool.lines"
@@ -101,6 +114,6 @@ return function(view, items, state, control)
       ("items must be a list or an iterator (got %s)%s"):format(type(items), hint)
     )
   end
-  check_extra(view, state)
+  check_extra(state)
   return { list = items, length = core.length_if_plain_list(items) or length_of_list(items) }
 end

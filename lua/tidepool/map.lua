@@ -9,7 +9,7 @@ local OpenMap = core.import "open_map"
 ---@param ... any the items
 ---@return tidepool.Window
 local function start(open, fn, fails_fast, ...)
-  local source, settings = open:open_source(...), open.view.settings
+  local source, settings = open:open_source(fn, 1, ...), open.view.settings
   return open:open_window(fn, source, {
     length = source.length,
     window = settings.window,

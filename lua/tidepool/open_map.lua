@@ -30,12 +30,14 @@ function OpenMap:__close()
   if self.finish_report then self.finish_report() end
 end
 
+---@param fn any
+---@param place integer of the item among its parameters
 ---@param items any
 ---@param state any
 ---@param control any
 ---@return tidepool.Source
-function OpenMap:open_source(items, state, control)
-  self.source = open_source(self.view, items, state, control)
+function OpenMap:open_source(fn, place, items, state, control)
+  self.source = open_source(core.count_parameters(fn) > place, items, state, control)
   if self.source.lines then self.closing = items end
   return self.source
 end

@@ -2,6 +2,7 @@
 ---@type tidepool.Core
 local core = ...
 local OpenMap, cut = core.import "open_map", core.import "parts"
+local run_part, check_neutral = core.import "run_part", core.import "neutral"
 
 local reduce = {}
 
@@ -9,10 +10,9 @@ local reduce = {}
 ---@param step function
 ---@return fun(part: tidepool.Part): table
 function reduce.run_inline(step)
-  local run_part = core.import "run_part"
   return function(part)
     local own = setmetatable({ initial = core.copy(part.initial) }, { __index = part })
-    return run_part(step, own, core.note_position)
+    return run_part.run(step, own, core.note_position)
   end
 end
 
@@ -24,6 +24,15 @@ local function position_of(err)
   if err.kind ~= "transfer" or not position then return err.index or 1 end
   err.message = "item" .. rest
   return math.tointeger(tonumber(position)) or 1
+end
+
+---@param total any
+---@param ... any what merge gave for it
+---@return any
+local function merged(total, ...)
+  local ok, result = pcall(run_part.next_total, "merge", total, ...)
+  if not ok then error(core.wrap_error(result)) end
+  return result
 end
 
 ---@param value any
@@ -49,7 +58,11 @@ function reduce.reduce(view, initial, step, merge, ...)
   if view.has_key_function then
     core.raise_at_caller "option 'key' may be a function only for a map, not for reduce"
   end
-  local source, reach = open:open_source(...), view.executor.reach(view.target)
+  local source, reach = open:open_source(step, 2, ...), view.executor.reach(view.target)
+  check_neutral(
+    initial,
+    function(one, other) return run_part.next_total("merge", one, merge(one, other)) end
+  )
   ---@type tidepool.Parts
   local parts = cut(source, initial, reach, view.settings.batch)
   local window = open:open_window(step, parts, {
@@ -67,6 +80,8 @@ function reduce.reduce(view, initial, step, merge, ...)
     if not ok then
       open:__close()
       local index = parts.before(part, merged_parts + 1, merged_items) + position_of(run)
+      -- What a C function or `error(text, 2)` takes for the caller's line.
+      run.message = run.message:gsub("^tidepool:run_part:%d+: ", core.caller)
       error(open:locate(run, index))
     end
     waiting[part], done = run, done + run.count
@@ -76,9 +91,7 @@ function reduce.reduce(view, initial, step, merge, ...)
       if merged_items == 0 then
         total = next_run.total
       elseif next_run.count > 0 then
-        local result, reason = merge(total, next_run.total)
-        if result == nil and reason ~= nil then error(core.wrap_error(reason)) end
-        if result ~= nil then total = result end
+        total = merged(total, merge(total, next_run.total))
       end
       waiting[merged_parts], merged_items = nil, merged_items + next_run.count
       if parts.forget then parts.forget(merged_parts) end

@@ -45,7 +45,7 @@ local POOL = {
   reach = function(pool)
     local options = pool:options()
     local workers = math.min(options.max_workers, 256)
-    local window = math.min(2 * workers + 2, options.max_workers + options.queue_limit)
+    local window = workers + math.min(workers + 2, options.queue_limit)
     return {
       workers = workers,
       window = window,

@@ -57,7 +57,7 @@ return function(tasks, source, key_of)
       if shape_changes then
         window, grain = tasks:shape()
       end
-      local room = delivered + window - pulled
+      local room = window - (pulled - delivered)
       if room <= 0 or room < grain and room < length - pulled and finished < pulled then return end
       local err, is_cut_off
       if key_of then

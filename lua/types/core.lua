@@ -21,6 +21,7 @@
 ---@field is_shared fun(value: any): boolean
 ---@field is_future fun(value: any): boolean
 ---@field is_callable fun(value: any): boolean
+---@field count_parameters fun(fn: any): integer the named ones of a Lua function
 ---@field is_pool fun(value: any): boolean
 ---@field deadline fun(timeout: number?): integer
 ---@field now fun(): number
@@ -48,7 +49,7 @@
 ---@field note_wait fun(future: tidepool.Future): any until that is closed. Raises for a circle of actors
 ---@field leave_scope fun(pool: tidepool.Pool, err: any)
 ---@field run fun(words: string[], input: string?, cwd: string?, env: table?): tidepool.RunResult
----@field check_delay fun(delay: any)
+---@field check_delay fun(delay: any): number
 ---@field is_array fun(value: any): boolean
 ---@field copy fun(value: any): any as if it had travelled
 ---@field wrap_error fun(value: any): tidepool.Error as if a task had raised it

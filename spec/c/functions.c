@@ -61,6 +61,7 @@ static void waits_with_a_timeout_and_cancels(void)
     OK(tidepool_submit(pool, nothing, NULL, NULL, &queued));
     await(&arrived);
     CHECK(tidepool_wait(running, 0.01) == TIDEPOOL_PENDING && !tidepool_message(running));
+    CHECK(tidepool_wait(running, -1) == TIDEPOOL_PENDING);
     CHECK(tidepool_wait_idle(pool, 0) == TIDEPOOL_PENDING && !tidepool_stopping());
     CHECK(tidepool_cancel(queued) && !tidepool_cancel(queued) && tidepool_cancel(running));
     CHECK(tidepool_wait(running, INFINITY) == TIDEPOOL_CANCELLED);

@@ -59,7 +59,7 @@ function executors.describe(subject, define)
         busted.it(title, function()
           local pool <close> = open()
           if ability == "no" then return check_refusal(body, pool, open) end
-          (ability == "ignored" and extra.if_ignored or body)(pool, open)
+          (ability == "ignored" and extra.if_ignored or body)(pool, open, name)
         end)
       end)
     end)

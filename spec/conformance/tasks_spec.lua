@@ -38,7 +38,8 @@ executors.describe("a task", function(it)
 
   it("runs after a delay, and refuses a bad one", function(pool)
     assert.equal(1, pool:after(0.001, jobs.echo, 1):get())
-    helpers.refuses("the delay must be a number of seconds", pool.after, pool, -1, jobs.echo)
+    assert.equal(2, pool:after(-1, jobs.echo, 2):get())
+    helpers.refuses("the delay must be a number of seconds", pool.after, pool, 0 / 0, jobs.echo)
   end)
 
   it("is waited for together with others", function(pool)

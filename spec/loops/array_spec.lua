@@ -90,7 +90,7 @@ describe("store:update", function()
     assert.same({ 1 }, store:update("k", function(old) return { old or 1 } end))
     assert.has_error(function() store:update("k", error) end)
     assert.same({ 1 }, store:get "k")
-    assert.is_nil(store:update("k", function() end))
+    assert.is_nil(store:update("k", function() return nil end))
     assert.equal(0, #store)
   end)
 

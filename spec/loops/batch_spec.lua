@@ -108,7 +108,12 @@ describe("a batch", function()
   end)
 
   it("works in a sandbox, and under a queue that holds nothing", function()
-    local pool <close> = tidepool.new { sandbox = true, queue_limit = 0, on_full = "reject" }
+    local pool <close> = tidepool.new {
+      sandbox = true,
+      isolation = os.getenv "ISOLATION" or "state",
+      queue_limit = 0,
+      on_full = "reject",
+    }
     assert.same(
       helpers.range(3000),
       pool:with({ batch = true }):map(math.abs, tidepool.range(1, 3000))
@@ -154,7 +159,7 @@ describe("a reduce", function()
       pool.reduce,
       pool,
       0,
-      function(_, item) jobs.misbehave(item) end,
+      function(_, item) return jobs.misbehave(item) or 0 end,
       jobs.add,
       items
     )

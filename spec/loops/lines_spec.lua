@@ -26,9 +26,9 @@ describe("tidepool.lines", function()
     local PIECES = { "\n", "\n", "\r\n", "a", "é", "x\ry", ("long "):rep(30), "z\0" }
     for seed = 1, 150 do
       math.randomseed(seed)
-      local pieces = { "head\n" }
+      local pieces = { ("h"):rep(seed % 2 * 4096) .. "ead\n" } -- after which a zero byte is text
       for i = 2, math.random(1, 60) do
-        pieces[i] = PIECES[math.random(#PIECES)]
+        pieces[i] = PIECES[math.random(#PIECES - 1 + seed % 2)]
       end
       pieces[#pieces + 1] = seed % 25 == 0 and ("wide"):rep(80000) .. "\nend" or nil
       local expected, skip = {}, seed % 3
@@ -144,7 +144,8 @@ describe("tidepool.lines", function()
   end)
 
   it("is read by the caller for a sandbox, whose tasks cannot open it", function()
-    local sandbox <close> = tidepool.new { sandbox = true }
+    local sandbox <close> =
+      tidepool.new { sandbox = true, isolation = os.getenv "ISOLATION" or "state" }
     local path = helpers.write(folder "f", "a\nb\n")
     assert.same({ "a", "b" }, sandbox:reduce({}, append, join, tidepool.lines(path)))
     helpers.contains(

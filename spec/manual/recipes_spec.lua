@@ -12,6 +12,23 @@ local function run_in(folder, arguments, interpreter)
 end
 
 describe("the recipe for #needs_own_executor", function()
+  it("a server on copas answers a light request while a heavy one waits", function()
+    local folder <close> = folder_of_recipes()
+    local command = "echo $$; LUA_PATH='/usr/share/lua/5.2/?.lua;;' exec %s %s 2>&1"
+    local server <close> = io.popen(command:format(helpers.host, folder "copas_server.lua"))
+    local id, port = server:read(), server:read():match "%d+$"
+    local _ <close> = setmetatable({}, { __close = function() os.execute("kill " .. id) end })
+    local function ask(request)
+      local client = assert(socket.connect("127.0.0.1", port))
+      assert(client:send(request .. "\n"))
+      return client
+    end
+    local heavy = ask "report"
+    assert.equal("pong", ask("ping"):receive())
+    assert.equal("pong", ask("go on"):receive())
+    assert.equal("the report", heavy:receive())
+  end)
+
   it("a build makes what is out of date, and stops at an error", function()
     local folder <close> = folder_of_recipes()
     helpers.write(folder "main.c", "int code(void); int main(void) { return code(); }")

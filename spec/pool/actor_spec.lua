@@ -205,7 +205,8 @@ describe("actors on threads #needs_pool_in_task", function()
   end)
 
   it("work in a sandbox, and are freed down a long chain", function()
-    local sandbox <close> = tidepool.new { sandbox = true }
+    local sandbox <close> =
+      tidepool.new { sandbox = true, isolation = os.getenv "ISOLATION" or "state" }
     contains(
       failure(sandbox:actor(Account.new):call("run", function() return io.open "README.md" end)),
       "io"

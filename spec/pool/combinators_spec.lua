@@ -30,7 +30,7 @@ describe("waiting for several futures", function()
     )
     assert.equal("cancelled", failure(slow).kind)
     assert.equal(
-      "bad",
+      "bad (1 other has failed too: bad)",
       raised(tidepool.any, { pool:submit(error, "bad"), pool:submit(error, "bad") }).message
     )
   end)

@@ -138,7 +138,7 @@ describe("on_error", function()
       local broken = tidepool.new { on_error = note, init = function() error("init", 0) end }
       broken:submit(print)
       broken:close()
-      local pool <close> = tidepool.new { on_error = note, sandbox = true }
+      local pool <close> = tidepool.new { on_error = note, sandbox = true, isolation = os.getenv "ISOLATION" or "state" }
       local future = pool:submit(error, "task", 0)
     ]]
     assert.same({ status = 0, out = "init\ntask\n", err = "" }, helpers.script(source))

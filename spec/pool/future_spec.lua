@@ -122,9 +122,9 @@ describe("an unread failure", function()
       local kept = pool:submit(error, "kept")
       pool:close()
       tidepool.new():submit(tidepool.sleep, 100)
-      os.exit(0)
+      exit(0)
     ]],
-      helpers.stock_lua
+      helpers.stock_lua .. " -e 'exit = os.exit'"
     )
     assert.matches("1 unfinished task.*unread failure.*kept", run.err)
   end)

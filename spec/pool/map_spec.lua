@@ -239,18 +239,6 @@ describe("maps", function()
 end)
 
 describe("a map that is misused", function()
-  it("warns, once for the line, that it ignores what follows a list", function()
-    local run = helpers.script [[local pool = tidepool.new()
-      for _ = 1, 2 do print(pool:map(math.abs, { -1 }, 10)[1]) end
-      for _, _, value in pool:imap(math.abs, { -2 }, "x") do print(value) end
-      print(pool:map(math.abs, pairs { 7 })[1])]]
-    assert.same({ 0, "1\n1\n2\n1\n" }, { run.status, run.out })
-    assert.matches(
-      "^[^\n]*job.lua:2: a map ignores[^\n]*\n[^\n]*job.lua:3: a map ignores[^\n]*\n$",
-      run.err
-    )
-  end)
-
   it("closes its iterator's closing value when it cannot start", function()
     local pool <close>, file = tidepool.new(), io.tmpfile()
     for _, method in ipairs { "map", "imap" } do

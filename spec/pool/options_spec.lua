@@ -88,7 +88,7 @@ describe("options", function()
       name = { 1, "a\0" },
       min_workers = { -1, 1.5, math.huge, "1" },
       max_workers = { 0, 0 / 0, true },
-      keep_alive = { -1, 0 / 0, "1" },
+      keep_alive = { 0 / 0, "1" },
       growth = { "fast", 1 },
       queue_limit = { -1 },
       on_full = { "drop" },
@@ -152,10 +152,10 @@ describe("a view", function()
 end)
 
 describe("times", function()
-  it("refuse negatives and NaN, and take math.huge", function()
+  it("refuse NaN and text, and take math.huge", function()
     local pool <close> = tidepool.new()
     local done, channel = pool:submit(math.abs, 1), tidepool.channel()
-    for _, time in ipairs { -1, 0 / 0, "1" } do
+    for _, time in ipairs { 0 / 0, "1" } do
       refuses("seconds", tidepool.sleep, time)
       refuses("timeout", done.get, done, time)
       refuses("timeout", channel.receive, channel, time)

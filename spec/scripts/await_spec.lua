@@ -7,6 +7,16 @@ local LOOPS = {
     local function start(fn) controller:wrap(fn) end
     local function run() assert(controller:loop()) end
   ]],
+  copas = [[
+    package.path = package.path .. ";/usr/share/lua/5.2/?.lua" -- Debian has it only there
+    local copas, running = require "copas", 0
+    require "luv"
+    local function start(fn)
+      running = running + 1
+      copas.addthread(function() fn() running = running - 1 end)
+    end
+    local function run() while running > 0 do copas.step() end end
+  ]],
   luv = [[
     local function start(fn) coroutine.wrap(fn)() end
     local run = require("luv").run
@@ -69,6 +79,45 @@ for name, prelude in pairs(LOOPS) do
       )
     end)
 
+    it("raises in a generator, which would otherwise end early", function()
+      local source = [[
+        local future = pool:after(1000, print)
+        start(function()
+          print(pcall(function()
+            for _ in coroutine.wrap(function() coroutine.yield(tidepool.await(future)) end) do end
+          end))
+        end)
+        run()
+        future:cancel()
+      ]]
+      assert.matches("^false.*a coroutine that its event loop does not run", output(source))
+    end)
+
+    it("forgets those that have timed out behind one that waits", function()
+      local source = [[
+        local channel, left = tidepool.channel(), setmetatable({}, { __mode = "k" })
+        start(function() tidepool.await(channel) end)
+        start(function()
+          for _ = 1, 20 do
+            local done = tidepool.channel()
+            start(function()
+              left[coroutine.running()] = true
+              done:send(select(2, tidepool.await(channel, 0.001)))
+            end)
+            tidepool.await(done)
+          end
+          tidepool.await(pool:after(0.001, type, 1))
+          collectgarbage() collectgarbage()
+          local count = 0
+          for _ in pairs(left) do count = count + 1 end
+          print(count < 3)
+          channel:close()
+        end)
+        run()
+      ]]
+      assert.equal("true\n", output(source))
+    end)
+
     it("lets ten thousand wait on one descriptor", function()
       local source = [[
         local function descriptors() return select(2, io.popen("ls /proc/$PPID/fd"):read("a"):gsub("\n", "")) end
@@ -92,6 +141,29 @@ for name, prelude in pairs(LOOPS) do
     end)
   end)
 end
+
+describe("a task under luv", function()
+  it("does not go on after uv.run, if it was stopped in a callback", function()
+    local run = helpers.script [[
+      local pool <close>, inside = tidepool.new(), tidepool.channel()
+      local future = pool:submit(function()
+        local uv = require "luv"
+        uv.new_timer():start(0, 0, function() inside:send(true) tidepool.sleep(1000) end)
+        uv.run()
+        print "went on"
+      end)
+      inside:receive()
+      future:cancel()]]
+    assert.same({ status = 0, out = "", err = "" }, run)
+  end)
+
+  it("may end while a handle is closing", function()
+    local run = helpers.script [[
+      local pool <close> = tidepool.new()
+      pool:map(function() for _ = 1, 5 do require("luv").new_timer():close() end end, tidepool.range(1, 200))]]
+    assert.same({ status = 0, out = "", err = "" }, run)
+  end)
+end)
 
 describe("tidepool.await", function()
   it("is get or receive where there is no loop, and cqueues.poll names it", function()

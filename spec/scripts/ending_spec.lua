@@ -2,6 +2,8 @@ local helpers = require "spec.helpers"
 local contains, script = helpers.contains, helpers.script
 
 for name, interpreter in pairs { ["the host"] = helpers.host, ["stock Lua"] = helpers.stock_lua } do
+  local after_lost_work = interpreter == helpers.host and 1 or 0 -- lua5.4 chooses its own status
+
   describe("the end of a script in " .. name, function()
     it(
       "waits for accepted work, across pools, and cancels repeating tasks #needs_pool_in_task",
@@ -45,7 +47,7 @@ for name, interpreter in pairs { ["the host"] = helpers.host, ["stock Lua"] = he
         ]]):format(attribute),
           interpreter
         )
-        assert.same({ 0, "still sent\nqueued behind\n" }, { run.status, run.out })
+        assert.same({ after_lost_work, "still sent\nqueued behind\n" }, { run.status, run.out })
         assert.matches("cancelled 1 task.*nothing can end.*job.lua:2", run.err)
       end)
     end
@@ -76,8 +78,8 @@ for name, interpreter in pairs { ["the host"] = helpers.host, ["stock Lua"] = he
       ]],
           interpreter
         )
-        assert.same({ 0, "" }, { run.status, run.out })
-        contains(run.err, "its workers are stuck")
+        assert.same({ after_lost_work, "" }, { run.status, run.out })
+        assert.matches("its workers are stuck\n$", run.err)
       end
     )
 

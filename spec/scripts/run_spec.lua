@@ -60,7 +60,8 @@ describe("tidepool.run", function()
     helpers.refuses("options go in a second table", tidepool.run, { "ls", cwd = "/" })
     helpers.refuses("did you mean 'input'", tidepool.run, { "ls" }, { inptu = "" })
     helpers.refuses("'A=B', which cannot name", tidepool.run, { "ls" }, { env = { ["A=B"] = 1 } })
-    local sandbox <close> = tidepool.new { sandbox = true }
+    local sandbox <close> =
+      tidepool.new { sandbox = true, isolation = os.getenv "ISOLATION" or "state" }
     helpers.contains(helpers.failure(sandbox:submit(tidepool.run, { "true" })), "sandbox")
   end)
 

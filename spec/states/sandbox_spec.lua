@@ -7,6 +7,7 @@ describe("a sandbox", function()
   setup(function()
     pool = tidepool.new {
       sandbox = true,
+      isolation = os.getenv "ISOLATION" or "state",
       init = function()
         require "dkjson"
         local io, setmetatable = io, setmetatable

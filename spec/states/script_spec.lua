@@ -178,7 +178,8 @@ describe("the script's state", function()
         "nil\tnil\n",
         [[
       SECRET, string.secret = 1, 2
-      print(tidepool.new({ sandbox = true }):submit(function() return SECRET, string.secret end):get())]]
+      local sandbox <close> = tidepool.new { sandbox = true, isolation = os.getenv "ISOLATION" or "state" }
+      print(sandbox:submit(function() return SECRET, string.secret end):get())]]
       )
     end
   )
@@ -320,7 +321,7 @@ describe("random numbers", function()
       prints(
         "true\n",
         [[
-      local sandbox <close> = tidepool.new { sandbox = true }
+      local sandbox <close> = tidepool.new { sandbox = true, isolation = os.getenv "ISOLATION" or "state" }
       local function draw() math.randomseed(1) return sandbox:submit(load "return math.random(0)"):get() end
       print(draw() ~= draw())]]
       )

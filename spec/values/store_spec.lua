@@ -54,7 +54,8 @@ describe("a store", function()
   end)
 
   it("is itself when it comes back, and works in a sandbox", function()
-    local sandbox <close> = tidepool.single { sandbox = true }
+    local sandbox <close> =
+      tidepool.single { sandbox = true, isolation = os.getenv "ISOLATION" or "state" }
     assert.equal(store, sandbox:submit(function(s) return s:add "n" and s end, store):get())
     assert.equal(1, store:get "n")
   end)

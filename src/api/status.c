@@ -1,5 +1,7 @@
 #include "api/api.h"
 
+#include <math.h>
+
 _Static_assert((int)TIDEPOOL_PENDING == (int)OUTCOME_PENDING &&
                    (int)TIDEPOOL_CRASHED == (int)OUTCOME_CRASHED,
                "an outcome is a status");
@@ -63,9 +65,9 @@ tidepool_status status_of_wait(enum wait_result result)
 
 tidepool_status read_deadline(double timeout, int64_t *deadline)
 {
-    if (!(timeout >= 0)) {
-        return api_invalid("timeout must be 0 or more");
+    if (isnan(timeout)) {
+        return api_invalid("timeout is not a number");
     }
-    *deadline = deadline_after(span_from_seconds(timeout));
+    *deadline = deadline_after(timeout > 0 ? span_from_seconds(timeout) : 0);
     return TIDEPOOL_OK;
 }

@@ -138,7 +138,9 @@ static int run_part(lua_State *L, struct job *job)
     lua_pushcfunction(L, lines_of_part);
     lua_setfield(L, -2, "lines_of_part");
     lua_call(L, 1, 1);
+    lua_getfield(L, -1, "run");
     lua_insert(L, 1);
+    lua_pop(L, 1);
     lua_pushlightuserdata(L, job);
     lua_pushcclosure(L, note_position, 1);
     job_call(L, job, 3, 1, NULL);

@@ -6,6 +6,7 @@
 #include "stdlib/random.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -95,6 +96,9 @@ static int spawn(struct child *child)
     }
     if (!platform_socket_pair(ends)) {
         return errno;
+    }
+    for (int i = 0; i < 2; i++) { /* macOS ignores MSG_DONTWAIT in a send */
+        fcntl(ends[i], F_SETFL, O_NONBLOCK);
     }
     char number[16];
     /* Where the system does not tell a program its own file, its name must. */

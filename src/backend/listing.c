@@ -1,6 +1,7 @@
 #include "backend/listing.h"
 
 #include "backend/batch.h"
+#include "guard/profile.h"
 
 #include <poll.h>
 #include <stdlib.h>
@@ -139,5 +140,9 @@ void job_note_stuck(struct task *task)
 {
     const struct attempt *attempt = task->attempt;
     struct subject subject = subject_of(task->runner, attempt->stop.look.running);
-    job_of(task)->last_seen = subject_read(&subject, true);
+    const struct sighting *seen = job_of(task)->last_seen = subject_read(&subject, true);
+    if (task->runner->samples_due) {
+        profile_record_unreturned(pool_label(task->pool), seen ? seen->traceback : "",
+                                  profile_take_due(task->runner));
+    }
 }

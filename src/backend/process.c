@@ -1,6 +1,7 @@
 #include "backend/backend.h"
 
 #include "backend/child.h"
+#include "guard/profile.h"
 #include "monitor/dependencies.h"
 #include "sync/interrupt.h"
 #include "sync/spin.h"
@@ -329,6 +330,11 @@ static int end_and_keep_results(struct child *child, struct job *job)
     struct region *journal = child->journal;
     bool is_sandboxed = child->backend->config.sandbox;
     child->journal = NULL;
+    if (child->backend->config.host.profiles) {
+        profile_record_unreturned(pool_label(child->pool),
+                                  job->last_seen ? job->last_seen->traceback : "",
+                                  notes_of(child)->unrecorded_samples);
+    }
     int status = child_end(child, &running);
     if (journal && job->batch) {
         journal_drain((struct journal *)journal->bytes, job->batch, is_sandboxed);

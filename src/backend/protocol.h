@@ -52,6 +52,7 @@ struct worker_notes {
     atomic_uint stop; /* set before the stop's signal: the attempt's number, then a byte with why */
     atomic_uint is_listening, answers;
     atomic_uint items_done; /* of its present batch */
+    atomic_uint unrecorded_samples;
     char waiting_for[256];
     char traceback[TRACEBACK_SIZE];
 };

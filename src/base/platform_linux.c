@@ -237,7 +237,7 @@ bool platform_call_apart(bool (*function)(void *data), void *data)
     sigset_t previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
-    pid_t id = clone(run_apart, stack + STACK_SIZE, CLONE_VM | CLONE_VFORK | CLONE_FILES, &call);
+    pid_t id = clone(run_apart, stack + STACK_SIZE, CLONE_VM | CLONE_VFORK, &call);
     if (id > 0) {
         waitpid(id, NULL, __WALL);
     }

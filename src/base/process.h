@@ -20,6 +20,7 @@ enum process_lock {
     LOCK_COMMANDS,
     LOCK_VERDICTS,
     LOCK_SURROUNDINGS,
+    LOCK_APPEND,
     LOCK_REGIONS,
     LOCK_ACTORS,
     LOCK_PROFILE,

@@ -17,10 +17,15 @@ struct host_context {
     struct host_config config;
     bool hides_long_wait;                       /* for the tasks that are left when it closes */
     void (*finished)(struct pool_group *group); /* may be NULL */
+    int (*conclude)(lua_State *L, int status);  /* for os.exit; may be NULL */
     struct buffer signal_channels;              /* references, to be closed at the end */
 };
 void host_context_keep_signals(struct host_context *context,
                                struct channel *channel); /* has room */
+
+/* Closes a host state, and so finishes its work, after cancelling that if it `cancels`. Gives the
+ * status to exit with. */
+int host_conclude(lua_State *L, int status, bool cancels, bool says_so);
 bool is_task_state(lua_State *L);
 struct host_context *host_context_get(lua_State *L); /* NULL in a task's state, which has none */
 
@@ -38,8 +43,8 @@ extern const char pool_type_name[], future_type_name[];
 /* Raises a plain error at the script's own line. Formats as lua_pushfstring does. */
 _Noreturn void raise_at_caller(lua_State *L, const char *format, ...);
 void push_caller_position(lua_State *L);
-int64_t check_span(lua_State *L, int index, const char *what);
-int64_t check_deadline(lua_State *L, int index); /* from an optional timeout */
+int64_t check_span(lua_State *L, int index, const char *what); /* one that has passed is 0 */
+int64_t check_deadline(lua_State *L, int index);               /* from an optional timeout */
 bool is_callable(lua_State *L, int index);
 void check_task_function(lua_State *L, int index);
 void check_not_sandboxed(lua_State *L, const char *what);
@@ -55,6 +60,9 @@ _Noreturn void raise_unsupported(lua_State *L, const char *what, const char *whe
 /* Ends a round of `do result = wait(...) while (must_wait_again(L, result, NULL))`. Raises if the
  * task was stopped, or if a hook that a signal set does; `owned` is then destroyed first. */
 bool must_wait_again(lua_State *L, enum wait_result result, struct message *owned);
+
+/* For a thread's `wait_long` to return, in an inline task: must_wait_again then raises. */
+enum park_result give_up_wait(void);
 
 /* pack.c */
 

@@ -49,6 +49,9 @@ static int core_copy(lua_State *L)
 {
     struct parcel copy = {0};
     lua_settop(L, 1);
+    if (lua_type(L, 1) <= LUA_TSTRING) {
+        return 1;
+    }
     parcel_pack(L, 1, &(struct sending){"initial value", "copied"}, &copy);
     int status = parcel_try_unpack(L, &copy, in_sandbox());
     parcel_clear(&copy);
@@ -81,6 +84,16 @@ static int core_is_future(lua_State *L)
 static int core_is_callable(lua_State *L)
 {
     lua_pushboolean(L, is_callable(L, 1));
+    return 1;
+}
+
+static int core_count_parameters(lua_State *L)
+{
+    lua_Debug info = {0};
+    if (lua_settop(L, 1), lua_isfunction(L, 1)) {
+        lua_getinfo(L, ">u", &info);
+    }
+    lua_pushinteger(L, info.nparams);
     return 1;
 }
 
@@ -167,8 +180,8 @@ static int core_warn(lua_State *L)
 
 static int core_check_delay(lua_State *L)
 {
-    check_span(L, 1, "delay");
-    return 0;
+    lua_pushnumber(L, span_to_seconds(check_span(L, 1, "delay")));
+    return 1;
 }
 
 int module_now(lua_State *L)
@@ -186,6 +199,7 @@ static void push_core(lua_State *L)
                                          {"is_future", core_is_future},
                                          {"is_callable", core_is_callable},
                                          {"is_pool", core_is_pool},
+                                         {"count_parameters", core_count_parameters},
                                          {"deadline", core_deadline},
                                          {"now", module_now},
                                          {"has_terminal", core_has_terminal},

@@ -5,6 +5,8 @@
 #include "sync/channel.h"
 #include "value/error.h"
 
+#include <math.h>
+
 const char pool_type_name[] = "tidepool.pool", future_type_name[] = "tidepool.future";
 
 void push_caller_position(lua_State *L)
@@ -46,11 +48,11 @@ bool is_callable(lua_State *L, int index)
 int64_t check_span(lua_State *L, int index, const char *what)
 {
     bool is_number = lua_type(L, index) == LUA_TNUMBER;
-    if (!is_number || !(lua_tonumber(L, index) >= 0)) {
-        raise_at_caller(L, "the %s must be a number of seconds, 0 or more (got %s)", what,
+    if (!is_number || isnan(lua_tonumber(L, index))) {
+        raise_at_caller(L, "the %s must be a number of seconds (got %s)", what,
                         is_number ? luaL_tolstring(L, index, NULL) : luaL_typename(L, index));
     }
-    return span_from_seconds(lua_tonumber(L, index));
+    return lua_tonumber(L, index) > 0 ? span_from_seconds(lua_tonumber(L, index)) : 0;
 }
 
 int64_t check_deadline(lua_State *L, int index)
@@ -79,7 +81,8 @@ void check_reachable(lua_State *L, bool is_remote)
         error_raise(
             L, OUTCOME_TRANSFER,
             "a pool that was made inside a worker process cannot reach that process's parent, "
-            "nor a channel or store that has crossed to or from it");
+            "nor a channel or store that has crossed to or from it: return the values, and let the "
+            "task that made the pool pass them on");
     }
 }
 
@@ -106,6 +109,14 @@ void raise_inherited(lua_State *L)
         "this pool, future or channel was created before the process forked; make a new one");
 }
 
+static THREAD_LOCAL bool is_hopeless;
+
+enum park_result give_up_wait(void)
+{
+    is_hopeless = true;
+    return PARK_SIGNALLED;
+}
+
 static int do_nothing(lua_State *L)
 {
     (void)L;
@@ -117,7 +128,14 @@ bool must_wait_again(lua_State *L, enum wait_result result, struct message *owne
     if (result == WAIT_DONE || result == WAIT_TIMED_OUT) {
         return false;
     }
-    if (result == WAIT_SIGNALLED) {
+    if (result == WAIT_SIGNALLED && is_hopeless) {
+        is_hopeless = false;
+        push_caller_position(L);
+        lua_pushliteral(L, "this wait can never end, since with isolation = \"none\" the script "
+                           "goes on only after the task: give a channel room for all its values, "
+                           "fill it first, or use a pool of threads");
+        lua_concat(L, 2);
+    } else if (result == WAIT_SIGNALLED) {
         /* Interpreters answer Ctrl-C by setting a hook, and a call lets it fire. */
         lua_pushcfunction(L, do_nothing);
         if (lua_pcall(L, 0, 0, 0) == LUA_OK) {

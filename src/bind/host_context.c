@@ -13,6 +13,9 @@
 #include "value/error.h"
 #include "value/layout.h"
 
+#include <lualib.h>
+#include <stdlib.h>
+
 static const char context_key;
 
 /* Lets go of those that are closed, or closes and lets go of all. */
@@ -70,6 +73,37 @@ static struct host_context *find(lua_State *L)
     return context;
 }
 
+int host_conclude(lua_State *L, int status, bool cancels, bool says_so)
+{
+    const struct host_context *context = find(L);
+    struct pool_group *group = context && context->group && !group_inherited(context->group)
+                                   ? group_retain(context->group)
+                                   : NULL;
+    size_t unfinished = group && cancels ? group_abort(group) : 0;
+    if (unfinished > 0 && says_so) {
+        char message[128];
+        snprintf(message, sizeof message,
+                 "cancelled %zu unfinished task(s), since the script failed", unfinished);
+        group_warn(group, message);
+    }
+    lua_sethook(L, NULL, 0, 0);
+    lua_close(L);
+    if (group) {
+        status = status == EXIT_SUCCESS && group_unread_count(group) > 0 ? EXIT_FAILURE : status;
+        group_release(group);
+    }
+    return status;
+}
+
+/* Lua's own would leave accepted work half done. */
+static int os_exit(lua_State *L)
+{
+    int status = lua_isboolean(L, 1) ? !lua_toboolean(L, 1) : (int)luaL_optinteger(L, 1, 0);
+    const struct host_context *context = find(L);
+    exit(context && context->conclude ? context->conclude(L, status)
+                                      : host_conclude(L, status, status != EXIT_SUCCESS, true));
+}
+
 static struct host_context *create(lua_State *L)
 {
     if (!layout_is_as_known(L)) {
@@ -81,6 +115,7 @@ static struct host_context *create(lua_State *L)
     random_install_in_script(L);
     modules_watch(L);
     shell_install(L);
+    library_replace(L, LUA_OSLIBNAME, (const luaL_Reg[]){{"exit", os_exit}, {NULL, NULL}}, false);
     struct host_context *context = lua_newuserdatauv(L, sizeof *context, 0);
     *context = (struct host_context){0};
     lua_createtable(L, 0, 1);

@@ -4,6 +4,7 @@
 
 #include "backend/job.h"
 #include "base/text.h"
+#include "monitor/drain.h"
 #include "parcel/format.h"
 #include "shared/moved.h"
 #include "stdlib/random.h"
@@ -92,6 +93,14 @@ int core_note_position(lua_State *L)
         running->position = lua_tointeger(L, 1);
     }
     return 0;
+}
+
+/* Only tasks of other pools could end an inline task's wait. */
+static enum park_result wait_unless_hopeless(struct thread *self)
+{
+    enum park_result result =
+        group_park_until_stalled(pool_config(running->task.pool)->group, self, LONG_WAIT / 4);
+    return result == PARK_TIMED_OUT ? give_up_wait() : result;
 }
 
 /* (value, parcel) */
@@ -191,6 +200,9 @@ static enum outcome attempt(lua_State *L, struct inline_run *run, int options)
     const struct stop_token *outer_in = running_in;
     running = job;
     running_in = stop_current();
+    struct thread *self = thread_self();
+    enum park_result (*wait_long)(struct thread *) = self->wait_long;
+    self->wait_long = running_in ? wait_long : wait_unless_hopeless;
     struct generator *generator = generator_find(L);
     struct generator scripts = generator ? *generator : (struct generator){0};
     if (generator) {
@@ -200,6 +212,7 @@ static enum outcome attempt(lua_State *L, struct inline_run *run, int options)
     if (generator) {
         *generator = scripts;
     }
+    self->wait_long = wait_long;
     running = outer;
     running_in = outer_in;
     backend_of(job->task.pool)->inline_depth--;

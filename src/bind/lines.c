@@ -1,7 +1,9 @@
 /* tidepool.lines, and what lua/tidepool/parts.lua needs to give workers parts of a file. */
 #include "bind/bind.h"
 
+#include "guard/commands.h"
 #include "shared/line_reader.h"
+#include "stdlib/replace.h"
 #include "value/error.h"
 
 #include <errno.h>
@@ -12,7 +14,7 @@
 #include <unistd.h>
 
 enum { NAME = 1, STREAM }; /* its user values */
-enum { LOOK_MILLISECONDS = 100 };
+enum { LOOK_MILLISECONDS = 100, TEXT_SAMPLE = 4096 };
 
 struct lines {
     struct line_reader reader;
@@ -66,6 +68,16 @@ static enum line_status check_start(lua_State *L, int self, struct lines *lines)
     if (has_wide_mark || has_wide_letters) {
         refuse(L, self, "the file is in UTF-16. Save it as UTF-8");
     }
+    if (size >= 2 && memcmp(start, "\x1F\x8B", 2) == 0) {
+        refuse(L, self,
+               "it is compressed with gzip. Read it through a pipe: tidepool.lines(io.popen \"gzip "
+               "-dc FILE\")");
+    }
+    if (memchr(start, '\0', size < TEXT_SAMPLE ? size : TEXT_SAMPLE)) {
+        refuse(L, self,
+               "it is not text, since it has a zero byte. Unpack or export it first; io.lines "
+               "reads any bytes");
+    }
     if (!memchr(start, '\n', size) && size > 1 && memchr(start, '\r', size - 1)) {
         refuse(L, self, "its lines end in CR alone. Save it with LF or CRLF");
     }
@@ -108,8 +120,22 @@ static void await_more(lua_State *L, const struct lines *lines)
 {
     struct pollfd readable = {lines->reader.file->descriptor, POLLIN};
     const struct stop_token *stop = stop_current();
-    poll(&readable, 1, LOOK_MILLISECONDS);
+    poll(&readable, !lines->reader.is_at_end, lines->reader.is_at_end ? 1 : LOOK_MILLISECONDS);
     must_wait_again(L, stop && stop_is_due(stop) ? WAIT_STOPPED : WAIT_SIGNALLED, NULL);
+}
+
+/* A command that has failed has not given all its lines. */
+static bool has_source_ended(lua_State *L, int self, const struct lines *lines)
+{
+    lua_getiuservalue(L, self, STREAM);
+    const struct command *command =
+        lines->reader.stream ? shell_command_of(lua_touserdata(L, -1)) : NULL;
+    lua_pop(L, 1);
+    if (command && command_has_failed(command)) {
+        refuse(L, self,
+               "its command has failed. If that is to be expected, end the command with `|| true`");
+    }
+    return !command || (command_has_ended(command) && !command_has_failed(command));
 }
 
 /* Pushes the next line, or nil at the end, or nil and "timeout" if it would have to wait. */
@@ -127,7 +153,7 @@ static int push_next(lua_State *L, int self, bool may_wait)
             return 1;
         }
         check_status(L, self, status);
-        if (status == LINE_END) {
+        if (status == LINE_END && has_source_ended(L, self, lines)) {
             line_reader_close(&lines->reader);
             lua_pushnil(L);
             return 1;
@@ -194,6 +220,7 @@ static void open_file(lua_State *L, int self, struct lines *lines, FILE *stream,
     /* The files of /proc and /sys have no blocks, and a size that says nothing. */
     reader->is_pipe =
         !S_ISREG(about.st_mode) || position < 0 || (about.st_blocks == 0 && about.st_size <= 65536);
+    reader->is_fifo = S_ISFIFO(about.st_mode);
     reader->stream = reader->is_pipe ? stream : NULL;
     reader->offset = reader->is_pipe ? 0 : (uint64_t)position;
     reader->end = reader->is_pipe ? UINT64_MAX : (uint64_t)about.st_size;

@@ -95,7 +95,9 @@ static void submit_batch(lua_State *L, struct map *map, struct job **owner, bool
     }
     batch->terms.time_limit = may_hand_back ? OVERRUN * batches->target : FOREVER;
     batch->terms.ends_at_failure = batches->ends_at_failure;
-    batches->request.is_from_inside = is_handed_back; /* its items were accepted before */
+    /* Its items were accepted before, or its room has gone to items that are being retried. */
+    batches->request.is_from_inside =
+        is_handed_back || (!batches->asked_window && map->in_flight >= batches->most_in_flight);
     enum admission admission = map_submit(L, map, job, job->index, &batches->request);
     if (admission == ADMITTED) {
         release_job(owner);

@@ -55,13 +55,18 @@ static void pack_functions(lua_State *L, struct backend *backend)
 
 const struct wire_types bind_wire_types = {&channel_type, &store_type};
 
-static void start_processes(lua_State *L, struct backend *backend)
+static void start_processes(lua_State *L, struct backend *backend, bool were_asked_for)
 {
     char storage[1024]; /* enough for any, so that the buffer owns no memory */
     struct buffer problem = BUFFER_OVER(storage);
     if (!process_backend_start(backend, &bind_wire_types, NULL, &problem)) {
-        error_raise(L, OUTCOME_REJECTED, "isolation = \"process\" cannot work: %s",
-                    buffer_text(&problem));
+        error_raise(
+            L, OUTCOME_REJECTED,
+            were_asked_for
+                ? "isolation = \"process\" cannot work: %s"
+                : "sandbox = true needs worker processes, which cannot work: %s. Add isolation = "
+                  "\"state\" for a sandbox on threads, which guards only against mistakes",
+            buffer_text(&problem));
     }
 }
 
@@ -85,8 +90,9 @@ int core_create(lua_State *L)
     config->reuse_state = read_flag(L, 1, "reuse_state");
     config->discards_on_error = lua_getfield(L, 1, "reuse_state") == LUA_TSTRING;
     config->sandbox = read_flag(L, 1, "sandbox");
-    lua_getfield(L, 1, "isolation");
-    backend->isolation = (enum isolation)luaL_checkoption(L, -1, "state", isolation_names);
+    bool has_isolation = lua_getfield(L, 1, "isolation") != LUA_TNIL;
+    backend->isolation = (enum isolation)luaL_checkoption(
+        L, -1, config->sandbox ? "process" : "state", isolation_names);
     if (backend->isolation != ISOLATION_NONE) {
         pack_functions(L, backend);
     } else if (config->sandbox) {
@@ -94,7 +100,7 @@ int core_create(lua_State *L)
                           "tasks run in the script's own state", "threads or worker processes");
     }
     if (backend->isolation == ISOLATION_PROCESS) {
-        start_processes(L, backend);
+        start_processes(L, backend, has_isolation);
     }
     struct pool_config made = {name, .hooks = &backend->hooks, backend->on_error,
                                backend->retry_if};

@@ -117,17 +117,24 @@ static int method_get(lua_State *L)
 /* No Lua may run under the store's lock, so it tries until nobody has come in between. */
 static int method_update(lua_State *L)
 {
-    enum { FUNCTION = 3, RESULT };
+    enum { FUNCTION = 3, VALUE, RESULT, REASON };
     struct store *store = check_store(L);
     struct key key = check_key(L, &(union key_bytes){0});
     luaL_argexpected(L, is_callable(L, FUNCTION), FUNCTION, "function");
-    for (bool is_set = false; !is_set; lua_settop(L, RESULT)) {
+    for (bool is_set = false; !is_set; lua_settop(L, VALUE)) {
         const struct store_ops *ops = ops_of(store); /* fn may send the store to another process */
         lua_settop(L, FUNCTION);
-        lua_pushvalue(L, FUNCTION);
         uint64_t version = push_value(L, store, &key);
-        lua_call(L, 1, 1);
-        lua_pushvalue(L, RESULT);
+        lua_pushvalue(L, FUNCTION);
+        lua_pushvalue(L, VALUE);
+        lua_call(L, 1, LUA_MULTRET);
+        if (lua_gettop(L) >= REASON && lua_isnil(L, RESULT) && !lua_isnil(L, REASON)) {
+            lua_settop(L, REASON);
+            return finish(L, store, 2);
+        }
+        lua_copy(L, lua_isnone(L, RESULT) ? VALUE : RESULT, VALUE);
+        lua_settop(L, VALUE);
+        lua_pushvalue(L, VALUE);
         is_set = set_if_current(L, check_store(L), &key, version, ops);
     }
     return finish(L, store, 1);

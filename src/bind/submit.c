@@ -202,6 +202,23 @@ int core_when(lua_State *L)
     return submit(L, check_pool(L, 1), to_request(L, 2), 4, 3);
 }
 
+/* A pool that is collected shuts down, so the state keeps each one that has a repeating task. */
+static void keep_while_repeating(lua_State *L, int pool)
+{
+    int kept = lua_gettop(L) + 1;
+    luaL_getsubtable(L, LUA_REGISTRYINDEX, "tidepool.repeating");
+    for (lua_pushnil(L); lua_next(L, kept); lua_pop(L, 1)) {
+        struct pool *earlier = handle_test(L, -1, pool_type_name);
+        if (!earlier || pool_inherited(earlier) || !pool_has_repeating(earlier)) {
+            lua_pushnil(L);
+            raw_store(L, kept, kept + 1);
+        }
+    }
+    lua_pushvalue(L, pool);
+    lua_rawsetp(L, kept, check_pool(L, pool));
+    lua_pop(L, 1);
+}
+
 static int submit_delayed(lua_State *L, bool repeats)
 {
     struct task_request request = {.name = NULL};
@@ -217,6 +234,9 @@ static int submit_delayed(lua_State *L, bool repeats)
     request.delay = check_span(L, 3, repeats ? "period" : "delay");
     if (repeats && request.delay == 0) {
         raise_at_caller(L, "the period must be more than 0 seconds");
+    }
+    if (repeats) {
+        keep_while_repeating(L, 1);
     }
     return submit(L, check_pool(L, 1), &request, 4, 0);
 }

@@ -18,76 +18,44 @@
 
 static struct command_line command;
 static struct pool_group *script_group;
-static atomic_bool has_unread_failures;
+static atomic_bool has_lost_profile;
 static bool was_rejected;
 
-/* Only its own tasks can end the script's waits. It takes two looks to be sure that none will,
- * since one could fall between a task's end and the wake-up that follows from it. */
+/* Only its own tasks can end the script's waits. */
 static enum park_result wait_and_warn_if_stalled(struct thread *self)
 {
-    for (int looks = 0; looks < 2 && !stop_current();
-         looks = group_is_stalled(script_group) ? looks + 1 : 0) {
-        enum park_result result = thread_park(self, deadline_after(3 * SECOND / 2));
-        if (result != PARK_TIMED_OUT) {
-            return result;
-        }
-    }
-    if (!stop_current()) {
+    enum park_result result = stop_current()
+                                  ? PARK_TIMED_OUT
+                                  : group_park_until_stalled(script_group, self, 3 * SECOND / 2);
+    if (result == PARK_TIMED_OUT && !stop_current()) {
         console_warn("the script is in a wait that no task can end any more, such as on a channel "
                      "that nobody closes, or in join before shutdown");
     }
-    return thread_park(self, FOREVER);
+    return result == PARK_TIMED_OUT ? thread_park(self, FOREVER) : result;
 }
 
 static void print_stats(struct pool_group *group)
 {
     static atomic_flag printed = ATOMIC_FLAG_INIT;
     if (!group_inherited(group) && !inspect_finish_profile()) {
-        has_unread_failures = true;
+        has_lost_profile = true;
     }
     if (command.stats && !group_inherited(group) && !atomic_flag_test_and_set(&printed)) {
         report_pools(group);
     }
 }
 
-static void note_finished(struct pool_group *group)
-{
-    has_unread_failures = !group_inherited(group) && group_unread_count(group) > 0;
-    print_stats(group);
-}
-
-static int cancel_everything(lua_State *L)
-{
-    size_t unfinished = group_abort(host_context_get(L)->group);
-    if (unfinished > 0 && !signals_exit_status()) {
-        fprintf(stderr, "tidepool: cancelled %zu unfinished task(s), since the script failed\n",
-                unfinished);
-    }
-    return 0;
-}
-
 static int conclude(lua_State *L, int status)
 {
     signals_forget_state();
     thread_self()->wait_long = NULL;
-    lua_sethook(L, NULL, 0, 0);
-    if ((status != EXIT_SUCCESS || signals_exit_status()) && !signals_are_in_grace()) {
-        lua_pushcfunction(L, cancel_everything);
-        lua_pcall(L, 0, 0, 0);
-    }
-    lua_close(L);
+    bool cancels = (status != EXIT_SUCCESS || signals_exit_status()) && !signals_are_in_grace();
+    status = host_conclude(L, status, cancels, !signals_exit_status());
     if (signals_exit_status()) {
         commands_signal(NULL, SIGKILL); /* those that a kept state still had open */
         return signals_exit_status();
     }
-    return status == EXIT_SUCCESS && has_unread_failures ? EXIT_FAILURE : status;
-}
-
-/* Lua's own would leave accepted work half done. */
-static int os_exit(lua_State *L)
-{
-    int status = lua_isboolean(L, 1) ? !lua_toboolean(L, 1) : (int)luaL_optinteger(L, 1, 0);
-    exit(conclude(L, status));
+    return status == EXIT_SUCCESS && has_lost_profile ? EXIT_FAILURE : status;
 }
 
 static int describe_error(lua_State *L)
@@ -105,6 +73,9 @@ static int describe_error(lua_State *L)
             lua_pushfstring(L, "%s\ntask's %s\nscript's %s", text, lua_tostring(L, -2),
                             lua_tostring(L, -1));
         }
+    } else if (error_is_in_built_in(L)) {
+        error_push_traceback(L, 1);
+        lua_pushfstring(L, "%s\n%s", text, lua_tostring(L, -1));
     } else {
         luaL_traceback(L, L, text, 1);
     }
@@ -218,12 +189,12 @@ static int run(lua_State *L)
     output_install(L);
     library_replace(L, LUA_IOLIBNAME, (const luaL_Reg[]){{"open", output_open}, {NULL, NULL}},
                     true);
-    library_replace(L, LUA_OSLIBNAME, (const luaL_Reg[]){{"exit", os_exit}, {NULL, NULL}}, false);
     set_arg(L);
     add_own_modules(L);
 
     struct host_context *context = host_context_get(L);
-    context->finished = note_finished;
+    context->finished = print_stats;
+    context->conclude = conclude;
     context->hides_long_wait = !isatty(STDERR_FILENO);
     script_group = group_retain(context->group);
     thread_self()->wait_long = wait_and_warn_if_stalled;

@@ -174,6 +174,7 @@ void pool_visit_tasks(struct pool *pool, enum task_status status, size_t limit,
                       void (*visit)(struct task *task, void *data), void *data);
 
 bool pool_is_open(struct pool *pool); /* to anyone */
+bool pool_has_repeating(struct pool *pool);
 bool pool_has_ended(struct pool *pool);
 
 /* Returns how many tasks are unfinished, and if any is, gives the name of the oldest running one.

@@ -88,6 +88,14 @@ bool pool_is_open(struct pool *pool)
     return is_open;
 }
 
+bool pool_has_repeating(struct pool *pool)
+{
+    pool_lock(pool);
+    bool has_any = !list_empty(&pool->tasks.repeating);
+    pool_unlock(pool);
+    return has_any;
+}
+
 bool pool_has_ended(struct pool *pool)
 {
     pool_lock(pool);

@@ -28,7 +28,9 @@ static void warn_of_starving(struct pool *pool)
         }
     }
     buffer_format(&text,
-                  waits_for_another_pool
+                  pool->counts.stuck > 0 ? ". A task in C code cannot be stopped on a thread: give "
+                                           "its socket a timeout, or use isolation = \"process\""
+                  : waits_for_another_pool
                       ? ". A waiting task keeps its worker: let `when` do the waiting"
                       : ". A waiting task keeps its worker: raise max_workers (now %zu)",
                   pool->counts.workers);

@@ -276,6 +276,13 @@ bool command_has_ended(const struct command *command)
            info.si_pid != 0;
 }
 
+bool command_has_failed(const struct command *command)
+{
+    siginfo_t info = {0};
+    waitid(P_PID, (id_t)command->id, &info, WEXITED | WNOWAIT | WNOHANG);
+    return info.si_pid != 0 && info.si_status != 0;
+}
+
 int command_reap(struct command *command)
 {
     pid_t id = command->id;

@@ -37,6 +37,7 @@ void commands_keep_in_session(int (*prepare)(void));
 /* Its number is not reused until command_reap, which waits for it and gives its status, or -1. */
 pid_t command_id(const struct command *command);
 bool command_has_ended(const struct command *command);
+bool command_has_failed(const struct command *command); /* false while it runs */
 int command_reap(struct command *command);
 
 /* Signals the process groups of an owner's commands; with NULL, of every task's. Safe in a signal

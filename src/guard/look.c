@@ -60,7 +60,7 @@ void look_write_traceback(lua_State *L, int level, struct buffer *text)
             return;
         }
         lua_getinfo(L, "Sln", &frame);
-        error_describe_frame(&frame, line);
+        error_describe_frame(L, level, &frame, line);
         if (text->capacity - text->size > strlen(line) + 8) {
             buffer_append(text, line, strlen(line));
         }

@@ -24,14 +24,17 @@ struct stack {
 static struct hash_table stacks; /* under LOCK_PROFILE */
 static bool (*sample_outside_tasks)(void);
 static atomic_uint samples_without_lua;
-static THREAD_LOCAL atomic_uint samples_due;
+static atomic_uint samples_unrecorded; /* the sum of all threads' `samples_due` */
+static atomic_uint seen_by_nobody, *_Atomic seen_from_outside = &seen_by_nobody;
 
 static void handle(int signal_number)
 {
     (void)signal_number;
     int saved_errno = errno;
     if (guard_current ? guard_borrow_hook() : sample_outside_tasks && sample_outside_tasks()) {
-        samples_due++;
+        thread_current->samples_due++;
+        samples_unrecorded++;
+        *seen_from_outside = samples_unrecorded;
     } else {
         samples_without_lua++;
     }
@@ -50,9 +53,9 @@ void profile_start(bool (*outside_tasks)(void))
     set_timer(1000000 / SAMPLES_PER_SECOND);
 }
 
-void profile_stop(void)
+void profile_show_unrecorded(atomic_uint *count)
 {
-    set_timer(0);
+    seen_from_outside = count;
 }
 
 static void add(const char *frames, size_t size, uint64_t count)
@@ -93,9 +96,47 @@ static void put_frame(struct buffer *text, const lua_Debug *frame)
     buffer_format(text, frame->linedefined > 0 ? ":%d)" : ")", frame->linedefined);
 }
 
+unsigned profile_take_due(struct thread *thread)
+{
+    unsigned count = thread->samples_due ? atomic_exchange(&thread->samples_due, 0) : 0;
+    if (count > 0) {
+        samples_unrecorded -= count;
+        *seen_from_outside = samples_unrecorded;
+    }
+    return count;
+}
+
+/* A traceback has the innermost frame first. */
+void profile_record_unreturned(const char *root, const char *traceback, unsigned count)
+{
+    struct buffer text = {0};
+    put_name(&text, root);
+    for (const char *end = traceback + strlen(traceback), *start = end; start > traceback;
+         start--) {
+        if (start[-1] == '\t') {
+            char frame[FRAME_SIZE];
+            snprintf(frame, sizeof frame, "%.*s", (int)(end - start), start);
+            buffer_append(&text, ";", 1);
+            put_name(&text, frame);
+            end = start - 2;
+        }
+    }
+    if (count > 0 && !text.failed) {
+        add(text.data, text.size, count);
+    }
+    buffer_free(&text);
+}
+
+void profile_stop(void)
+{
+    set_timer(0);
+    profile_record_unreturned("C calls that have not returned", "",
+                              atomic_exchange(&samples_unrecorded, 0));
+}
+
 void profile_record(lua_State *L, const char *root)
 {
-    unsigned count = samples_due ? atomic_exchange(&samples_due, 0) : 0;
+    unsigned count = profile_take_due(thread_self());
     if (count == 0) {
         return;
     }
@@ -108,7 +149,7 @@ void profile_record(lua_State *L, const char *root)
     }
     put_name(&text, root);
     while (depth-- > 0 && lua_getstack(L, depth, &frame) && lua_getinfo(L, "Sn", &frame)) {
-        if (!is_built_in(frame.source) && (*frame.what != 'C' || frame.name)) {
+        if (error_frame_is_shown(L, depth, &frame)) {
             put_frame(&text, &frame);
         }
     }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "sync/thread.h"
 
 #include <lua.h>
 #include <stdint.h>
@@ -16,6 +17,12 @@ void profile_stop(void);
 
 /* For a hook: counts this thread's samples since the last call for L's stack, beneath `root`. */
 void profile_record(lua_State *L, const char *root);
+
+/* No hook runs inside a C call. If that is given up, its samples are taken from outside: from its
+ * thread, or from the count that a worker process keeps up to date. */
+unsigned profile_take_due(struct thread *thread);
+void profile_show_unrecorded(atomic_uint *count);
+void profile_record_unreturned(const char *root, const char *traceback, unsigned count);
 
 /* A line for each stack: its frames from the outermost, with `;` between them, a space, and its
  * count. Taking them empties the profile, and adding counts those of a worker process. */

@@ -40,6 +40,29 @@ bool group_is_stalled(struct pool_group *group)
     return !group_inherited(group) && is_deadlocked(group) && !group_progress(group).has_stuck;
 }
 
+/* It takes two looks to be sure, since one could fall between a task's end and the wake-up that
+ * follows from it. */
+enum park_result group_park_until_stalled(struct pool_group *group, struct thread *self,
+                                          int64_t step)
+{
+    enum park_result result = PARK_TIMED_OUT;
+    for (int looks = 0;
+         looks < 2 && (result = thread_park(self, deadline_after(step))) == PARK_TIMED_OUT;) {
+        looks = !stop_current() && group_is_stalled(group) ? looks + 1 : 0;
+    }
+    return result;
+}
+
+/* Work that was accepted is lost, so it counts as a failure that nobody has read. */
+static bool break_deadlock(struct pool *pool, bool cancels_waiting, int64_t seen_at)
+{
+    bool has_cancelled = pool_break_deadlock(pool, cancels_waiting, seen_at);
+    if (has_cancelled) {
+        group_count_unread(pool_config(pool)->group);
+    }
+    return has_cancelled;
+}
+
 static enum wait_result await_closed(struct pool *pool, struct pool_group *closer, int64_t deadline)
 {
     if (current_task()) {
@@ -55,7 +78,7 @@ static enum wait_result await_closed(struct pool *pool, struct pool_group *close
         bool may_yet_return = own.has_stuck && deadline != FOREVER;
         if (!own.is_possible && !may_yet_return && is_deadlocked(pool_config(pool)->group) &&
             (!closer || is_deadlocked(closer))) {
-            pool_break_deadlock(pool, true, clock_now());
+            break_deadlock(pool, true, clock_now());
         }
     }
 }
@@ -135,7 +158,7 @@ static bool break_deadlocks(struct pool_group *group, bool cancels_waiting)
     bool has_cancelled = false;
     int64_t seen_at = clock_now();
     for (struct pool_iter iter = {0}; group_next_pool(group, &iter);) {
-        has_cancelled |= !iter.guest && pool_break_deadlock(iter.pool, cancels_waiting, seen_at);
+        has_cancelled |= !iter.guest && break_deadlock(iter.pool, cancels_waiting, seen_at);
     }
     return has_cancelled;
 }

@@ -20,3 +20,7 @@ void group_await_finished(struct pool_group *group, int64_t deadline);
 
 /* True if no task of the group can ever move again by itself. */
 bool group_is_stalled(struct pool_group *group);
+
+/* For a thread that runs no task. PARK_TIMED_OUT says that no task can wake it any more. */
+enum park_result group_park_until_stalled(struct pool_group *group, struct thread *self,
+                                          int64_t step);

@@ -215,7 +215,7 @@ const char *refusal_cure(lua_State *L, int index, bool is_in_world)
                "tidepool_configure_state sets";
     }
     if (handle_at(L, index)) {
-        return "use a channel in its place, or a pool of threads";
+        return "make it where it is used";
     }
     if (luaL_testudata(L, index, LUA_FILEHANDLE)) {
         return is_in_world ? "open it in the pool's `init`"

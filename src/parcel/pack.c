@@ -19,8 +19,9 @@ void pack_refuse(struct packer *packer, int index, const char *what, const char 
 
 static _Noreturn void refuse_to_leave(struct packer *packer, int index, const char *what)
 {
-    pack_refuse(packer, index, what,
-                ": only plain data, channels and shared tables leave a sandbox");
+    pack_refuse(
+        packer, index, what,
+        ": only plain data, channels and shared tables leave a sandbox; give what it is made from");
 }
 
 /* Offsets may be patched only while every write has succeeded. */
@@ -452,10 +453,12 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
     void *object = handle ? handle_object(handle) : NULL;
     if (object && handle->type->retain) {
         if (sending->to_sandbox && !handle->type->enters_sandbox) {
-            pack_refuse(packer, index, NULL, " in a sandbox");
+            pack_refuse(packer, index, NULL, " in a sandbox: use a channel in its place");
         }
         if (sending->to_process && handle->type->crossing == CROSSES_NEVER) {
-            pack_refuse(packer, index, NULL, ": it cannot cross to another process");
+            pack_refuse(packer, index, NULL,
+                        ": it cannot cross to another process; let the script use it, with `when` "
+                        "or a channel, or use a pool of threads");
         }
         packer->met_moved |= handle->type->deliver != NULL;
         packer->describer.reach |= REACHES_GLOBALS; /* a function may come by way of it */
@@ -476,7 +479,9 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
 static void pack_reference(struct packer *packer, int index, struct seen_entry entry)
 {
     if (entry.mark == MARK_REBUILDING) {
-        pack_refuse(packer, index, "an object", ": what its __transfer returns refers back to it");
+        pack_refuse(packer, index, "an object",
+                    ": what its __transfer returns refers back to it; let that return only what "
+                    "the object is made from");
     }
     if (entry.mark == MARK_DEFERRED && packer->rebuilding > 0) {
         defer(packer, index); /* a second time, so that it is filled before the call */
@@ -491,7 +496,9 @@ void pack_object(struct packer *packer, int index, int type, enum position posit
     const void *address = lua_topointer(L, index);
     if (type == LUA_TLIGHTUSERDATA) {
         if (packer->walk.sending->to_process) {
-            pack_refuse(packer, index, "a light userdata", ": it cannot cross to another process");
+            pack_refuse(packer, index, "a light userdata",
+                        ": it cannot cross to another process; send what it points to, or use a "
+                        "pool of threads");
         }
         packer->met_pointer = true;
         put_pointer(&packer->out, address);

@@ -19,7 +19,9 @@ static int call_transfer(struct packer *packer, int index)
                     lua_pushfstring(L, ": its __transfer raised: %s", reason));
     }
     if (count == 0 || !lua_isfunction(L, first)) {
-        pack_refuse(packer, index, "an object", ": its __transfer must return a function");
+        pack_refuse(packer, index, "an object",
+                    ": its __transfer must return a function first, and then the arguments from "
+                    "which that makes the object");
     }
     /* For the path in an error. */
     ensure_table(L, packer->walk.rebuilt, 0, 0);
@@ -43,7 +45,9 @@ void pack_rebuilt(struct packer *packer, int index)
         return;
     }
     if (packer->depth >= MAX_REBUILD_DEPTH) {
-        pack_refuse(packer, index, "an object", ": objects with __transfer are nested too deep");
+        pack_refuse(
+            packer, index, "an object",
+            ": objects with __transfer are nested too deep; let the outer ones return plain data");
     }
     /* Its arguments may be tables written earlier, with parts still deferred. */
     if (packer->backlog_length > 0 && packer->depth < MAX_REBUILD_DEPTH / 2) {

@@ -74,7 +74,8 @@ static _Noreturn void refuse(struct freezer *freezer, int index, const char *wha
 {
     static const struct sending sharing = {.role = "the table", .destination = "shared"};
     struct walk walk = {.sending = &sharing, .seen = &freezer->seen, .first = ROOT, .count = 1};
-    refuse_value(freezer->L, &walk, index, what, ": share takes only plain data");
+    refuse_value(freezer->L, &walk, index, what,
+                 ": share takes only plain data; leave it out, and give it to tasks in a local");
 }
 
 static struct seen_entry *entry_for(struct freezer *freezer, int index)

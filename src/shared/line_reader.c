@@ -66,21 +66,22 @@ static enum line_status fill_from_file(struct line_reader *reader)
     return LINE_READ;
 }
 
-/* Only a read can show whether a stream has anything in its own buffer. It is done as seldom as
- * can be, since on a terminal or a socket the flag holds for standard output too. */
-static ssize_t read_stream_at_once(FILE *stream, char *bytes, size_t size)
+/* Only a read can show whether a stream has anything in its own buffer, or on macOS whether a FIFO
+ * has ended. It is done as seldom as can be, since on a terminal or a socket the flag holds for
+ * standard output too. */
+static ssize_t read_at_once(int descriptor, FILE *stream, char *bytes, size_t size)
 {
-    int flags = fcntl(fileno(stream), F_GETFL);
-    fcntl(fileno(stream), F_SETFL, flags | O_NONBLOCK);
-    size_t got = fread(bytes, 1, size, stream);
+    int flags = fcntl(descriptor, F_GETFL);
+    fcntl(descriptor, F_SETFL, flags | O_NONBLOCK);
+    ssize_t got = stream ? (ssize_t)fread(bytes, 1, size, stream) : read(descriptor, bytes, size);
     int error = errno;
-    bool has_failed = got == 0 && ferror(stream);
-    if (ferror(stream)) {
+    if (stream && ferror(stream)) {
+        got = got == 0 ? -1 : got;
         clearerr(stream);
     }
-    fcntl(fileno(stream), F_SETFL, flags);
+    fcntl(descriptor, F_SETFL, flags);
     errno = error;
-    return has_failed ? -1 : (ssize_t)got;
+    return got;
 }
 
 static enum line_status fill_from_pipe(struct line_reader *reader)
@@ -97,11 +98,13 @@ static enum line_status fill_from_pipe(struct line_reader *reader)
     char *room = reader->bytes + kept;
     struct pollfd readable = {reader->file->descriptor, POLLIN};
     bool uses_stream = reader->stream && !reader->is_stream_empty;
-    if (!uses_stream && poll(&readable, 1, 0) <= 0) {
+    bool is_readable = !uses_stream && poll(&readable, 1, 0) > 0;
+    if (!uses_stream && !is_readable && !reader->is_fifo) {
         return LINE_NOT_YET;
     }
-    ssize_t got = uses_stream ? read_stream_at_once(reader->stream, room, reader->capacity - kept)
-                              : read(readable.fd, room, reader->capacity - kept);
+    ssize_t got = is_readable ? read(readable.fd, room, reader->capacity - kept)
+                              : read_at_once(readable.fd, uses_stream ? reader->stream : NULL, room,
+                                             reader->capacity - kept);
     reader->is_stream_empty |= got < (ssize_t)(reader->capacity - kept);
     if (got < 0) {
         return errno == EAGAIN || errno == EINTR ? LINE_NOT_YET : LINE_SYSTEM_ERROR;
@@ -114,7 +117,8 @@ static enum line_status fill_from_pipe(struct line_reader *reader)
 /* Gives the line's length with its LF, which only the last may lack. */
 static enum line_status find_line(struct line_reader *reader, size_t *length)
 {
-    for (size_t searched = 0;;) {
+    bool is_fresh = reader->is_pipe; /* a file's last line may have grown since it was read ahead */
+    for (size_t searched = 0;; is_fresh = true) {
         size_t left = reader->size - reader->next;
         const char *start = left > 0 ? reader->bytes + reader->next : "";
         const char *line_end =
@@ -123,7 +127,7 @@ static enum line_status find_line(struct line_reader *reader, size_t *length)
         if (*length > LONGEST_LINE) {
             return LINE_TOO_LONG;
         }
-        if (line_end || reader->is_at_end) {
+        if (line_end || (reader->is_at_end && is_fresh)) {
             /* A last line that has grown since the file was opened is still being written. */
             bool is_whole =
                 line_end ||

@@ -19,8 +19,9 @@ enum line_status {
 
 /* A line belongs to the part in which it begins. */
 struct line_reader {
-    struct region *file;   /* a reference */
-    bool is_pipe;          /* or anything else that can be read only once, in order */
+    struct region *file; /* a reference */
+    bool is_pipe;        /* or anything else that can be read only once, in order */
+    bool is_fifo;
     FILE *stream;          /* if set, the pipe is read through this, which may have read ahead */
     bool is_stream_empty;  /* its own buffer is, so the descriptor is read from now on */
     uint64_t offset;       /* at which the next line begins */

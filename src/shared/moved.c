@@ -1,5 +1,6 @@
 #include "shared/moved.h"
 
+#include "base/append.h"
 #include "base/external.h"
 #include "base/platform.h"
 #include "base/refcount.h"
@@ -61,7 +62,7 @@ static void close_if_here(struct moved *moved)
     if (moved->module || moved->descriptor >= 0) {
         close(moved->module ? *(int *)moved->bytes : moved->descriptor);
     } else {
-        fclose(((luaL_Stream *)moved->bytes)->f);
+        append_close(((luaL_Stream *)moved->bytes)->f);
     }
 }
 
@@ -112,7 +113,7 @@ static int relocate(char *bytes, size_t size, uintptr_t from, uintptr_t to)
 static int close_file(lua_State *L)
 {
     const luaL_Stream *stream = luaL_checkudata(L, 1, LUA_FILEHANDLE);
-    bool is_closed = fclose(stream->f) == 0;
+    bool is_closed = append_close(stream->f) == 0;
     if (lua_getiuservalue(L, 1, 1) == LUA_TNUMBER) {
         errno = (int)lua_tointeger(L, -1);
         is_closed = false;
@@ -155,10 +156,10 @@ static bool reopen_file(struct moved *moved)
         return false;
     }
     if (flags & O_APPEND) {
-        setvbuf(file, NULL, _IOLBF, 0);
+        append_by_lines(file);
     }
     if (moved->unread.size > 0 && !refill(file, &moved->unread)) {
-        fclose(file);
+        append_close(file);
         return false;
     }
     memcpy(moved->bytes, &(luaL_Stream){file, close_file}, sizeof(luaL_Stream));
@@ -175,7 +176,9 @@ static void adopt_socket(lua_State *L, const struct moved *moved, char *bytes)
     struct lua_socket *socket = (void *)bytes;
     if (!model || lua_rawlen(L, -1) != moved->size || socket->buffer.last > BUFFER_SIZE ||
         socket->buffer.first > socket->buffer.last) {
-        error_raise(L, OUTCOME_TRANSFER, "a moved socket cannot arrive: LuaSocket differs here");
+        error_raise(L, OUTCOME_TRANSFER,
+                    "a moved socket cannot arrive: LuaSocket differs here; give both sides the "
+                    "same package.cpath");
     }
     socket->io = model->io;
     socket->buffer.io = model->buffer.io;
@@ -194,7 +197,8 @@ static void deliver(lua_State *L, void *object)
     lua_pop(L, moved->module != NULL);
     char *bytes = lua_newuserdatauv(L, moved->size, 1);
     if (luaL_getmetatable(L, moved->type) != LUA_TTABLE) {
-        error_raise(L, OUTCOME_TRANSFER, "a moved %s cannot arrive: this state has no such type",
+        error_raise(L, OUTCOME_TRANSFER,
+                    "a moved %s cannot arrive: this state has no such type; open its library there",
                     moved->type);
     }
     if (moved->module && moved->is_foreign) {
@@ -202,12 +206,13 @@ static void deliver(lua_State *L, void *object)
     }
     if (atomic_exchange(&moved->is_gone, true)) {
         error_raise(L, OUTCOME_TRANSFER,
-                    "a moved %s can be delivered only once, and this one is gone",
+                    "a moved %s can be delivered only once, and this one is gone: " CURE_FOR_GONE,
                     moved->module ? "socket" : "file");
     }
     if (moved->descriptor >= 0 && !reopen_file(moved)) {
         error_raise(L, OUTCOME_TRANSFER,
-                    "a moved file cannot arrive: no memory or descriptor is left");
+                    "a moved file cannot arrive: no memory or descriptor is left; close some "
+                    "files, or raise `ulimit -n`");
     }
     if (!moved->is_foreign) {
         memcpy(bytes, moved->bytes, moved->size);
@@ -317,7 +322,7 @@ static bool detach_file(struct moved *moved)
         for (int byte; (byte = getc(file)) != EOF;) {
             buffer_append(&moved->unread, &(char){(char)byte}, 1);
         }
-        fclose(file);
+        append_close(file);
     }
     close(empty);
     return moved->descriptor >= 0;

@@ -25,3 +25,5 @@ void moved_end_loan(struct moved *moved, bool has_crossed);
 /* Gives a parcel's attachment, which owns the descriptor. NULL for a bad form, or without memory.
  */
 struct moved *moved_adopt(const struct moved_form *form);
+
+#define CURE_FOR_GONE "keep what the first delivery gave; for retries or a map, open it in the task"

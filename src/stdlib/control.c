@@ -89,16 +89,21 @@ static int base_xpcall(lua_State *L)
     return call_protected(L, 1);
 }
 
-/* It catches what its reader raises. */
-static int base_load(lua_State *L)
+int control_call_catching(lua_State *L)
 {
     bool began_in_cleanup = guard_is_cleaning_up(guard_current);
-    if (in_sandbox()) {
-        sandbox_restrict_load(L);
-    }
     int results = library_call_replaced(L);
     let_stop_through(L, began_in_cleanup);
     return results;
+}
+
+/* It catches what its reader raises. */
+static int base_load(lua_State *L)
+{
+    if (in_sandbox()) {
+        sandbox_restrict_load(L);
+    }
+    return control_call_catching(L);
 }
 
 /* Moves the arguments in and the results out. Returns their number, or -1 with an error pushed. */

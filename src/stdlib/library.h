@@ -54,6 +54,7 @@ void library_end_task(struct library *library);
 
 /* control.c */
 void control_install(lua_State *L);
+int control_call_catching(lua_State *L); /* wraps a function that would keep a stop to itself */
 
 /* sandbox.c */
 void sandbox_prepare(lua_State *L);

@@ -21,7 +21,7 @@ struct uv_handle {
     struct list link;
 };
 
-enum { UV_ASYNC = 1, CALLBACK_MAY_FAIL = 0x01 /* LUVF_CALLBACK_NOEXIT */ };
+enum { UV_ASYNC = 1, UV_RUN_NOWAIT = 2, CALLBACK_MAY_FAIL = 0x01 /* LUVF_CALLBACK_NOEXIT */ };
 
 typedef int luv_call(lua_State *L, int arguments, int results, int flags);
 
@@ -31,6 +31,8 @@ struct loop_control {
     struct uv_handle *waker; /* the loop's own, for its thread pool */
     void (*stop)(struct uv_loop *loop);
     int (*is_alive)(const struct uv_loop *loop);
+    int (*is_closing)(const struct uv_handle *handle);
+    int (*run)(struct uv_loop *loop, int mode);
     int (*send)(struct uv_handle *async);
     luv_call *call; /* luv's own */
 };
@@ -79,6 +81,25 @@ static int call_back(lua_State *L, int arguments, int results, int flags)
     return status == LUA_OK ? lua_gettop(L) - base + 1 : -status;
 }
 
+static bool has_closing_handle(const struct loop_control *control)
+{
+    bool found = false;
+    LIST_EACH(link, &control->loop->handles) {
+        found |= control->is_closing(CONTAINER_OF(link, struct uv_handle, link)) != 0;
+    }
+    return found;
+}
+
+int luv_finish_closing(lua_State *L)
+{
+    lua_rawgetp(L, LUA_REGISTRYINDEX, &control_key);
+    const struct loop_control *control = lua_touserdata(L, -1);
+    while (control->is_alive(control->loop) && has_closing_handle(control)) {
+        control->run(control->loop, UV_RUN_NOWAIT);
+    }
+    return 0;
+}
+
 static bool find(void *library, const char *name, void *function)
 {
     void *address = dlsym(library, name);
@@ -103,7 +124,8 @@ void luv_adopt(lua_State *L)
     if (find(library, "luv_set_callback", &set_callback) && find(library, "luv_loop", &loop_of) &&
         find(library, "luv_cfpcall", &control->call) && find(library, "uv_stop", &control->stop) &&
         find(library, "uv_loop_alive", &control->is_alive) &&
-        find(library, "uv_async_send", &control->send)) {
+        find(library, "uv_is_closing", &control->is_closing) &&
+        find(library, "uv_run", &control->run) && find(library, "uv_async_send", &control->send)) {
         control->loop = loop_of(L);
         control->waker = NULL;
         LIST_EACH(link, &control->loop->handles) {

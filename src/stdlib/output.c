@@ -1,5 +1,6 @@
 #include "stdlib/replace.h"
 
+#include "base/append.h"
 #include "base/console.h"
 #include "stdlib/library.h"
 #include "value/lua_versions.h"
@@ -8,8 +9,6 @@
 #include <fcntl.h>
 #include <lualib.h>
 #include <unistd.h>
-
-enum { FITS_ANY_BUFFER = 1024 };
 
 static void (*on_broken_pipe)(void); /* set before any thread starts */
 
@@ -93,7 +92,7 @@ static size_t write_text(FILE *file, const char *text, size_t size)
     if (file == stdout || file == stderr) {
         return console_write(file, text, size) ? size : 0;
     }
-    int flags = size > FITS_ANY_BUFFER ? fcntl(fileno(file), F_GETFL) : -1;
+    int flags = size > LONGEST_WHOLE_LINE / 2 ? fcntl(fileno(file), F_GETFL) : -1;
     /* stdio would split it at the end of its buffer. */
     ssize_t done =
         flags >= 0 && flags & O_APPEND && fflush(file) == 0 ? write(fileno(file), text, size) : 0;
@@ -143,13 +142,20 @@ static int file_write(lua_State *L)
     return file ? write_joined(L, file) : library_call_replaced(L);
 }
 
+static int close_appended(lua_State *L)
+{
+    const luaL_Stream *stream = luaL_checkudata(L, 1, LUA_FILEHANDLE);
+    return luaL_fileresult(L, append_close(stream->f) == 0, NULL);
+}
+
 int output_open(lua_State *L)
 {
     bool appends = lua_type(L, 2) == LUA_TSTRING && *lua_tostring(L, 2) == 'a';
     int results = library_call_replaced(L);
     FILE *file = appends ? open_stream_at(L, -1) : NULL;
     if (file) {
-        setvbuf(file, NULL, _IOLBF, 0);
+        append_by_lines(file);
+        ((luaL_Stream *)lua_touserdata(L, -1))->closef = close_appended;
     }
     return results;
 }

@@ -18,6 +18,7 @@ static inline int library_call_replaced(lua_State *L)
 
 /* shell.c: os.execute and io.popen, for tasks and for the script, by way of guard/commands.h. */
 void shell_install(lua_State *L);
+const struct command *shell_command_of(const luaL_Stream *stream); /* or NULL */
 
 /* output.c: print and write whose text other threads cannot cut into, and that stay above a
  * progress bar. */
@@ -40,6 +41,10 @@ int thread_safety_adapt(lua_State *L);
  * a stop does too. In a task, such an error fails that task and ends its loop. */
 /* The module and the path of its library are on top of the stack, and stay there. */
 void luv_adopt(lua_State *L);
+
+/* Before an adopted state closes. luv would free a handle that is still closing, and then use it.
+ */
+int luv_finish_closing(lua_State *L);
 
 /* Stands in for uv.spawn, so that a stop ends the command. */
 int luv_spawn(lua_State *L);

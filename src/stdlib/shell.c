@@ -69,6 +69,11 @@ static int close_pipeline(lua_State *L)
     return luaL_execresult(L, await_status(pipeline->command));
 }
 
+const struct command *shell_command_of(const luaL_Stream *stream)
+{
+    return stream->closef == close_pipeline ? ((const struct pipeline *)stream)->command : NULL;
+}
+
 /* As Lua does, so that the command finds what was written. A full pipe must not hold us up. */
 static void flush_if_regular(FILE *stream)
 {

@@ -1,7 +1,7 @@
 #include "stdlib/replace.h"
 
-#include "guard/guard.h"
 #include "names/module_index.h"
+#include "stdlib/library.h"
 
 #include <pthread.h>
 #include <string.h>
@@ -123,6 +123,22 @@ static int resolve_alone(lua_State *L)
     return status == LUA_OK ? lua_gettop(L) : lua_error(L);
 }
 
+/* ---- The directory and the environment are the whole process's ---- */
+
+static int change_process(lua_State *L)
+{
+    lua_Debug frame = {0};
+    if (library_current()->owns_process) {
+        return library_call_replaced(L);
+    }
+    lua_getstack(L, 0, &frame);
+    lua_getinfo(L, "n", &frame);
+    return luaL_error(L,
+                      "%s on a thread would change the directory or the environment of the script "
+                      "and of every task: use isolation = \"process\", where it lasts for one task",
+                      frame.name ? frame.name : "this call");
+}
+
 /* In the table on top of the stack. */
 static void stand_in_for(lua_State *L, const char *field, lua_CFunction function)
 {
@@ -153,11 +169,17 @@ int thread_safety_adapt(lua_State *L)
     }
     const char *name = lua_tostring(L, NAME);
     bool is_in_task = lua_getallocf(L, NULL) == arena_allocate;
+    static const char *const changers[] = {"chdir", "setenv", "unsetenv", "os_setenv",
+                                           "os_unsetenv"};
+    for (size_t i = 0; is_in_task && i < sizeof changers / sizeof *changers; i++) {
+        stand_in_for(L, changers[i], change_process);
+    }
     if (is_in_task && strcmp(name, "lfs") == 0 && has_version(L, "LuaFileSystem 1.")) {
         stand_in_for(L, "attributes", lfs_attributes);
         stand_in_for(L, "symlinkattributes", lfs_link_attributes);
     } else if (is_in_task && strcmp(name, "luv") == 0) {
         stand_in_for(L, "spawn", luv_spawn);
+        stand_in_for(L, "run", control_call_catching);
     } else if (strcmp(name, "socket.core") == 0 && lua_getfield(L, MODULE, "dns") == LUA_TTABLE) {
         stand_in_for(L, "toip", resolve_alone);
         stand_in_for(L, "tohostname", resolve_alone);

@@ -20,6 +20,7 @@ struct thread {
     atomic_uint sleeps;          /* shows an observer that it has not stirred between two looks */
     atomic_bool waits_untimed;   /* only another thread can end its sleep */
     atomic_bool signal_expected; /* the next interrupt signal is ours, not the application's */
+    atomic_uint samples_due;     /* of a profile, until a hook records them */
 
     /* Set before it begins a task. */
     pthread_t id;

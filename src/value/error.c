@@ -268,12 +268,34 @@ const char *error_push_text(lua_State *L, int index)
     return lua_tostring(L, -1);
 }
 
-void error_describe_frame(const lua_Debug *frame, char line[FRAME_SIZE])
+static bool is_built_in_at(lua_State *L, int level)
+{
+    lua_Debug frame;
+    return lua_getstack(L, level, &frame) && lua_getinfo(L, "S", &frame) &&
+           is_built_in(frame.source);
+}
+
+bool error_is_in_built_in(lua_State *L)
+{
+    bool found = false;
+    for (int level = 1; level < MAX_FRAMES; level++) {
+        found |= is_built_in_at(L, level);
+    }
+    return found;
+}
+
+bool error_frame_is_shown(lua_State *L, int level, const lua_Debug *frame)
+{
+    return *frame->what == 'C' ? frame->name && !is_built_in_at(L, level + 1)
+                               : !is_built_in(frame->source);
+}
+
+void error_describe_frame(lua_State *L, int level, const lua_Debug *frame, char line[FRAME_SIZE])
 {
     const char *source = frame->short_src;
     int number = frame->currentline;
     *line = '\0';
-    if (is_built_in(frame->source) || (*frame->what == 'C' && !frame->name)) {
+    if (!error_frame_is_shown(L, level, frame)) {
         return;
     }
     if (*frame->what == 'C') {
@@ -301,7 +323,7 @@ void error_push_traceback(lua_State *L, int level)
         }
         lua_getinfo(L, "Sln", &frame);
         char line[FRAME_SIZE];
-        error_describe_frame(&frame, line);
+        error_describe_frame(L, level, &frame, line);
         if (*line) {
             lua_pushstring(L, line);
             lua_concat(L, 2);

@@ -45,7 +45,11 @@ const char *error_push_text(lua_State *L, int index);
 
 /* A line of a traceback, from lua_getinfo's "Sln". Empty for a frame that is not shown. */
 enum { MAX_FRAMES = 24, FRAME_SIZE = 2 * LUA_IDSIZE + 256 };
-void error_describe_frame(const lua_Debug *frame, char line[FRAME_SIZE]);
+void error_describe_frame(lua_State *L, int level, const lua_Debug *frame, char line[FRAME_SIZE]);
+
+/* Not if it is of tidepool's Lua code, or a C function that this has called. */
+bool error_frame_is_shown(lua_State *L, int level, const lua_Debug *frame);
+bool error_is_in_built_in(lua_State *L); /* for a message handler */
 
 /* Pushes the frames from `level` up, without tidepool's own. */
 void error_push_traceback(lua_State *L, int level);

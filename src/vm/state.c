@@ -105,10 +105,12 @@ enum outcome state_build(struct state *state)
 void state_close(struct state *state)
 {
     struct guard *guard = &state->library.guard;
+    guard->closing = true;
     if (guard->wake) {
         guard_on_interrupt(guard, NULL, NULL);
+        lua_pushcfunction(state->L, luv_finish_closing);
+        lua_pcall(state->L, 0, 0, 0);
     }
-    guard->closing = true;
     if (setjmp(state->finalized) == 0) {
         lua_close(state->L);
     }

@@ -23,13 +23,6 @@ union ancillary {
     char bytes[CMSG_SPACE(MOST_DESCRIPTORS * sizeof(int))];
 };
 
-/* Without anything else to watch, the system call itself does the waiting. */
-static bool may_block(const struct link *link)
-{
-    return link->process < 0 && link->deadline == FOREVER && !link->may_wait &&
-           !link->while_waiting;
-}
-
 static enum link_status await(struct link *link, short event)
 {
     for (;;) {
@@ -60,8 +53,7 @@ static enum link_status send_all(struct link *link, struct msghdr *message)
 {
     enum link_status status = LINK_OK;
     while (message->msg_iovlen > 0 && status == LINK_OK) {
-        ssize_t count =
-            sendmsg(link->socket, message, MSG_NOSIGNAL | (may_block(link) ? 0 : MSG_DONTWAIT));
+        ssize_t count = sendmsg(link->socket, message, MSG_NOSIGNAL);
         if (count < 0) {
             status = errno == EINTR    ? LINK_OK
                      : errno == EAGAIN ? await(link, POLLOUT)
@@ -136,7 +128,7 @@ static enum link_status receive_some(struct link *link, char *bytes, size_t *siz
     struct spinner spinner = spinner_that_yields(link->deadline);
     for (;;) {
         bool spins = !link->never_spins && *size <= sizeof link->ahead && spinner_step(&spinner);
-        enum link_status status = spins || may_block(link) ? LINK_OK : await(link, POLLIN);
+        enum link_status status = spins ? LINK_OK : await(link, POLLIN);
         if (status != LINK_OK) {
             return status;
         }
@@ -145,8 +137,7 @@ static enum link_status receive_some(struct link *link, char *bytes, size_t *siz
                                  .msg_iovlen = 1,
                                  .msg_control = link->takes_descriptors ? &ancillary : NULL,
                                  .msg_controllen = link->takes_descriptors ? sizeof ancillary : 0};
-        ssize_t count =
-            recvmsg(link->socket, &message, !spins && may_block(link) ? 0 : MSG_DONTWAIT);
+        ssize_t count = recvmsg(link->socket, &message, 0);
         if (count > 0) {
             keep_descriptors(link, &message);
             *size = (size_t)count;

@@ -1,22 +1,27 @@
 #include "wire/codec.h"
 
+#include "shared/moved.h"
 #include "value/error.h"
 
 static const char *const reasons[REFUSALS] = {
     [REFUSED_HANDLE] =
-        "a pool, a future, an actor or a shared userdata cannot cross to another process",
-    [REFUSED_POINTER] = "a light userdata cannot cross to another process",
-    [REFUSED_GONE] = "a moved file or socket can be delivered only once, and this one is gone",
-    [REFUSED_IN_SANDBOX] = "a moved file or socket cannot enter a sandbox",
+        "a pool, a future, an actor or a shared userdata cannot cross to another process: let the "
+        "script use it, with `when` or a channel, or use a pool of threads",
+    [REFUSED_POINTER] = "a light userdata cannot cross to another process: send what it points to, "
+                        "or use a pool of threads",
+    [REFUSED_GONE] =
+        "a moved file or socket can be delivered only once, and this one is gone: " CURE_FOR_GONE,
+    [REFUSED_IN_SANDBOX] =
+        "a moved file or socket cannot enter a sandbox: read it in the script, and send the text",
     [REFUSED_NO_DESCRIPTOR] = "this array cannot cross to another process, since it was made when "
                               "descriptors were short, or is larger than a file may be: make fewer "
                               "arrays, or raise `ulimit -n` or `-f`",
-    [REFUSED_FROM_SANDBOX] = "an array cannot leave a sandboxed worker process: the script sees "
-                             "what was written to it anyway",
+    [REFUSED_FROM_SANDBOX] = "an array cannot leave a sandboxed worker process: leave it out, "
+                             "since the script sees what was written to it anyway",
     [REFUSED_DESCRIPTION] = "a class or a module's value cannot go from a task to a sandboxed "
                             "worker process: send plain data",
-    [REFUSED_MANY_FILES] =
-        "at most 250 arrays and moved files can cross to another process at once"};
+    [REFUSED_MANY_FILES] = "at most 250 arrays and moved files can cross to another process at "
+                           "once: send them in several tasks"};
 
 static void deliver(lua_State *L, void *reason)
 {

@@ -159,6 +159,7 @@ static void set_up(struct frame *order, bool is_sandboxed)
         shared_notes = or_exit(codec_take_region(order));
         region_drop_descriptor(shared_notes);
         notes = (struct worker_notes *)shared_notes->bytes;
+        profile_show_unrecorded(&notes->unrecorded_samples);
         lookout_start(notes, is_sandboxed);
         config->on_running = lookout_follow;
     }

@@ -1,0 +1,45 @@
+#include "base/append.h"
+
+#include "base/hash_table.h"
+#include "base/list.h"
+#include "base/process.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+struct line_buffer {
+    struct hash_node node;
+    FILE *file;
+    char bytes[LONGEST_WHOLE_LINE]; /* most are never touched, and so take no memory */
+};
+
+static struct hash_table buffers; /* under LOCK_APPEND */
+
+void append_by_lines(FILE *file)
+{
+    struct line_buffer *buffer = malloc(sizeof *buffer);
+    setvbuf(file, buffer ? buffer->bytes : NULL, _IOLBF, buffer ? sizeof buffer->bytes : 0);
+    if (buffer) {
+        buffer->file = file;
+        buffer->node.key = key_of(0, (const char *)&buffer->file, sizeof(FILE *));
+        process_lock(LOCK_APPEND);
+        hash_table_add(&buffers, &buffer->node);
+        process_unlock(LOCK_APPEND);
+    }
+}
+
+int append_close(FILE *file)
+{
+    struct key key = key_of(0, (const char *)&file, sizeof(FILE *));
+    process_lock(LOCK_APPEND);
+    struct hash_node *node = hash_table_find(&buffers, &key);
+    if (node) {
+        hash_table_remove(&buffers, node);
+    }
+    process_unlock(LOCK_APPEND);
+    int result = fclose(file);
+    int error = errno;
+    free(node ? CONTAINER_OF(node, struct line_buffer, node) : NULL);
+    errno = error;
+    return result;
+}
