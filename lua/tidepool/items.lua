@@ -60,8 +60,8 @@ local function refusing_second_value(iterator)
     local item, second = iterator(state, control)
     if item ~= nil and second ~= nil then
       core.raise_at_caller(
-        "the function gets only the iterator's first value, and not its second: look that up "
-          .. "in the function, as t[key], or make each item a table of both"
+        "the function gets only the iterator's first value: remove its last parameter, and look "
+          .. "the second value up as t[key], or make each item a table of both"
       )
     end
     return item

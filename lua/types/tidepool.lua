@@ -287,8 +287,9 @@ function store:claim(key, value) end
 function store:add(key, n) end
 
 ---@param key tidepool.StoreKey
----@param fn fun(value: any): any may be called more than once
+---@param fn fun(value: any): any, any? may be called more than once
 ---@return any value
+---@return any? reason if `fn` has declined with one
 function store:update(key, fn) end
 
 ---@return table

@@ -122,22 +122,69 @@ describe("a map", function()
     helpers.contains(run.err, "job.lua:3: in main chunk")
   end)
 
-  it("does not reject its own items while others are retried", function()
+  it("does not reject its own items while others are retried #needs_pool_in_task", function()
     local pool <close> = tidepool.new { max_workers = 1, queue_limit = 1, on_full = "reject" }
-    local view = pool:with { batch = 2, retries = 1, timeout = 60 }
-    local function second_time(item) return assert(tidepool.current().attempt > 1) and item end
-    for _ = 1, 20 do
-      local next_item = 0
-      for index, ok, value in
-        view:imap(second_time, function()
-          next_item = next_item + 1
-          if next_item % 2 == 0 then pool:wait_idle() end
-          return next_item <= 15 and next_item or nil
-        end)
-      do
-        assert.same({ true, index }, { ok, value })
-      end
+    local function fail_once(item)
+      if item <= 2 and tidepool.current().attempt == 1 then error "once" end
+      -- Both retries fill the pool until the second batch has been offered.
+      repeat
+        local stats = pool:stats()
+      until stats.submitted + stats.rejected >= 4
+      return item
     end
+    local results, last = {}, 0
+    for index, ok, value in
+      pool:with({ batch = 2, retries = 1 }):imap(fail_once, function()
+        if last == 2 then pool:wait_idle() end
+        last = last + 1
+        return last <= 4 and last or nil
+      end)
+    do
+      results[index] = ok and value
+    end
+    assert.same({ 1, 2, 3, 4 }, results)
+  end)
+end)
+
+describe("a transfer error ends with a cure that works", function()
+  local function cure(options, ...)
+    local pool <close> = tidepool.new(options)
+    return helpers.transfer_refusal(pool, ...):match ".*[;:] (.*)"
+  end
+
+  it("for each kind of value", function()
+    local pipe <close>, socket = io.popen "true", require("socket").tcp4()
+    helpers.contains(cure({}, type, pipe), "send the command and run it there")
+    helpers.contains(cure({}, type, socket), "tidepool.move(socket)")
+    helpers.contains(cure({}, type, ("a"):gmatch "."), "give it to a map as the items")
+    helpers.contains(cure({}, coroutine.create, print), "return the data")
+    helpers.contains(
+      cure({ sandbox = true, isolation = "state" }, type, io.tmpfile()),
+      "only plain data"
+    )
+    helpers.contains(
+      cure(
+        {},
+        type,
+        setmetatable({}, {
+          __transfer = function()
+            return function() end
+          end,
+        })
+      ),
+      "correct the function"
+    )
+    socket:close()
+  end)
+
+  it("for a module's private connection", function()
+    local run = helpers.script [[
+      package.preload.log = load "local file = io.tmpfile() return { size = function() return file:seek 'end' end }"
+      local log = require "log"
+      local _, err = tidepool.new():submit(function() return log.size() end):result()
+      local init = load(err.message:match "`init`: (.*)")
+      print(tidepool.new({ init = init }):submit(function() return log.size() end):get())]]
+    assert.same({ status = 0, out = "0\n", err = "" }, run)
   end)
 end)
 
@@ -147,13 +194,12 @@ describe("store:update", function()
     store:set("list", { 1 })
     store:set("balance", 5)
     assert.same({ 1, 2 }, store:update("list", function(list) list[2] = 2 end))
-    assert.same(
-      { nil, "full" },
-      { store:update("list", function(list)
+    assert.same({ nil, "full" }, {
+      store:update("list", function(list)
         list[3] = 3
         return nil, "full"
-      end) }
-    )
+      end),
+    })
     assert.equal(5, store:update("balance", function() end))
     assert.is_nil(store:update("absent", function() end))
     assert.same({ list = { 1, 2 }, balance = 5 }, store:snapshot())

@@ -213,7 +213,7 @@ describe("a value that cannot travel", function()
     local run = helpers.script(POOL .. [[
       ROWS = {} for i = 1, 10000 do ROWS[i] = i end
       print(select(2, pool:submit(function(name) return #_G[name] end, "ROWS"):result()))]])
-    helpers.contains(run.out, "write `local _ = ROWS` in the task's function")
+    helpers.contains(run.out, [[write `local _ = _G["ROWS"]` in the task's function]])
   end)
 end)
 

@@ -264,7 +264,8 @@ describe("transfer", function()
     contains(refusal(("x"):gmatch "."), "the function: a C function")
     assert.equal(
       "result 2.out: a file cannot be returned from a task; send its path and open it there, "
-        .. "or hand it over with tidepool.move",
+        .. ""
+        .. "or give tidepool.move(file) as an argument, a result or a message",
       refusal(function() return 1, { out = io.tmpfile() } end)
     )
     local deep = thread

@@ -28,5 +28,6 @@ static inline const char *outcome_name(enum outcome outcome)
 
 static inline bool outcome_is_retried(enum outcome outcome)
 {
-    return outcome == OUTCOME_ERROR || outcome == OUTCOME_TIMEOUT || outcome == OUTCOME_CRASHED;
+    return outcome == OUTCOME_ERROR || outcome == OUTCOME_TIMEOUT || outcome == OUTCOME_CRASHED ||
+           outcome == OUTCOME_UNAVAILABLE;
 }

@@ -234,7 +234,7 @@ void module_index_resolve(lua_State *L, const char *name, size_t size, uint64_t 
         }
         error_raise(L, OUTCOME_TRANSFER,
                     "'%s' travels by name, and the other side lacks it: %s; require the module "
-                    "in both, or send plain data",
+                    "in the pool's `init`, or send plain data",
                     dotted, problem);
     }
     lua_replace(L, value);

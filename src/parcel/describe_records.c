@@ -162,11 +162,18 @@ static void write_placeholder(struct describer *describer, int object, struct re
     const char *place = lua_type(L, key) == LUA_TSTRING
                             ? lua_pushfstring(L, "'%s' in %s", lua_tostring(L, key), holder)
                             : holder;
-    const char *reason = earlier
-                             ? placeholder_push_reason(L, object)
-                             : lua_pushfstring(L, "%s: %s cannot be sent to a task%s; %s", place,
-                                               refusal_push_kind(L, object), problem ? problem : "",
-                                               refusal_cure(L, object, true));
+    bool is_of_module = describer_is_in_a_module(describer) && strncmp(holder, "module '", 8) == 0;
+    const char *cure =
+        is_of_module
+            ? lua_pushfstring(
+                  L,
+                  "load the module anew in the pool's `init`: package.loaded[%s] = nil; require %s",
+                  holder + 7, holder + 7)
+            : refusal_cure(L, object, root ? NULL : &(struct sending){.route = TO_TASK});
+    const char *reason =
+        earlier ? placeholder_push_reason(L, object)
+                : lua_pushfstring(L, "%s: %s cannot be sent to a task%s; %s", place,
+                                  refusal_push_kind(L, object), problem ? problem : "", cure);
     if (!root && lua_iscfunction(L, object) && describer->coverage == DESCRIBES_ALL) {
         name_global_holding(describer, object);
     }

@@ -208,23 +208,53 @@ const char *refusal_push_kind(lua_State *L, int index)
     return lua_pushfstring(L, "a %s", luaL_typename(L, index));
 }
 
-const char *refusal_cure(lua_State *L, int index, bool is_in_world)
+static bool is_socket(lua_State *L, int index)
 {
-    if (lua_iscfunction(L, index) && !(lua_getupvalue(L, index, 1) && (lua_pop(L, 1), true))) {
-        return "an application gives tasks its C functions in `setup`, which "
-               "tidepool_configure_state sets";
+    const char *type =
+        luaL_getmetafield(L, index, "__name") == LUA_TSTRING ? lua_tostring(L, -1) : "";
+    return strncmp(type, "tcp{", 4) == 0 || strncmp(type, "unix", 4) == 0;
+}
+
+static const char *cure_for_file(const luaL_Stream *stream, size_t size,
+                                 const struct sending *sending)
+{
+    return size != sizeof *stream ? "send the command and run it there, or send what it has given"
+           : !sending ? "open it in the pool's `init`, with the mode \"a\" if tasks write to it"
+           : sending->route == AS_MAP_FUNCTION
+               ? "send its path and open it there"
+               : "send its path and open it there, or give tidepool.move(file) as an argument, a "
+                 "result or a message";
+}
+
+const char *refusal_cure(lua_State *L, int index, const struct sending *sending)
+{
+    const luaL_Stream *stream = luaL_testudata(L, index, LUA_FILEHANDLE);
+    if (sending && sending->to_sandbox) {
+        return "use it in the script, and send the sandbox only plain data";
+    }
+    if (lua_iscfunction(L, index)) {
+        return lua_getupvalue(L, index, 1)
+                   ? "make it in the task; or if it is an iterator, give it to a map as the items"
+                   : "an application gives tasks its C functions in `setup`, which "
+                     "tidepool_configure_state sets";
     }
     if (handle_at(L, index)) {
-        return "make it where it is used";
+        return handle_at(L, index)->type->retain ? CURE_FOR_HANDLE
+                                                 : "keep it in the script, or make it in the task";
     }
-    if (luaL_testudata(L, index, LUA_FILEHANDLE)) {
-        return is_in_world ? "open it in the pool's `init`"
-                           : "send its path and open it there, or hand it over with tidepool.move";
+    if (stream) {
+        return cure_for_file(stream, (size_t)lua_rawlen(L, index), sending);
     }
-    return is_in_world ? "make it in the pool's `init`"
-           : lua_isthread(L, index) || lua_iscfunction(L, index)
-               ? "make it where it is used, and send only what it is made from"
-               : "make it where it is used, or give its metatable a __transfer";
+    if (is_socket(L, index)) {
+        return "give tidepool.move(socket) as an argument, a result or a message, or connect in "
+               "the task";
+    }
+    return !sending ? "make it in the pool's `init`"
+           : sending->route == AS_RESULT || sending->route == AS_MAP_RESULT
+               ? "return the data that you read from it"
+           : lua_istable(L, index)
+               ? "make it in the task, or give its metatable a __transfer"
+               : "make it in the task, or in a global in the pool's `init`, or keep it in an actor";
 }
 
 void refuse_value(lua_State *L, const struct walk *walk, int index, const char *what,
@@ -242,7 +272,7 @@ void refuse_value(lua_State *L, const struct walk *walk, int index, const char *
     }
     const char *path = search.found ? push_path(&search) : walk->sending->role;
     what = !what && hint && *hint && lua_isfunction(L, index) ? "a function" : what;
-    hint = hint && *hint ? hint : lua_pushfstring(L, "; %s", refusal_cure(L, index, false));
+    hint = hint && *hint ? hint : lua_pushfstring(L, "; %s", refusal_cure(L, index, walk->sending));
     error_raise(L, OUTCOME_TRANSFER, "%s: %s cannot be %s%s", path,
                 what ? what : refusal_push_kind(L, index), walk->sending->destination, hint);
 }

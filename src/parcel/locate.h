@@ -17,6 +17,8 @@ struct walk {
 _Noreturn void refuse_value(lua_State *L, const struct walk *walk, int index, const char *what,
                             const char *hint);
 
-/* For a value that cannot travel: pushes what it is, and gives what to do instead. */
+/* For a value that cannot travel: pushes what it is, and gives what to do instead. `sending` is
+ * NULL for one that a global or a module holds. */
 const char *refusal_push_kind(lua_State *L, int index);
-const char *refusal_cure(lua_State *L, int index, bool is_in_world);
+const char *refusal_cure(lua_State *L, int index, const struct sending *sending);
+#define CURE_FOR_HANDLE "let the script use it, with `when` or a channel, or use a pool of threads"

@@ -453,12 +453,14 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
     void *object = handle ? handle_object(handle) : NULL;
     if (object && handle->type->retain) {
         if (sending->to_sandbox && !handle->type->enters_sandbox) {
-            pack_refuse(packer, index, NULL, " in a sandbox: use a channel in its place");
+            pack_refuse(packer, index, NULL,
+                        handle->type->deliver
+                            ? " in a sandbox: read it in the script, and send the text"
+                            : " in a sandbox: let the script use it, with `when` or a channel");
         }
         if (sending->to_process && handle->type->crossing == CROSSES_NEVER) {
             pack_refuse(packer, index, NULL,
-                        ": it cannot cross to another process; let the script use it, with `when` "
-                        "or a channel, or use a pool of threads");
+                        ": it cannot cross to another process; " CURE_FOR_HANDLE);
         }
         packer->met_moved |= handle->type->deliver != NULL;
         packer->describer.reach |= REACHES_GLOBALS; /* a function may come by way of it */

@@ -8,6 +8,9 @@ static int call_transfer(struct packer *packer, int index)
 {
     lua_State *L = packer->L;
     int first = lua_gettop(L);
+    if (lua_type(L, first) < LUA_TTABLE) {
+        pack_refuse(packer, index, "an object", ": make its __transfer a function");
+    }
     lua_pushvalue(L, index);
     bool succeeded = error_try_call(L, 1, LUA_MULTRET);
     packer->has_keys = false; /* it may have freed one */

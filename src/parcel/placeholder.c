@@ -22,7 +22,7 @@ const char *placeholder_push_reason(lua_State *L, int index)
                ? text
                : lua_pushfstring(L,
                                  "global '%s' was not sent to the task, whose code does "
-                                 "not name it: write `local _ = %s` in the task's function",
+                                 "not name it: write `local _ = _G[\"%s\"]` in the task's function",
                                  text, text);
 }
 

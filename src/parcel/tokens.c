@@ -59,10 +59,11 @@ void unpack_inherit_globals(lua_State *L, int table)
 
 void unpack_call_rebuild(lua_State *L, int arguments)
 {
-    if (!error_try_call(L, arguments, 1)) {
+    bool has_returned = error_try_call(L, arguments, 1);
+    if (!has_returned || lua_isnil(L, -1)) {
         error_raise(L, OUTCOME_TRANSFER,
                     "an object with __transfer could not be rebuilt: %s; correct the function that "
                     "its __transfer returns",
-                    error_push_text(L, -1));
+                    has_returned ? "the result is nil" : error_push_text(L, -1));
     }
 }

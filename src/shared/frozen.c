@@ -75,7 +75,10 @@ static _Noreturn void refuse(struct freezer *freezer, int index, const char *wha
     static const struct sending sharing = {.role = "the table", .destination = "shared"};
     struct walk walk = {.sending = &sharing, .seen = &freezer->seen, .first = ROOT, .count = 1};
     refuse_value(freezer->L, &walk, index, what,
-                 ": share takes only plain data; leave it out, and give it to tasks in a local");
+                 !what ? ": share takes only plain data; leave it out of the shared table"
+                 : strstr(what, "key")
+                     ? ": share takes only plain data; use a string or a number as the key"
+                     : ": share takes only plain data; share a copy without the metatable");
 }
 
 static struct seen_entry *entry_for(struct freezer *freezer, int index)

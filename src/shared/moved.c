@@ -239,8 +239,9 @@ static void check_file(lua_State *L, const luaL_Stream *stream)
     luaL_argcheck(L, stream->closef, 1, "the file is closed");
     luaL_argcheck(L, stream->f != stdin && stream->f != stdout && stream->f != stderr, 1,
                   "a standard stream travels as it is");
-    luaL_argcheck(L, lua_rawlen(L, 1) == sizeof *stream, 1,
-                  "a command's pipe stays with whoever started it");
+    luaL_argcheck(
+        L, lua_rawlen(L, 1) == sizeof *stream, 1,
+        "a command's pipe stays with whoever started it: send the command, or what it has given");
 }
 
 static const char *module_of_socket(const char *type)

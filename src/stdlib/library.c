@@ -68,7 +68,7 @@ static int os_setlocale(lua_State *L)
     library_call_replaced(L);
     if (wanted && !lua_rawequal(L, -1, 3)) {
         return luaL_error(L, "os.setlocale cannot change the locale from a task: the whole process "
-                             "shares it");
+                             "shares it. Use isolation = \"process\", where it lasts for one task");
     }
     return 1;
 }

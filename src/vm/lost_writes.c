@@ -260,21 +260,24 @@ void writes_check(lua_State *L, int list, write_warner *warn)
         if (!(is_local || warn) || !has_changed(&watch, watch.met)) {
             continue;
         }
-        const char *text = lua_pushfstring(
-            L,
-            "%s %s its copy of %s%s%s and returned nothing, so the change is lost: return it, use "
-            "reduce, a store or an array, or return true to drop it on purpose",
-            library_current()->phase == IN_INIT ? "init" : "a task",
-            kind <= GLOBAL_VALUE ? "assigned to" : "changed",
-            is_local                 ? "the local '"
-            : kind == ARGUMENT_TABLE ? ""
-                                     : "the global '",
-            name, kind == ARGUMENT_TABLE ? "" : "'");
+        if (is_local && library_current()->phase == IN_INIT) {
+            error_raise(L, OUTCOME_TRANSFER,
+                        "init %s its copy of the local '%s', which the script would never see: "
+                        "make it a global, or return true if only tasks use it",
+                        kind < GLOBAL_VALUE ? "assigned to" : "changed", name);
+        }
+        const char *text =
+            lua_pushfstring(L,
+                            "a task %s its copy of %s%s%s and returned nothing, so the change is "
+                            "lost: return it, use "
+                            "reduce, a store or an array, or return true to drop it on purpose",
+                            kind <= GLOBAL_VALUE ? "assigned to" : "changed",
+                            is_local                 ? "the local '"
+                            : kind == ARGUMENT_TABLE ? ""
+                                                     : "the global '",
+                            name, kind == ARGUMENT_TABLE ? "" : "'");
         if (is_local) {
-            error_raise(L, OUTCOME_TRANSFER, "%s%s", text,
-                        library_current()->phase == IN_INIT
-                            ? "; for tasks to see it, make it a global"
-                            : "");
+            error_raise(L, OUTCOME_TRANSFER, "%s", text);
         }
         warn(text);
         break;
