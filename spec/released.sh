@@ -9,7 +9,7 @@ cd "$place"
 
 if [ -d old/lua/redis ]; then
   make -s -C old CFLAGS=-O0
-  (cd "$checkout" && LUA_PATH='spec/fixtures/?.lua;;' build/bin/tidepool spec/released/mixed.lua "$place/old/build/bin/tidepool")
+  (cd "$checkout" && LUA_PATH='spec/fixtures/?.lua;;' build/bin/tidepool spec/released/stored.lua "$place/old/build/bin/tidepool")
 fi
 
 mv old/spec old/examples old/.busted old/README.md old/LICENSE .

@@ -107,6 +107,7 @@ soak: $(HOST) $(REDIS_MODULE) $(BUILD)/spec/probe.so $(BUILD)/spec/native.so
 	$$(unshare -rn true 2>/dev/null && echo unshare -rn env OWN_NETWORK=1) \
 	  env LUA_PATH='spec/fixtures/?.lua;spec/soak/?.lua;;' $(HOST) spec/soak/queue.lua $$(($(SOAK_TASKS) / 100))
 	LUA_PATH='spec/fixtures/?.lua;;' $(HOST) spec/soak/deployments.lua $$((3 + $(SOAK_TASKS) / 1000000))
+	LUA_PATH='spec/fixtures/?.lua;;' $(HOST) spec/soak/history.lua
 
 PEER_FLAGS = $(patsubst -I%,-isystem %,$(shell pkg-config --cflags glib-2.0 libuv))
 

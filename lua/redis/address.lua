@@ -5,15 +5,22 @@ local core = ...
 ---@class tidepool.redis.Node
 ---@field host string or the path of a socket
 ---@field port? integer
+---@field is_disconnected? boolean from the Sentinel, which then does not promote it
 
----@class tidepool.redis.Address: tidepool.redis.Node
----@field sentinels? tidepool.redis.Node[]
----@field service? string the primary's name among them
----@field tls? { ca: string?, cert: string?, key: string? }
+---@class tidepool.redis.Address
+---@field nodes tidepool.redis.Node[] the server, a Cluster's nodes, or the Sentinels
+---@field service? string the primary's name among the Sentinels
+---@field primary? tidepool.redis.Node as they last said
+---@field standbys tidepool.redis.Node[] the replicas that are known to be able to take over
+---@field tls? { ca: string?, cert: string?, key: string?, name: string? }
 ---@field user? string
 ---@field password? string
+---@field sentinel_login? { user: string?, password: string }
 ---@field database integer
+---@field is_durable boolean
 ---@field shown string
+
+local PARAMETERS = "db durable sentinel_user sentinel_password tls_name"
 
 ---@param text? string
 ---@return string?
@@ -24,8 +31,8 @@ end
 
 ---@param problem string
 local function refuse(problem)
-  local forms = "redis://[user:password@]host[:port][/db], the same with rediss://, "
-    .. "unix:///path[?db=N], or "
+  local forms = "redis://[user:password@]host[:port][,host[:port]...][/db], "
+    .. "the same with rediss://, unix:///path[?db=N], or "
     .. "redis+sentinel://[user:password@]host[:port][,host[:port]...]/name[/db]"
   core.raise_at_caller(("the URL %s: it must be %s"):format(problem, forms))
 end
@@ -44,30 +51,49 @@ local function read_node(text, usual_port)
 end
 
 ---@param scheme string
----@param place string what follows the password
+---@param place string between the password and the query
 ---@return table address, string? database
 local function read_place(scheme, place)
   if scheme == "unix" then
-    local path, database = place:match "^([^?]+)%?db=(%d+)$"
-    path = unescape(path or place:match "^[^?]+$")
-    if not path or path:find "\0" then refuse "is malformed" end
-    return { host = path, shown = path }, database
+    local path = unescape(place)
+    if not path or path:find "\0" or place:find "?" then refuse "is malformed" end
+    return { nodes = { { host = path } }, shown = path }
   end
   local hosts, rest = place:match "^([^/]*)(.*)$"
-  if not scheme:find "sentinel" then
-    local node = read_node(hosts, 6379)
-    local address =
-      { host = node.host, port = node.port, shown = ("%s:%d"):format(node.host, node.port) }
-    return address, rest:match "^/?(%d*)$" or refuse "is malformed"
-  end
-  local service, database = rest:match "^/([^/]+)/?(%d*)$"
-  if not service then refuse "lacks the primary's name" end
-  local sentinels = {}
+  local has_sentinels, nodes, names = scheme:find "sentinel", {}, {}
   for text in (hosts .. ","):gmatch "([^,]*)," do
-    sentinels[#sentinels + 1] = read_node(text, 26379)
+    local node = read_node(text, has_sentinels and 26379 or 6379)
+    nodes[#nodes + 1], names[#names + 1] = node, ("%s:%d"):format(node.host, node.port)
   end
-  return { sentinels = sentinels, service = unescape(service), shown = hosts .. "/" .. service },
-    database
+  local address = { nodes = nodes, shown = table.concat(names, ",") }
+  if not has_sentinels then return address, rest:match "^/?(%d*)$" or refuse "is malformed" end
+  local service, database = rest:match "^/([^/?]+)/?(%d*)$"
+  if not service then refuse "lacks the primary's name" end
+  address.service, address.shown = unescape(service), address.shown .. "/" .. service
+  return address, database
+end
+
+---A password may have `?` and `@`, in the login as in the query. So the query starts at the first `?`
+---that a parameter's name follows.
+---@param rest string
+---@return string before, table<string, string> query
+local function split_query(rest)
+  local query = {}
+  for at, name in rest:gmatch "()%?([%a_]+)=" do
+    if
+      (" %s "):format(PARAMETERS):find(" " .. name .. " ", 1, true) or not rest:find("@", at, true)
+    then
+      for pair in rest:sub(at + 1):gmatch "[^&]+" do
+        local key, value = pair:match "^([%a_]+)=(.*)"
+        if not key or not (" %s "):format(PARAMETERS):find(" " .. key .. " ", 1, true) then
+          core.raise_at_caller("the URL's query may have only " .. PARAMETERS:gsub(" ", ", "))
+        end
+        query[key] = unescape(value)
+      end
+      return rest:sub(1, at - 1), query
+    end
+  end
+  return rest, query
 end
 
 local SCHEMES = {
@@ -83,19 +109,27 @@ local SCHEMES = {
 ---@return tidepool.redis.Address
 return function(url, files)
   if type(url) ~= "string" then refuse("is a " .. type(url)) end
-  local scheme, rest = url:match "^%s*([%a+]+)://(.-)%s*$"
+  local scheme, whole = url:match "^%s*([%a+]+)://(.-)%s*$"
   if not SCHEMES[scheme] then refuse "has no known scheme" end
+  local rest, query = split_query(whole)
   local login, place = rest:match(scheme == "unix" and "^([^/].-)@(/.*)$" or "^(.*)@(.*)$")
   local user, password = (login or ""):match "^([^:]*):(.*)$"
   local address, database = read_place(scheme, place or rest)
-  address.tls = scheme:find "^rediss" and { ca = files.ca, cert = files.cert, key = files.key }
-    or nil
-  if not address.tls and (files.ca or files.cert or files.key) then
-    core.raise_at_caller "options 'ca', 'cert' and 'key' are for a URL that starts with rediss://"
+  if scheme:find "^rediss" then
+    address.tls = { ca = files.ca, cert = files.cert, key = files.key, name = query.tls_name }
+  elseif files.ca or files.cert or files.key or query.tls_name then
+    core.raise_at_caller "'ca', 'cert', 'key' and 'tls_name' are for a URL with rediss://"
+  end
+  if not (query.db or "0"):find "^%d+$" then refuse "is malformed" end
+  if query.durable and query.durable ~= "yes" and query.durable ~= "no" then
+    core.raise_at_caller "durable in the URL's query must be yes or no"
   end
   address.user = unescape(user)
   address.password = unescape(password or login) or address.user and ""
-  address.database = math.tointeger(tonumber(database or "")) or 0
+  address.sentinel_login = (query.sentinel_user or query.sentinel_password)
+    and { user = query.sentinel_user, password = query.sentinel_password or "" }
+  address.database = math.tointeger(tonumber(query.db or database or "")) or 0
+  address.is_durable, address.standbys = query.durable ~= "no", {}
   address.shown = core.label(address.shown)
   return address
 end

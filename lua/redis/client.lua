@@ -2,12 +2,14 @@
 ---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
 local core, native, import = ...
 local Keys, Server, outcomes = import "keys", import "server", import "outcomes"
+local Durability = import "durability"
 local tidepool = require "tidepool"
 
 ---@class tidepool.redis.Client
 ---@field name string
 ---@field keys tidepool.redis.Keys
 ---@field server tidepool.redis.Server
+---@field durability tidepool.redis.Durability
 ---@field pool tidepool.Pool of the futures and the listener
 ---@field watch tidepool.redis.Watch
 ---@field place string with its futures, so that any state can reach the queue
@@ -26,7 +28,7 @@ local clients = setmetatable({}, { __mode = "v" })
 local all = setmetatable({}, { __mode = "k" })
 
 local FEW_FUTURES = 2000
-local LISTENER_PATIENCE = 2 -- seconds
+local LISTENER_PATIENCE, LAST_NOTICE = 2, 1 -- seconds
 
 ---@param url string
 ---@param name string
@@ -48,11 +50,13 @@ function Client.new(url, name, files)
       client = native.random_name(),
       futures = tidepool.store(),
       keys = tidepool.store(),
+      calls = tidepool.store(),
       sending = tidepool.store(),
       started = tidepool.channel(),
       control = tidepool.channel(),
     },
   }, Client)
+  self.durability = Durability.new(self.server, self.keys.ready)
   clients[self.place], all[self] = self, true
   return self
 end
@@ -73,7 +77,7 @@ function Client.connect(url, given)
   local settings = options.check("connect", rest, nil, import "executor")
   local client = Client.new(url, settings.name or "default", files)
   settings.name = nil
-  import "inspection"(client)
+  client.server:check(client.server:open())
   return client, settings
 end
 
@@ -100,10 +104,11 @@ function Client:check_open()
   end
 end
 
+---For a read, which a server that has become a replica would answer too.
 ---@param words (string|number)[]
 ---@return any
 function Client:call(words)
-  self:check_open()
+  self:run("check", {})
   return self.server:check(self.server:try(words))
 end
 
@@ -120,6 +125,20 @@ function Client:stats()
   end
   stats.oldest = tonumber(figures[8]) / 1000
   return stats, figures[1], figures[9] > 0
+end
+
+---@return number? rate
+---@return boolean is_paused
+function Client:settings()
+  local rate, paused =
+    table.unpack(self:call { "HMGET", self.keys.prefix .. "settings", "rate", "paused" })
+  return tonumber(rate or ""), paused ~= false
+end
+
+---@param id string
+---@return boolean is_cancelled by this call
+function Client:cancel(id)
+  return self:run("cancel", { id }, { (native.encode(native.random_name())) }) == 1
 end
 
 ---@param script string
@@ -142,6 +161,7 @@ end
 local function listen(watch, pool)
   require "tidepool.redis"
   debug.getregistry()["tidepool.redis"] "listener"(watch, pool)
+  return true -- its changes to `watch` are its own
 end
 
 ---An id can stand for one job after another. So only the first future of an id that this client made is
@@ -161,7 +181,10 @@ function Client:new_key(id)
   local watch = self.watch
   if #watch.keys > 2 * #watch.futures + 1000 then
     for former, key in pairs(watch.keys:snapshot()) do
-      if not watch.futures:get(key) then watch.keys:set(former, nil) end
+      if not watch.futures:get(key) then
+        watch.keys:set(former, nil)
+        watch.calls:set(former, nil)
+      end
     end
   end
   self.made = self.made + 1
@@ -169,12 +192,26 @@ function Client:new_key(id)
   return self.made
 end
 
+---Asks the server, and ends the future if its job has ended.
+---@param future tidepool.Future
+---@param id string
+---@return string? state
+function Client:settle(future, id)
+  local job = self:run("watch", { id }, { self.watch.client })[1]
+  if outcomes.is_of_call(job, self.watch.calls:get(id)) then
+    outcomes.resolve(future, job[1], job[2])
+    return job[1]
+  end
+  future:wait(LAST_NOTICE) -- a job that is not kept is deleted as its outcome is sent
+  outcomes.fail_as_gone(future, id)
+end
+
 ---The id may mean another job after it is retried or forgotten, so the future of the present one gets
 ---its outcome first.
 ---@param id string
 function Client:settle_future(id)
   local future = self:open_future(id)
-  if future then future:status() end
+  if future then self:settle(future, id) end
 end
 
 ---Passes the outcomes of jobs that have ended to some of those that wait for them.
@@ -187,6 +224,30 @@ function Client:pass_on_inputs()
   return #ids > 0 and self:run("settle", ids, positions) == 1
 end
 
+---@param ids string[]
+---@return integer count of those that had failed
+function Client:retry(ids)
+  local token = native.random_name()
+  while true do
+    local count = self:run("retry", ids, { token })
+    if count then return count end
+    self:pass_on_inputs()
+  end
+end
+
+---@param ids string[]
+---@param status? string that they must have; otherwise any that is over
+---@return integer count
+function Client:delete(ids, status)
+  local count, needed = table.unpack(self:run("delete", ids, { status }))
+  while #needed > 0 do
+    self:pass_on_inputs()
+    local more = self:run("delete", needed)
+    count, needed = count + more[1], more[2]
+  end
+  return count
+end
+
 ---Nobody could read the outcome of a future that only this client still holds.
 function Client:drop_unused_futures()
   local futures = self.watch.futures
@@ -196,17 +257,10 @@ function Client:drop_unused_futures()
   self.sweeps_at = 2 * #futures + FEW_FUTURES
 end
 
----Runs `submit` or `watch` for these jobs. Their futures exist first, since an outcome may come before
----the reply does.
----@param script string
----@param name string for the futures
----@param ids string[]
----@param arguments (string|number)[]
----@param are_fresh? boolean the ids are from `new_id`, and unused
----@return (tidepool.Future|false)[] futures false for a job that `watch` did not find
-function Client:follow(script, name, ids, arguments, are_fresh)
+---@return tidepool.redis.Watch
+function Client:start_listening()
   self:check_open()
-  local watch, futures, keys, are_new = self.watch, {}, {}, {}
+  local watch = self.watch
   if not self.listener or self.listener:wait(0) then
     if self.listener then self.listener:get() end
     -- As a subtask, it would end with a task that is cancelled.
@@ -214,28 +268,52 @@ function Client:follow(script, name, ids, arguments, are_fresh)
     watch.started:receive(LISTENER_PATIENCE) -- a job that is not kept has only its notice
   end
   if #watch.futures > self.sweeps_at then self:drop_unused_futures() end
+  return watch
+end
+
+---Gives futures for the jobs that `send` submits or watches. They exist first, since an outcome may come
+---before the reply does.
+---@param name string for the futures
+---@param ids string[]
+---@param send fun(): table?, string? gives what the script `submit` or `watch` does
+---@param kind "fresh"|"named"|"watched" the first is for ids from `new_id` that are unused
+---@return (tidepool.Future|false)[] futures false for a job that `watch` did not find
+function Client:follow(name, ids, send, kind)
+  local watch, futures, keys, are_new = self:start_listening(), {}, {}, {}
   for place, id in ipairs(ids) do
-    if not are_fresh then
+    if kind ~= "fresh" then
       futures[place], keys[place] = self:open_future(id)
+      if futures[place] and not watch.sending:get(keys[place]) then
+        self:settle(futures[place], id)
+      end
     end
-    if not futures[place] then
+    if not futures[place] or futures[place]:wait(0) then
       futures[place], are_new[place] = core.remote_future(self.pool, name, id, self.place), true
-      keys[place] = are_fresh and id or self:new_key(id)
+      keys[place] = kind == "fresh" and id or self:new_key(id)
+      if kind ~= "fresh" then watch.calls:set(id, nil) end
       watch.sending:set(keys[place], true)
       watch.futures:set(keys[place], futures[place])
     end
   end
-  local found, reason = self.server:try_script(script, self.keys:with(ids), arguments)
+  local ok, found, reason = pcall(send)
   for place, key in ipairs(keys) do
-    local job = found and found[place]
-    local is_absent = not job and (not found or script == "watch")
+    local job = ok and found and found[place]
+    local is_absent = not job and (not (ok and found) or kind == "watched")
+    local is_stored = type(job) == "table"
+    if job and kind ~= "fresh" then
+      watch.calls:set(ids[place], is_stored and job[3] or not is_stored and job or nil)
+    end
     if is_absent and are_new[place] then core.abandon(futures[place]) end
-    if is_absent and are_new[place] or job and outcomes.resolve(futures[place], job[1], job[2]) then
+    if
+      is_absent and are_new[place]
+      or is_stored and outcomes.resolve(futures[place], job[1], job[2])
+    then
       watch.futures:set(key, nil)
     end
     watch.sending:set(key, nil)
     futures[place] = not is_absent and futures[place]
   end
+  if not ok then error(found, 0) end
   self.server:check(found, reason)
   return futures
 end

@@ -1,7 +1,7 @@
 -- The scripts that a queue's clients run. See scripts.lua.
 local scripts = {}
 
--- Gives the job's state and outcome, or false. The client is told when it ends. On a Cluster, only
+-- Gives the job's state, its outcome and its call's digest, or false. The client is told when it ends. On a Cluster, only
 -- this node's listeners can be counted, so the others ask again after a while.
 local WATCH = [=[
 local function listening(clients)
@@ -14,33 +14,37 @@ local function listening(clients)
 end
 
 local function watch(key, client)
-  local state, outcome, clients = read(key, 'state', 'outcome', 'clients')
+  local state, outcome, clients, digest = read(key, 'state', 'outcome', 'clients', 'call')
   if not state and call('EXISTS', key) == 0 then return false end
   if not is_over(state) and not (clients or ''):find(client, 1, true) then
-    work_even_if_full()
     clients = clients and #clients > 512 and listening(clients) or clients
     redis.pcall('HSET', key, 'clients', (clients and clients .. ' ' or '') .. client)
   end
-  return { state or 'queued', outcome or false }
+  return { state or 'queued', outcome or false, digest or false }
 end
 ]=]
 
--- (client, function, options, keep, delay, a list of further fields and their values, arguments...)
--- Gives, for each job, what `watch` does if it was there already.
+-- (client, function, options, keep, delay, the inputs' ids if the script has chosen the jobs' own, whether
+-- failed jobs restart, the first index, how many words follow, further fields and their values...,
+-- arguments...) Gives for each job what `watch` does if it was there already, and otherwise its call's
+-- digest or false. The state "other" says that its id stands for another call, with the stored
+-- function, and the stored arguments if only the client can compare them. "needed" asks for a repeat.
 scripts.submit = WATCH
   .. [=[
-local client, milliseconds, more, found = ARGV[1], tonumber(ARGV[5]), cmsgpack.unpack(ARGV[6]), {}
-local fields, restarts = { version = '1' }, table.remove(more, 1)
-local field_count = #more
+local client, name, milliseconds, found = ARGV[1], ARGV[2], tonumber(ARGV[5]), {}
+local input_ids, restarts, first_index, field_count = ARGV[6] ~= '' and ARGV[6], ARGV[7] == '1', tonumber(ARGV[8]), tonumber(ARGV[9])
+local more, fields = { unpack(ARGV, 10, 9 + field_count) }, {}
 for at = 1, field_count, 2 do fields[more[at]] = more[at + 1] end
+local is_scheduled, is_ranked = milliseconds > 0 or fields.waits, fields.key or fields.priority
 
-local function create(key, arguments)
-  local is_scheduled, is_ranked, entry = milliseconds > 0 or fields.waits, fields.key or fields.priority, ''
-  if not (is_scheduled or is_ranked) then entry = call('XADD', READY, '*', 'job', id_of(key)) end
+local function create(key, arguments, digest, index)
+  local entry, last = not (is_scheduled or is_ranked) and call('XADD', READY, '*', 'job', id_of(key)) or '', field_count
   local place = is_ranked and not fields.period and next_place()
-  if place then more[field_count + 1], more[field_count + 2] = 'place', place end
-  call('HSET', key, 'version', '1', 'state', is_scheduled and 'scheduled' or 'queued', 'entry', entry,
-    'function', ARGV[2], 'arguments', arguments, 'options', ARGV[3], 'keep', ARGV[4], 'clients', client, unpack(more))
+  if place then more[last + 1], more[last + 2], last = 'place', place, last + 2 end
+  if digest then more[last + 1], more[last + 2], last = 'call', digest, last + 2 end
+  if index then more[last + 1], more[last + 2], last = 'index', whole(index), last + 2 end
+  call('HSET', key, 'version', '3', 'state', is_scheduled and 'scheduled' or 'queued', 'entry', entry,
+    'function', name, 'arguments', arguments, 'options', ARGV[3], 'keep', ARGV[4], 'clients', client, unpack(more, 1, last))
   if place then join_line(key, fields.key, fields.priority, place) end
   if is_scheduled then call('HSET', key, 'since', whole(now())) end
   if fields.waits then
@@ -52,27 +56,57 @@ local function create(key, arguments)
   end
 end
 
+-- A run that has its place keeps its key and its priority until it has ended.
 local function replace_repeating(key, arguments)
-  local state, period = read(key, 'state', 'period')
-  call('HSET', key, 'version', 2, 'function', ARGV[2], 'arguments', arguments, 'options', ARGV[3], 'period', fields.period)
+  local state, period, place = read(key, 'state', 'period', 'place')
+  call('HSET', key, 'version', 3, 'function', name, 'arguments', arguments, 'options', ARGV[3], 'keep', ARGV[4], 'period', fields.period)
+  local is_between_runs = state == 'scheduled' and not place
+  for _, field in ipairs({ 'keep_going', 'fixed_delay', 'key', 'priority' }) do
+    local is_for_later = not is_between_runs and (field == 'key' or field == 'priority')
+    if is_for_later then
+      call('HSET', key, 'next_' .. field, fields[field] or '')
+    elseif fields[field] then
+      call('HSET', key, field, fields[field])
+    else
+      call('HDEL', key, field)
+    end
+  end
   if period ~= fields.period then
     call('HSET', key, 'since', whole(now()))
     if state == 'scheduled' then delay(key, milliseconds) end
   end
 end
 
+-- A job of an earlier version, or one that got no id from its script, has no digest. If it is over it
+-- may have no arguments either, and then only the rest can be compared.
+local function find_other_call(key, arguments, digest)
+  local its_name, its_arguments, its_digest, period, inputs = read(key, 'function', 'arguments', 'call', 'period', 'inputs')
+  if period and fields.period or its_digest and its_digest == digest then return nil end
+  local is_alike = not its_digest and its_name == name and not period == not fields.period and (inputs or nil) == fields.inputs
+  if is_alike and (not its_arguments or its_arguments == arguments) then return nil end
+  return { 'other', its_name or '', is_alike and its_arguments }
+end
+
 for place = FIRST_JOB, #KEYS do
-  local key, arguments = KEYS[place], ARGV[place - FIRST_JOB + 7]
-  local exists = call('EXISTS', key) == 1
-  local state = exists and restarts and read(key, 'state')
-  if is_over(state) and (state ~= 'done' or fields.period) then
-    call('ZREM', FAILED, id_of(key))
-    exists = call('DEL', key) == 0
-  elseif exists and fields.period then
-    replace_repeating(key, arguments)
+  local key, arguments = KEYS[place], ARGV[place - FIRST_JOB + 10 + field_count]
+  local digest = input_ids and not fields.period and redis.sha1hex(#name .. ':' .. name .. input_ids .. arguments)
+  local exists, answer = call('EXISTS', key) == 1, nil
+  if exists then
+    local state = read(key, 'state')
+    answer = input_ids and find_other_call(key, arguments, digest)
+    local starts_anew = input_ids and (state == 'cancelled' or state == 'failed' and restarts)
+    if starts_anew and not answer then answer = is_still_needed(key) and { 'needed' } end
+    if starts_anew and not answer then
+      call('ZREM', FAILED, id_of(key))
+      exists = call('DEL', key) == 0
+    elseif not answer then
+      if fields.period then replace_repeating(key, arguments) end
+      if state then redis.pcall('HSET', key, 'state', state) end -- so that WAIT has something to wait for
+      answer = watch(key, client)
+    end
   end
-  found[#found + 1] = exists and watch(key, client)
-  if not exists then create(key, arguments) end
+  if not exists then create(key, arguments, digest, first_index and first_index + place - FIRST_JOB) end
+  found[#found + 1] = answer or digest or false
 end
 return finish(found)
 ]=]
@@ -80,73 +114,85 @@ return finish(found)
 -- (client)
 scripts.watch = WATCH
   .. [=[
+work_even_if_full()
 local found = {}
 for place = FIRST_JOB, #KEYS do found[#found + 1] = watch(KEYS[place], ARGV[1]) end
 return found
 ]=]
 
--- (the position of the first input) The first job waits for the others.
-scripts.link = [=[
-local waiting = KEYS[FIRST_JOB]
-if read(waiting, 'state') ~= 'scheduled' then return 0 end
-for place = FIRST_JOB + 1, #KEYS do
-  local key = KEYS[place]
-  local state = read(key, 'state')
-  call('ZADD', EDGES, 0, prefix_for(id_of(key)) .. whole(ARGV[1] + place - FIRST_JOB - 1) .. ':' .. id_of(waiting))
-  if state then
-    call('HSET', key, 'awaited', 1)
-    call('PERSIST', key)
-  end
-  if not state or is_over(state) then
-    call('ZADD', ENDED, whole(now()), id_of(key))
-    wakes = true
-  end
-end
-return finish(1)
+-- Fails unless this server is the queue's primary.
+scripts.check = [=[
+work_even_if_full()
+return 1
 ]=]
 
 -- (token) Gives 1 if this call, or one with its token, cancelled the job.
 scripts.cancel = [=[
 local key = KEYS[FIRST_JOB]
+work_even_if_full()
 local state, outcome = read(key, 'state', 'outcome')
 if not state or is_over(state) then return state == 'cancelled' and outcome == ARGV[1] and 1 or 0 end
 cancel(key, ARGV[1])
 return finish(1)
 ]=]
 
--- (token) Gives how many this call, or one with its token, has queued again.
+-- (token) Gives how many this call, or one with its token, has queued again; or false if inputs must be
+-- passed on first. A job of `when` waits again for those that it lacks.
 scripts.retry = [=[
+local function wait_again(key, inputs)
+  local edges = {}
+  for position = 1, inputs do
+    local source, outcome = read(key, 'source:' .. position, 'input:' .. position)
+    if not outcome and not source then return false end
+    if not outcome then edges[position] = source:match(':(.*)') end
+  end
+  for position, input in pairs(edges) do
+    call('ZADD', EDGES, 0, prefix_for(input) .. position .. ':' .. id_of(key))
+    call('ZADD', ENDED, whole(now()), input)
+  end
+  call('HSET', key, 'state', 'scheduled', 'since', whole(now()))
+  call('ZADD', DELAYED, 'inf', id_of(key))
+  wakes = true
+  return true
+end
+
+for place = FIRST_JOB, #KEYS do
+  local state, token = read(KEYS[place], 'state', 'retried')
+  if state == 'failed' and token ~= ARGV[1] and is_still_needed(KEYS[place]) then return false end
+end
 local count = 0
 for place = FIRST_JOB, #KEYS do
   local key = KEYS[place]
-  local state, token = read(key, 'state', 'retried')
+  local state, token, waits, inputs = read(key, 'state', 'retried', 'waits', 'inputs')
   if token ~= ARGV[1] and state == 'failed' then
     call('HSET', key, 'retried', ARGV[1])
     call('HDEL', key, 'outcome', 'retries_used', 'losses', 'clients', 'declined')
     call('ZREM', FAILED, id_of(key))
-    enqueue(key)
+    if not (counter(waits) > 0 and wait_again(key, math.min(counter(inputs), 100000))) then enqueue(key) end
   end
   if token == ARGV[1] or state == 'failed' then count = count + 1 end
 end
 return finish(count)
 ]=]
 
--- (status, or nothing for any that is over) Deletes those that have it, and gives how many.
+-- (status, or nothing for any that is over) Deletes those that have it. Gives how many, and the ids of
+-- those that are over but must first be passed on.
 scripts.delete = [=[
 work_even_if_full()
-local count = 0
+local count, needed = 0, {}
 for place = FIRST_JOB, #KEYS do
   local key = KEYS[place]
   local state = read(key, 'state')
   local is_meant = state == ARGV[1] or not ARGV[1] and is_over(state)
   if is_meant and not is_over(state) then cancel(key, '') end
-  if is_meant or not state then call('ZREM', FAILED, id_of(key)) end
-  if is_meant then
-    call('UNLINK', key)
-    count = count + 1
+  if is_meant and is_still_needed(key) then
+    needed[#needed + 1] = id_of(key)
+  elseif is_meant or not state then
+    call('ZREM', FAILED, id_of(key))
+    count = count + (is_meant and call('UNLINK', key) or 0)
   end
 end
-return finish(count)
+return finish({ count, needed })
 ]=]
 
 -- (name, value, ...) An empty value removes the setting.
@@ -161,6 +207,7 @@ return finish(1)
 ]=]
 
 scripts.stats = [=[
+work_even_if_full()
 local counts = call('HMGET', COUNTS, 'done', 'failed', 'cancelled', 'wake')
 local pending = redis.pcall('XPENDING', READY, GROUP)
 local active, waiting, oldest = pending.err and 0 or pending[1], call('XLEN', READY), now()
@@ -185,6 +232,7 @@ return { call('ZRANGE', WORKERS, whole(now()), '+inf', 'BYSCORE'), waiting - act
 
 -- Gives for each job its fields, and for how many milliseconds it has been in its state.
 scripts.describe = [=[
+work_even_if_full()
 local found = {}
 for place = FIRST_JOB, #KEYS do
   local key = KEYS[place]

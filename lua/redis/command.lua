@@ -1,18 +1,23 @@
 -- `tidepool serve`, `tidepool status` and `tidepool queue`.
 ---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
-local core, native, import = ...
-local Client, options, outcomes = import "client", core.import "options", import "outcomes"
+local core, _, import = ...
+local Client, options = import "client", core.import "options"
+local listing, printing = import "listing", import "printing"
 local tidepool = require "tidepool"
 
 local USAGE = [[
 usage: tidepool serve [URL] --allow MODULE[,MODULE...] [options]
-       tidepool status [URL] [--metrics] [options]
+       tidepool status [URL] [--metrics|--json] [options]
+       tidepool queue list [URL] [STATUS] [--json] [options]
+       tidepool queue show [URL] ID [--json] [options]
+       tidepool queue cancel [URL] ID... [options]
        tidepool queue pause|resume [URL] [options]
        tidepool queue retry [URL] ID...|--all [options]
        tidepool queue purge [URL] STATUS [options]
 Runs the jobs of a Redis queue, shows it, or changes it. The URL may come from TIDEPOOL_REDIS_URL.
 
-  --name NAME        the queue; "default" if not given. serve takes several, the most urgent first
+  --name NAME        the queue; "default" if not given, but status then shows all. serve takes several,
+                     the most urgent first
   --ca, --cert, --key FILE   for rediss://: the authority, and the client's certificate and key
   --allow MODULES    the modules that jobs may name; may be repeated
   --lease SECS       how long a silent worker keeps its jobs; 30
@@ -20,8 +25,6 @@ Runs the jobs of a Redis queue, shows it, or changes it. The URL may come from T
   --isolation KIND   "process", or "state" for threads; process
   --grace SECS       after SIGTERM or SIGINT, how long running jobs get before they are handed back; 30
 ]]
-
-local LATEST_FAILURES = 10
 
 ---What each flag takes. True is for one that takes nothing.
 local OF_ALL = { name = tostring, ca = tostring, cert = tostring, key = tostring }
@@ -33,8 +36,8 @@ local FLAGS = {
     isolation = tostring,
     grace = tonumber,
   },
-  status = { metrics = true },
-  queue = { all = true },
+  status = { metrics = true, json = true },
+  queue = { all = true, json = true },
 }
 
 ---@param status integer
@@ -46,14 +49,18 @@ end
 
 ---@param command string
 ---@param words string[]
+---@param usual_url? string
 ---@return table
-local function parse(command, words)
+local function parse(command, words, usual_url)
   local given = { allow = {}, names = {} }
   while #words > 0 do
     local word = table.remove(words, 1)
     local flag, attached = word:match "^%-%-([%w-]+)=?(.*)"
     local convert = FLAGS[command][flag] or OF_ALL[flag]
-    if flag == "help" or word == "-h" then
+    if word == "--" then
+      table.move(words, 1, #words, #given + 1, given)
+      break
+    elseif flag == "help" or word == "-h" then
       io.write(USAGE)
       os.exit(0)
     elseif flag and not convert then
@@ -70,18 +77,31 @@ local function parse(command, words)
       for module in (flag == "allow" and assert(value) or ""):gmatch "[^,%s]+" do
         table.insert(given.allow, module)
       end
-    elseif command == "queue" and (given.url or not word:find "^[%a+]+://") then
+    elseif
+      command == "queue"
+      and (given.url or not (word:find "^redis[%a+]*://" or word:find "^unix://"))
+    then
       given[#given + 1] = word
     else
       given.url = given.url and quit(2, command .. " takes one URL") or word
     end
   end
-  given.url = given.url or os.getenv "TIDEPOOL_REDIS_URL" or quit(2, command .. " needs a URL")
+  given.url = given.url or usual_url or quit(2, command .. " needs a URL")
+  given.has_name = given.names[1] ~= nil
   given.names[1] = given.names[1] or "default"
   if #given.names > (command == "queue" and 1 or 32) then
     quit(2, command .. " has too many --name")
   end
   return given
+end
+
+---@param given table
+---@param name string
+---@return tidepool.redis.Client
+local function connect(given, name)
+  return (
+    Client.connect(given.url, { name = name, ca = given.ca, cert = given.cert, key = given.key })
+  )
 end
 
 local commands = {}
@@ -118,113 +138,138 @@ function commands.serve(given)
   end
 end
 
----@param client tidepool.redis.Client
-local function show(client)
-  local stats, workers = client:stats()
-  print(("queue '%s' at %s"):format(core.label(client.name), client.server.address.shown))
-  for _, name in ipairs(client.STATS) do
-    print(("  %-10s %d"):format(name, stats[name]))
-  end
-  print(("  %-10s %.1f s"):format("oldest", stats.oldest))
-  local rate, paused =
-    table.unpack(client:call { "HMGET", client.keys.prefix .. "settings", "rate", "paused" })
-  io.write(
-    rate and ("  %-10s %g\n"):format("rate", tonumber(rate) or 0) or "",
-    paused and "  paused\n" or ""
-  )
-  for _, worker in ipairs(workers) do
-    local shown, is_too_old = import("lease").shown_name(worker)
-    print(
-      ("worker %s%s"):format(
-        shown,
-        is_too_old and "  (release 0.2.0: too old for jobs of format 2, a rate or a pause)" or ""
-      )
-    )
-  end
-  local failed = client:call { "ZRANGE", client.keys.failed, 0, LATEST_FAILURES - 1, "REV" }
-  for _, id in ipairs(failed) do
-    local job = client:call { "HMGET", client.keys:job(id), "function", "outcome" }
-    local err = outcomes.to_error(job[2])
-    print(
-      ("failed %s  %s  %s: %s"):format(
-        core.label(id),
-        core.label(job[1] or "?"),
-        err.kind,
-        core.label(err.message)
-      )
-    )
-  end
-end
-
 ---@param given table
 ---@return fun(clients: tidepool.redis.Client[])
 function commands.status(given)
   return function(clients)
-    for _, client in ipairs(clients) do
-      (given.metrics and client.stats or show)(client)
+    local names = given.has_name and given.names or listing.queues(clients[1])
+    if #names == 0 and not (given.json or given.metrics) then
+      print("no queue has been used at " .. clients[1].server.address.shown)
+    end
+    for place, name in ipairs(names) do
+      clients[place] = given.has_name and clients[place] or connect(given, name)
+      if given.metrics then
+        clients[place]:stats()
+      else
+        printing.queue(clients[place], given.json)
+      end
     end
     io.write(given.metrics and import "metrics"(clients) or "")
   end
 end
 
----@param client tidepool.redis.Client
----@param ids string[]
-local function retry(client, ids)
-  local count = 0
-  for first = 1, #ids, 200 do
-    local page = table.move(ids, first, math.min(first + 199, #ids), 1, {})
-    count = count + client:run("retry", page, { native.random_name() })
-  end
-  print(("retried %d job(s)"):format(count))
-  if count < #ids then quit(1, ("%d of those had not failed"):format(#ids - count)) end
+---Each has the fewest and the most words that it takes, and its work.
+---@type table<string, { [1]: integer, [2]: number, [3]: fun(client: tidepool.redis.Client, given: table) }>
+local actions = {}
+
+for action, setting in pairs { pause = 1, resume = "" } do
+  actions[action] = {
+    0,
+    0,
+    function(client)
+      client:run("configure", {}, { "paused", setting })
+      local stats, message =
+        client:stats(), "%sd queue '%s', which has %d worker(s) and %d queued job(s)"
+      print(message:format(action, core.label(client.name), stats.workers, stats.queued))
+    end,
+  }
 end
+
+actions.retry = {
+  1,
+  math.huge,
+  function(client, given)
+    local ids, count = given.all and client:call { "ZRANGE", client.keys.failed, 0, -1 } or given, 0
+    for first = 1, #ids, 200 do
+      count = count + client:retry(table.move(ids, first, math.min(first + 199, #ids), 1, {}))
+    end
+    print(("retried %d job(s)"):format(count))
+    if count < #ids then quit(1, ("%d of those had not failed"):format(#ids - count)) end
+  end,
+}
+
+actions.cancel = {
+  1,
+  math.huge,
+  function(client, ids)
+    local count = 0
+    for _, id in ipairs(ids) do
+      count = count + (client:cancel(id) and 1 or 0)
+    end
+    print(("cancelled %d job(s)"):format(count))
+    if count < #ids then
+      quit(1, ("%d of those had ended, or are not stored"):format(#ids - count))
+    end
+  end,
+}
+
+actions.purge = {
+  1,
+  1,
+  function(client, given) print(("purged %d job(s)"):format(listing.purge(client, given[1]))) end,
+}
+
+actions.list = {
+  0,
+  1,
+  function(client, given)
+    for _, status in ipairs(given[1] and given or listing.STATUSES) do
+      for _, task in ipairs(listing.tasks(client, status, math.huge)) do
+        printing.line(task, given.json)
+      end
+    end
+  end,
+}
+
+actions.show = {
+  1,
+  1,
+  function(client, given)
+    local task = listing.one(client, given[1])
+    printing.job(
+      task or quit(1, ("no job has the id '%s'"):format(core.label(given[1]))),
+      given.json
+    )
+  end,
+}
 
 ---@param given table
 ---@return fun(clients: tidepool.redis.Client[])
 function commands.queue(given)
-  local action = table.remove(given, 1)
-  if (action == "pause" or action == "resume") and #given == 0 then
-    return function(clients)
-      clients[1]:run("configure", {}, { "paused", action == "pause" and 1 or "" })
-      local stats = clients[1]:stats() -- these show a mistyped name
-      print(
-        ("%sd queue '%s', which has %d worker(s) and %d queued job(s)"):format(
-          action,
-          core.label(clients[1].name),
-          stats.workers,
-          stats.queued
-        )
-      )
-    end
-  elseif action == "retry" and (#given > 0) ~= (given.all or false) then
-    return function(clients)
-      local client = clients[1]
-      retry(client, given.all and client:call { "ZRANGE", client.keys.failed, 0, -1 } or given)
-    end
-  elseif action ~= "purge" or #given ~= 1 then
-    quit(2, "queue takes pause, resume, retry with ids or --all, or purge with a status")
+  local name = table.remove(given, 1)
+  local fewest, most, work = table.unpack(actions[name] or { 1, 0 })
+  if given.all then
+    fewest, most = name == "retry" and 0 or 1, 0
+  end
+  if #given < fewest or #given > most then
+    quit(2, "queue takes one of these actions, with its words")
   end
   return function(clients)
-    print(("purged %d job(s)"):format(import("listing").purge(clients[1], given[1])))
+    local client = clients[1]
+    if client:call { "EXISTS", client.keys.ready } == 0 then
+      local message = "queue '%s' has never been used: `tidepool status` lists those that have"
+      quit(1, message:format(core.label(client.name)))
+    end
+    work(client, given)
   end
 end
 
 ---@param command "serve"|"status"|"queue"
----@param ... string
-return function(command, ...)
-  local given = parse(command, { ... })
-  local ok, err = pcall(function()
-    local work, clients = commands[command](given), {}
-    for place, name in ipairs(given.names) do
-      clients[place] = Client.connect(
-        given.url,
-        { name = name, ca = given.ca, cert = given.cert, key = given.key }
-      )
-    end
-    given.has_begun = true
-    work(clients)
-  end)
-  if ok then return end
-  local is_misuse = type(err) == "string" and not given.has_begun
-  quit(is_misuse and 2 or 1, (tostring(err):gsub("^%[string.-%]:%d+: ", "")))
+---@param usual_url? string
+---@return fun(...: string)
+return function(command, usual_url)
+  return function(...)
+    local given = parse(command, { ... }, usual_url)
+    local ok, err = pcall(function()
+      local work, clients = commands[command](given), {}
+      for place, name in ipairs(given.names) do
+        clients[place] = connect(given, name)
+      end
+      given.has_begun = true
+      work(clients)
+    end)
+    if ok then return end
+    local is_misuse = type(err) == "string" and not given.has_begun
+    quit(is_misuse and 2 or 1, (tostring(err):gsub("^%[string.-%]:%d+: ", "")))
+  end
 end

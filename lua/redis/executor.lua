@@ -3,8 +3,7 @@
 local core, native, import = ...
 local outcomes = import "outcomes"
 
-local A_DAY, LONGEST = 86400, 1e12 -- seconds
-local MOST_INPUTS, PAGE = 100000, 200
+local MOST_INPUTS, PAGE, BYTES_AT_ONCE = 100000, 200, 1 << 20
 
 ---@param fn any
 ---@return string
@@ -22,84 +21,12 @@ local function name_of(fn)
   return module .. "." .. field
 end
 
----@param seconds number
----@return integer
-local function milliseconds(seconds) return math.ceil(math.min(seconds, LONGEST) * 1000) end
-
----@class tidepool.redis.Submission
----@field name string of the function
----@field delay? number
----@field kind? "item"|"run"|"batch"
----@field period? number
----@field inputs? integer
----@field restarts? boolean a stored job with its id is replaced if it has failed or was cancelled
-
----@param key any
----@return string?
-local function stored_key(key)
-  if type(key) == "number" then return "n" .. (math.tointeger(key) or ("%a"):format(key)) end
-  return type(key) == "string" and "s" .. key or nil
-end
-
----What a job has beside its usual fields. Released workers leave alone a job that has any.
----@param settings table
----@param submission tidepool.redis.Submission
----@param is_new boolean it has options that they would not know
----@param key any
----@return string
-local function further_fields(settings, submission, is_new, key)
-  local period, inputs = submission.period, submission.inputs ~= 0 and submission.inputs or nil
-  ---@type (boolean|string)[]
-  local list = { submission.restarts or false }
-  for name, value in pairs {
-    key = stored_key(key),
-    priority = settings.priority ~= 0 and math.tointeger(settings.priority) or nil,
-    period = period and milliseconds(period),
-    keep_going = period and settings.keep_going and 1 or nil,
-    fixed_delay = period and settings.fixed_delay and 1 or nil,
-    inputs = inputs,
-    waits = inputs,
-  } do
-    list[#list + 1], list[#list + 2] = name, tostring(value)
-  end
-  if #list > 1 or is_new then
-    list[#list + 1], list[#list + 2] = "version", "2"
-  end
-  return native.encode(table.unpack(list)) --[[@as string]]
-end
-
 ---@param client tidepool.redis.Client
 ---@param settings table
 ---@param submission tidepool.redis.Submission
----@return fun(ids: string[], encoded: string[], key: any): tidepool.Future[]
 local function submitter(client, settings, submission)
-  local stored, kind = outcomes.stored_options(settings), submission.kind
-  stored.is_item, stored.kind = kind == "item" or nil, kind ~= "item" and kind or nil
-  stored.retry_if = settings.retry_if and name_of(settings.retry_if)
-  if kind == "batch" then
-    stored.retries, stored.retry_if = nil, nil -- each item has its own
-  end
-  local keep, encoded_options = settings.keep_results or A_DAY, native.encode(stored)
-  local is_new = (stored.kind or stored.retry_if) ~= nil
-  local usual_fields = further_fields(settings, submission, is_new, settings.key)
-  return function(ids, encoded, key)
-    local arguments = {
-      client.watch.client,
-      submission.name,
-      encoded_options,
-      keep < LONGEST and milliseconds(keep) or "",
-      milliseconds(submission.delay or 0),
-      key and further_fields(settings, submission, is_new, key) or usual_fields,
-    }
-    table.move(encoded, 1, #encoded, #arguments + 1, arguments)
-    return client:follow(
-      "submit",
-      settings.name or submission.name,
-      ids,
-      arguments,
-      settings.id == nil
-    )
-  end
+  submission.retry_if = settings.retry_if and name_of(settings.retry_if)
+  return import "submission"(client, settings, submission)
 end
 
 ---@param client tidepool.redis.Client
@@ -113,7 +40,7 @@ local function submit_one(client, settings, submission, ...)
   end
   local encoded = outcomes.check_encoded("argument", outcomes.encode(...))
   local id = tostring(settings.id or client:new_id())
-  return submitter(client, settings, submission)({ id }, { encoded })[1]
+  return submitter(client, settings, submission)({ id }, { encoded }, {})[1]
 end
 
 local function after(client, settings, delay, fn, ...)
@@ -131,9 +58,38 @@ local function every(client, settings, period, fn, ...)
   return submit_one(client, settings, submission, ...)
 end
 
+---What a future has come to is sent along, since its job may be gone by now, or its id in other use.
+---@param client tidepool.redis.Client
+---@param id string
+---@param futures tidepool.Future[]
+local function link(client, id, futures)
+  local position = 1
+  while futures[position] do
+    local ids, arguments, bytes = { id }, { position }, 0
+    while futures[position] and #ids <= PAGE and bytes < BYTES_AT_ONCE do
+      local future = futures[position]
+      local state = future:wait(0) and future:status()
+      local outcome = state == "done" and outcomes.encode((future:get())) or ""
+      ids[#ids + 1], position, bytes = future:id(), position + 1, bytes + #outcome
+      arguments[#arguments + 1], arguments[#arguments + 2] =
+        state ~= "failed" and state or "", outcome
+    end
+    local server, keys = client.server, client.keys:with(ids)
+    local other = server:check(
+      client.durability:store(function() return server:try_script("link", keys, arguments) end)
+    )
+    if type(other) == "string" then
+      local message = "the id '%s' stands for a call with an earlier job '%s' as its input: "
+        .. "use another id, or forget that job first"
+      error(core.make_error("rejected", message:format(core.label(id), core.label(other))))
+    end
+  end
+end
+
 local function when(client, settings, futures, fn, ...)
   local ids = {}
-  for place, future in ipairs(core.import("combinators").check_futures("queue:when", futures)) do
+  futures = core.import("combinators").check_futures("queue:when", futures)
+  for place, future in ipairs(futures) do
     local url, name = table.unpack(native.decode(core.place_of(future) or "") or {})
     if name ~= client.name or not url then
       local what = ("queue:when on [%d]"):format(place)
@@ -142,11 +98,8 @@ local function when(client, settings, futures, fn, ...)
     ids[place] = future:id()
   end
   if #ids > MOST_INPUTS then core.raise_at_caller "queue:when takes at most 100,000 futures" end
-  local future = submit_one(client, settings, { name = name_of(fn), inputs = #ids }, ...)
-  for first = 1, #ids, PAGE do
-    local page = table.move(ids, first, math.min(first + PAGE - 1, #ids), 2, { future:id() })
-    client:run("link", page, { first })
-  end
+  local future = submit_one(client, settings, { name = name_of(fn), inputs = ids }, ...)
+  link(client, assert(future:id()), futures)
   return future
 end
 
@@ -161,21 +114,9 @@ local function open_map(client, settings, fn, shape)
     return import "map_jobs"(client, submit, window, id_of)
   end
   if not shape.batch then return open_jobs(shape.is_reduce and "run" or "item", shape.window) end
-  -- An item that has failed in its batch has used one attempt.
-  local later = setmetatable({
-    retries = math.max((settings.retries or 0) - 1, 0),
-    retry_delay = settings.retry_delay and 2 * settings.retry_delay,
-  }, { __index = settings })
-  local delay = math.min(settings.retry_delay or 0, settings.max_retry_delay or math.huge)
   local retry = (settings.retries or 0) > 0
-    and submitter(client, later, { name = name, delay = delay, kind = "item" })
-  local retry_if = settings.retry_if
-  return import "map_batches"(
-    open_jobs "batch",
-    retry or nil,
-    type(retry_if) == "function" and retry_if or nil,
-    shape
-  )
+    and submitter(client, settings, { name = name, kind = "item" })
+  return import "map_batches"(open_jobs "batch", retry or nil, shape)
 end
 
 local NO_WORKERS = "its workers belong to other programs"
@@ -191,7 +132,14 @@ return {
   when = when,
   open_map = open_map,
   reach = function()
-    return { workers = 16, window = 64, shares_lists = false, reads_files = false }
+    local function size_of(item) return #(outcomes.encode(item) or "") end
+    return {
+      workers = 16,
+      window = 64,
+      shares_lists = false,
+      reads_files = false,
+      size_of = size_of,
+    }
   end,
   pool_of = function(client) return client.pool end,
   lacks = {

@@ -23,14 +23,16 @@ end
 
 function methods.future(queue, id)
   local client, text = client_of(queue), check_id(id)
-  return client:follow("watch", core.label(text), { text }, { client.watch.client })[1] or nil
+  local function watch()
+    return client.server:try_script("watch", client.keys:with { text }, { client.watch.client })
+  end
+  return client:follow(core.label(text), { text }, watch, "watched")[1] or nil
 end
 
 function methods.retry(queue, id)
   local client, text = client_of(queue), check_id(id)
   client:settle_future(text)
-  return client:run("retry", { text }, { native.random_name() }) == 1 and methods.future(queue, id)
-    or nil
+  return client:retry { text } == 1 and methods.future(queue, id) or nil
 end
 
 function methods.forget(queue, id)
@@ -38,7 +40,7 @@ function methods.forget(queue, id)
   client:settle_future(text)
   local state = client:call { "HGET", client.keys:job(text), "state" }
   local was_over = state == "done" or state == "failed" or state == "cancelled"
-  return client:run("delete", { text }) == 1 or was_over and client.server.was_repeated == true
+  return client:delete { text } == 1 or was_over and client.server.was_repeated == true
 end
 
 function methods.tasks(queue, ...) return import("listing").tasks(client_of(queue), ...) end
@@ -57,11 +59,9 @@ end
 
 function methods.options(queue)
   local client = client_of(queue)
-  local rate, paused =
-    table.unpack(client:call { "HMGET", client.keys.prefix .. "settings", "rate", "paused" })
+  local rate, is_paused = client:settings()
   local settings = options.check("queue:with", nil, Queue.view_of(queue).settings)
-  settings.name, settings.rate, settings.paused =
-    client.name, tonumber(rate or "") or math.huge, paused ~= false
+  settings.name, settings.rate, settings.paused = client.name, rate or math.huge, is_paused
   return settings
 end
 

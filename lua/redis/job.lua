@@ -13,7 +13,8 @@ local options, outcomes = core.import "options", import "outcomes"
 ---@field started_at number
 ---@field name string of its function
 ---@field losses integer of workers
----@field stored { arguments: string, options: string, input_count: integer, inputs: string[] }
+---@field stored { arguments: string, options: string, input_count: integer, inputs: string[], failure: string|false }
+---@field index integer in its map, or 0
 ---@field ask? fun(err: table) starts the task of its retry_if
 ---@field doubted? table the error that retry_if is being asked about
 ---@field action? "done"|"failed"|"retry"|"release"|"decline"|"defer"
@@ -27,19 +28,22 @@ local job = {}
 ---@param fields table from the script `claim`
 ---@return tidepool.redis.Job
 function job.new(id, entry, fields)
-  local name, arguments, stored_options, retries_used, losses, input_count = table.unpack(fields)
+  local name, arguments, stored_options, retries_used, losses, input_count, index, failure =
+    table.unpack(fields)
   return {
     id = id,
     entry = entry,
     name = name,
     retries_used = retries_used,
     losses = losses,
+    index = math.tointeger(tonumber(index or 0)) or 0,
     started_at = core.now(),
     settings = {},
     stored = {
       arguments = arguments,
       options = stored_options,
       input_count = input_count,
+      failure = failure,
       inputs = {},
     },
   }
@@ -55,7 +59,7 @@ function job.read_inputs(self, client)
     for position = #inputs + 1, math.min(#inputs + 1000, count) do
       words[#words + 1] = "input:" .. position
     end
-    table.move(client:call(words), 1, #words - 2, #inputs + 1, inputs)
+    table.move(client.server:check(client.server:try(words)), 1, #words - 2, #inputs + 1, inputs)
   end
 end
 
@@ -153,7 +157,7 @@ local function arguments_of(self)
   for position, bytes in ipairs(stored.inputs) do
     all[position] = (outcomes.decode(bytes) or refuse(
       "transfer",
-      "input %d has no result",
+      "input %d has no result: forget it, and submit it again",
       position
     ))[1]
   end
@@ -161,7 +165,19 @@ local function arguments_of(self)
   return table.move(values, 1, values.n, #stored.inputs + 1, all)
 end
 
----Gives a function that starts a job, or else gives it its report.
+---@param self tidepool.redis.Job
+---@param err table
+local function retry_if_wanted(self, err)
+  self.doubted = self.ask and err
+  if not self.ask then
+    self.action, self.detail = "retry", retry_delay(self)
+  elseif not pcall(self.ask, err) then
+    fail(self, err)
+  end
+end
+
+---Gives a function that starts a job, or else gives it its report. An item that has failed in its
+---batch comes with that failure as its first attempt.
 ---@param pool tidepool.Pool
 ---@param allow string[]
 ---@return fun(self: tidepool.redis.Job)
@@ -177,8 +193,17 @@ function job.starter(pool, allow)
       local message = "the job's function '%s' is not in a module that this worker allows"
       refuse("rejected", message, core.label(name))
     end
-    self.future =
-      core.submit_by_name(pool, request, kind, self.id, self.retries_used, module, field, ...)
+    self.future = core.submit_by_name(
+      pool,
+      request,
+      kind,
+      self.id,
+      self.retries_used,
+      self.index,
+      module,
+      field,
+      ...
+    )
   end
 
   local function start(self)
@@ -188,6 +213,9 @@ function job.starter(pool, allow)
     local kind, retry_if = self.settings.kind, self.settings.retry_if
     self.size = kind == "batch" and #values[2] or nil
     self.ask = retry_if and function(err) submit(self, request, nil, retry_if, err) end
+    if self.stored.failure then
+      return retry_if_wanted(self, outcomes.to_error(self.stored.failure))
+    end
     submit(self, request, kind, self.name, table.unpack(values, 1, values.n))
   end
 
@@ -262,17 +290,6 @@ local function encode_batch(self, future)
     end
   end
   return outcomes.check_encoded("result", outcomes.encode(seconds, list))
-end
-
----@param self tidepool.redis.Job
----@param err table
-local function retry_if_wanted(self, err)
-  self.doubted = self.ask and err
-  if not self.ask then
-    self.action, self.detail = "retry", retry_delay(self)
-  elseif not pcall(self.ask, err) then
-    fail(self, err)
-  end
 end
 
 ---For a job whose task has ended. It gets an action, or the task of its retry_if. One that was cancelled

@@ -1,8 +1,7 @@
 -- The names of a queue's keys.
 
 -- In the order in which script_common.lua takes them.
-local OWN =
-  "ready delayed failed counts workers settings ranked returned taken lines held edges ended none"
+local OWN = "ready delayed failed counts workers settings ranked taken lines held edges ended none"
 
 ---@class tidepool.redis.Keys
 ---@field own string[]
@@ -23,6 +22,14 @@ function Keys.new(name)
     own[#own + 1] = prefix .. word
   end
   return setmetatable({ prefix = prefix, own = own, ready = own[1], failed = own[3] }, Keys)
+end
+
+---@param key string
+---@return string? name of the queue whose `ready` it is
+function Keys.name_in(key)
+  local escaped = key:match "^tidepool:{([^{}]*)}:ready$"
+  return escaped
+    and escaped:gsub("%%(%x%x)", function(code) return string.char(tonumber(code, 16)) end)
 end
 
 ---@param id string

@@ -1,17 +1,12 @@
--- A worker's hold on its jobs, and what it does for the queue as a whole: it queues the jobs whose delay
--- has ended, and takes jobs back from dead workers.
+-- A worker's hold on its jobs. It also takes jobs back from dead workers.
 ---@type tidepool.Core, tidepool.redis.Native
 local core, native = ...
-
--- The random part of a worker's name is one digit longer than in release 0.2.0, which tells the two apart.
-local RANDOM_DIGITS = 9
 
 ---@class tidepool.redis.Lease
 ---@field client tidepool.redis.Client
 ---@field seconds number
 ---@field worker string its name, which ends in its lease, in milliseconds
 ---@field given_up string[] ids of jobs that have lost their workers too often
----@field next_beat number
 ---@field next_sweep number
 ---@field beat_at number
 ---@field steady_since number since when its beats have come without a break
@@ -24,7 +19,7 @@ Lease.__index = Lease
 function Lease.new(client, seconds)
   local worker = ("%s:%s:%d"):format(
     native.process_name(),
-    native.random_name():sub(1, RANDOM_DIGITS),
+    native.random_name():sub(1, 8),
     math.ceil(seconds * 1000)
   )
   return setmetatable({
@@ -32,7 +27,6 @@ function Lease.new(client, seconds)
     seconds = seconds,
     worker = worker,
     given_up = {},
-    next_beat = 0,
     next_sweep = 0,
     beat_at = -math.huge,
     steady_since = 0,
@@ -40,11 +34,8 @@ function Lease.new(client, seconds)
 end
 
 ---@param worker string
----@return string shown, boolean is_too_old for version 2 of the format
-function Lease.shown_name(worker)
-  local process, random = worker:match "^(.*):(%x+):%d+$"
-  return core.label(process or worker), #(random or "") < RANDOM_DIGITS
-end
+---@return string
+function Lease.shown_name(worker) return core.label(worker:match "^(.*):%x+:%d+$" or worker) end
 
 ---@param items table[] entries of a stream
 ---@return string[] ids
@@ -89,7 +80,6 @@ end
 ---Renews the lease.
 ---@param jobs tidepool.redis.Job[] those that it holds
 ---@return tidepool.redis.Job[] lost
----@return boolean is_managed see the script `pull`
 function Lease:beat(jobs)
   local client, now, longest_pause = self.client, core.now(), math.min(self.seconds / 3, 6)
   local sweeps, restarts = now >= self.next_sweep, client.server.restarts
@@ -98,7 +88,7 @@ function Lease:beat(jobs)
   for place, job in ipairs(jobs) do
     ids[place], arguments[place + 3] = job.id, job.entry
   end
-  local places, until_due, dead, is_managed = table.unpack(client:run("beat", ids, arguments))
+  local places, dead = table.unpack(client:run("beat", ids, arguments))
   for index, place in ipairs(places) do
     lost[index] = jobs[place]
   end
@@ -113,10 +103,8 @@ function Lease:beat(jobs)
     if now - self.steady_since >= math.min(its_lease, 86400) then self:take_back_from(worker) end
   end
 
-  if until_due == 0 then client:run("promote", client:run("due", {})) end
   self.beat_at, self.next_sweep = now, sweeps and now + longest_pause or self.next_sweep
-  self.next_beat = math.min(self.next_sweep, now + (until_due or math.huge) / 1000)
-  return lost, is_managed == 1 or until_due == 0 or #dead > 0
+  return lost
 end
 
 return Lease

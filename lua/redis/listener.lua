@@ -4,7 +4,8 @@
 local core, native, import = ...
 local Keys, Server, outcomes = import "keys", import "server", import "outcomes"
 
-local QUIET, RETRY_AFTER, AUDIT_AFTER, PAGE = 5, 0.2, 30, 200
+local QUIET, LOOK_EVERY, RETRY_AFTER, AUDIT_AFTER, PAGE = 5, 0.25, 0.1, 30, 200
+local SENDING_TAKES = 0.001
 
 ---What a queue shares with its listener.
 ---@class tidepool.redis.Watch
@@ -13,6 +14,7 @@ local QUIET, RETRY_AFTER, AUDIT_AFTER, PAGE = 5, 0.2, 30, 200
 ---@field client string
 ---@field futures tidepool.Store by key, until they end; see Client:open_future
 ---@field keys tidepool.Store by id, where that is not the key itself
+---@field calls tidepool.Store by id, the digest of the call that its future is of
 ---@field sending tidepool.Store the keys of jobs that the server may not have yet
 ---@field started tidepool.Channel closed once the listener has tried to subscribe
 ---@field control tidepool.Channel closed to stop at once; a value lets it stop once no future is open
@@ -33,6 +35,11 @@ end
 ---@type tidepool.redis.Missing, tidepool.redis.Missing
 local missing, missing_at_ping = {}, {}
 
+---Notices for futures with keys of their own, by id, until their jobs have been sent: each may be of an
+---earlier job with that id. Each has the state and the outcome.
+---@type table<string, any[]>
+local unchecked = {}
+
 ---@param watch tidepool.redis.Watch
 ---@param jobs tidepool.redis.Missing
 local function fail_as_gone(watch, jobs)
@@ -46,9 +53,8 @@ end
 ---@param watch tidepool.redis.Watch
 ---@param server tidepool.redis.Server
 ---@param keys (string|integer)[]
----@param notified? table<string, string[]> the state and the outcome of jobs that have just ended
 ---@return boolean answered
-local function ask_about(watch, server, keys, notified)
+local function ask_about(watch, server, keys)
   for first = 1, #keys, PAGE do
     local ids, asked = {}, {}
     for place = first, math.min(#keys, first + PAGE - 1) do
@@ -57,16 +63,17 @@ local function ask_about(watch, server, keys, notified)
       if future then
         ids[#ids + 1] = future:id()
         asked[#ids] = { key = key, future = future, was_sent = not watch.sending:get(key) }
+        asked[#ids].digest = watch.calls:get(ids[#ids])
       end
     end
     local found = server:try_script("watch", Keys.new(watch.name):with(ids), { watch.client })
     if not found then return false end
     for place, job in ipairs(asked) do
-      if found[place] then
+      if job.was_sent and outcomes.is_of_call(found[place], job.digest) then
         resolve(watch, job.key, found[place][1], found[place][2])
       elseif job.was_sent then
-        local last = notified and notified[ids[place]] -- a job that is not kept is gone at once
-        if last then outcomes.resolve(job.future, last[1], last[2]) end
+        local last = unchecked[ids[place]] -- a job that is not kept is gone at once
+        if last and last[2] then outcomes.resolve(job.future, last[1], last[2]) end
         missing[#missing + 1] = job
       end
     end
@@ -90,19 +97,35 @@ end
 ---@param message string an id, a state and an outcome for each job; false for a large outcome
 ---@return boolean is_complete
 local function read_notice(watch, server, message)
-  local list, to_ask, notified = native.decode(message) or { n = 0 }, {}, {}
+  local list, to_ask = native.decode(message) or { n = 0 }, {}
   for at = 1, list.n - 2, 3 do
     local id, state, bytes = tostring(list[at]), list[at + 1], list[at + 2]
     if type(bytes) == "string" then
       resolve(watch, id, state, bytes)
-      notified[id] = watch.keys:get(id) and { state, bytes }
     else
       to_ask[#to_ask + 1] = id
     end
-    -- For a future with a key of its own, the notice may be of an earlier job with that id.
-    to_ask[#to_ask + 1] = watch.keys:get(id)
+    unchecked[id] = watch.keys:get(id) and { state, bytes }
   end
-  return ask_about(watch, server, to_ask, notified)
+  return ask_about(watch, server, to_ask)
+end
+
+---@param watch tidepool.redis.Watch
+---@param server tidepool.redis.Server
+---@return boolean answered
+local function check_notices(watch, server)
+  local ids, keys = {}, {}
+  for id in pairs(unchecked) do
+    local key = watch.keys:get(id) or id
+    if not watch.sending:get(key) then
+      ids[#ids + 1], keys[#ids + 1] = id, key
+    end
+  end
+  if not ask_about(watch, server, keys) then return false end
+  for _, id in ipairs(ids) do
+    unchecked[id] = nil
+  end
+  return true
 end
 
 ---@param watch tidepool.redis.Watch
@@ -141,6 +164,7 @@ local function listen_once(watch, server, pool)
   watch.started:close()
   local socket, is_sound = subscriber.socket, audit(watch, server) and is_subscribed
   local heard_at, audited_at, has_pinged = core.now(), core.now(), false
+  local asking, checked_at = server.socket, 0
   while socket and is_sound and is_needed(watch) do
     if #missing > 0 and #missing_at_ping == 0 then
       missing, missing_at_ping = missing_at_ping, missing
@@ -148,9 +172,14 @@ local function listen_once(watch, server, pool)
     end
     local kind, reply = socket:receive(0)
     if kind == "nothing" and core.now() - heard_at < (has_pinged and 2 * QUIET or QUIET) then
-      is_sound = not subscriber:has_moved()
+      -- A server that becomes a replica keeps its subscribers, and tells them nothing.
+      if #watch.futures > 0 and core.now() - math.max(heard_at, checked_at) >= LOOK_EVERY then
+        is_sound, checked_at =
+          server:try_script("check", Keys.new(watch.name):with {}, {}), core.now()
+      end
+      is_sound = is_sound and server.socket == asking and not subscriber:leave_if_moved()
       native.await(
-        QUIET / 10,
+        not is_sound and 0 or next(unchecked) and SENDING_TAKES or LOOK_EVERY,
         socket:descriptor(),
         #watch.control == 0 and watch.control:pollfd() or nil
       )
@@ -162,6 +191,7 @@ local function listen_once(watch, server, pool)
       is_sound = kind == "reply" and (reply[1] ~= "message" or read_notice(watch, server, reply[3]))
       if is_sound and reply[2] == "missing" then fail_as_gone(watch, missing_at_ping) end
     end
+    is_sound = is_sound and check_notices(watch, server)
     -- A job can also vanish, and nobody is told of that.
     if is_sound and core.now() - audited_at > AUDIT_AFTER + #watch.futures / 1000 then
       is_sound, audited_at = audit(watch, server), core.now()

@@ -4,19 +4,18 @@ local core, _, import = ...
 local outcomes = import "outcomes"
 
 local PAGE = 200
-local STATUSES =
-  { scheduled = true, queued = true, running = true, done = true, failed = true, cancelled = true }
 
-local listing = {}
+local listing = { STATUSES = { "running", "queued", "scheduled", "failed", "done", "cancelled" } }
 
 ---@param status any
 local function check_status(status)
-  if not STATUSES[status] then
-    local choices = '"scheduled", "queued", "running", "done", "failed" or "cancelled"'
-    core.raise_at_caller(
-      ("the status must be %s (got %s)"):format(choices, core.label(tostring(status)))
-    )
+  for _, known in ipairs(listing.STATUSES) do
+    if status == known then return end
   end
+  local message = "the status must be one of %s (got %s)"
+  core.raise_at_caller(
+    message:format(table.concat(listing.STATUSES, ", "), core.label(tostring(status)))
+  )
 end
 
 ---Gives the ids of all the queue's jobs, some at a time.
@@ -27,7 +26,6 @@ local function pages_of_ids(client)
   local pattern = prefix:gsub("[%[%]*?\\]", "\\%0") .. "*"
   return function()
     if cursor == "0" then return nil end
-    client:call { "EXISTS", client.keys.ready } -- on a Cluster, this leads to the queue's node
     local reply = client:call { "SCAN", cursor or 0, "MATCH", pattern, "COUNT", PAGE }
     local ids = {}
     for place, key in ipairs(reply[2]) do
@@ -99,6 +97,44 @@ local function describe(id, fields)
 end
 
 ---@param client tidepool.redis.Client
+---@param id string
+---@return table? task as `tasks` gives it, with its `results`
+function listing.one(client, id)
+  local fields = client:run("describe", { id })[1]
+  local task = fields and describe(id, fields) or nil
+  if task and task.status == "done" then task.results = outcomes.decode(fields[7]) end
+  return task
+end
+
+---Every queue that has been used has a stream.
+---@param client tidepool.redis.Client
+---@return string[]
+function listing.queues(client)
+  local route, home, found, names = import "route", client.server, {}, {}
+  client:run("check", {})
+  local nodes = home.is_cluster
+    and route.learn_cluster(home.address, assert(home.socket), assert(home.node), home.patience)
+  for _, node in ipairs(nodes or { home.node }) do
+    local server <close>, cursor = import("server").new(home.address), "0"
+    server.node = node
+    repeat
+      local reply = server:check(
+        server:try { "SCAN", cursor, "MATCH", "tidepool:{*}:ready", "COUNT", 10 * PAGE }
+      )
+      for _, key in ipairs(reply[2]) do
+        local name = import("keys").name_in(key)
+        if name and not found[name] then
+          names[#names + 1], found[name] = name, true
+        end
+      end
+      cursor = reply[1]
+    until cursor == "0"
+  end
+  table.sort(names)
+  return names
+end
+
+---@param client tidepool.redis.Client
 ---@param status? string
 ---@param limit? number
 ---@return table[]
@@ -134,7 +170,7 @@ function listing.purge(client, status)
   if status == "running" then core.raise_at_caller "running jobs cannot be purged: cancel them" end
   local count = 0
   for ids in pages_of_ids(client) do
-    count = count + client:run("delete", ids, { status })
+    count = count + client:delete(ids, status)
   end
   return count
 end

@@ -11,10 +11,9 @@ local TARGET, TIME_LIMIT = 0.02, 0.1
 
 ---@param jobs tidepool.redis.MapJobs
 ---@param retry? function submits items as jobs of their own
----@param retry_if? function which the caller asks, for an item's first retry
 ---@param shape tidepool.MapShape
 ---@return tidepool.MapTasks
-return function(jobs, retry, retry_if, shape)
+return function(jobs, retry, shape)
   local batches, is_adaptive = { close = jobs.close }, shape.batch == true
   local size = is_adaptive and 1 or math.tointeger(shape.batch) --[[@as integer]]
   local filling, filling_from, filling_since = {}, 0, 0
@@ -79,8 +78,8 @@ return function(jobs, retry, retry_if, shape)
   end
 
   local function fail(index, item, err)
-    if retry and outcomes.RETRIED[err.kind] and (not retry_if or retry_if(err)) then
-      return jobs:add_encoded(index, outcomes.encode(item), retry)
+    if retry and outcomes.RETRIED[err.kind] then
+      return jobs:add_encoded(index, outcomes.encode(item), retry, outcomes.encode_failure(err))
     end
     add_ready(index, false, err)
   end

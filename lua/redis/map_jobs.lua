@@ -4,13 +4,13 @@ local core, _, import = ...
 local outcomes = import "outcomes"
 
 ---@class tidepool.redis.MapJobs: tidepool.MapTasks
----@field add_encoded fun(self: tidepool.redis.MapJobs, index: integer, bytes: string, submit: function?)
+---@field add_encoded fun(self: tidepool.redis.MapJobs, index: integer, bytes: string, submit: function?, failure: string?)
 ---@field take fun(self: tidepool.redis.MapJobs, timeout: number?): integer?, boolean?, any, any
 
 local DEFAULT_WINDOW, MOST_AT_ONCE, BYTES_AT_ONCE = 512, 128, 1 << 20
 
 ---@param client tidepool.redis.Client
----@param submit fun(ids: string[], encoded: string[], key: any): tidepool.Future[]
+---@param submit fun(ids: string[], encoded: string[], particulars: tidepool.redis.Particulars): tidepool.Future[]
 ---@param window? integer
 ---@param id_of? function of an item. Such jobs are kept, and go on after the map
 ---@return tidepool.redis.MapJobs
@@ -51,9 +51,13 @@ return function(client, submit, window, id_of)
     return tostring(id)
   end
 
-  function jobs.add_encoded(_, index, bytes, other_submit)
+  function jobs.add_encoded(_, index, bytes, other_submit, failure)
     local ids = { client:new_id() }
-    follow(index, ids, (other_submit or submit)(ids, { bytes }))
+    follow(
+      index,
+      ids,
+      (other_submit or submit)(ids, { bytes }, { index = index, failure = failure })
+    )
   end
 
   local function add_items(list, first, last, key)
@@ -68,7 +72,7 @@ return function(client, submit, window, id_of)
         failure = value
       end
     end
-    if #ids > 0 then follow(first, ids, submit(ids, encoded, key)) end
+    if #ids > 0 then follow(first, ids, submit(ids, encoded, { key = key, index = first })) end
     return index, failure
   end
 

@@ -1,4 +1,4 @@
--- Encodes values for a queue. A list, or a table whose metatable gives it no methods, is plain data too.
+-- Encodes values for a queue. A list, or a table whose metatable has no functions, is plain data too.
 ---@type any, tidepool.redis.Native
 local _, native = ...
 
@@ -15,17 +15,26 @@ local function is_list(value)
   return count == rawlen(value)
 end
 
----An empty table with functions but no methods may be a sentinel, as dkjson's null is.
+local EMPTY_OBJECT = assert(native.decode "\x91\x80")[1] -- as JSON libraries mark it
+local CHANGES_CONTENTS = { "__len", "__pairs", "__tojson", "__jsonorder" }
+
+---A list may lose the methods of its class, since calling one then fails.
 ---@param value table
 ---@return boolean
 local function is_only_data(value)
   local metatable, has_functions = getmetatable(value), false
   if type(metatable) ~= "table" then return metatable == nil end
+  for _, event in ipairs(CHANGES_CONTENTS) do
+    if rawget(metatable, event) ~= nil then return false end
+  end
   for _, field in next, metatable do
     has_functions = has_functions or type(field) == "function"
   end
-  if rawget(metatable, "__index") ~= nil then return is_list(value) end
-  return not has_functions or next(value) ~= nil
+  local class = rawget(metatable, "__index")
+  if class ~= nil then
+    return type(class) == "table" and rawget(class, 1) == nil and is_list(value)
+  end
+  return not has_functions
 end
 
 ---@param value any
@@ -37,6 +46,9 @@ local function strip(value, depth, copies)
   if type(value) ~= "table" or depth > DEEPEST then return value end
   if copies[value] then return copies[value] end
   if not is_only_data(value) then return nil, "" end
+  if next(value) == nil and rawget(getmetatable(value) or {}, "__jsontype") == "object" then
+    return EMPTY_OBJECT
+  end
   local copy = {}
   copies[value] = copy
   for key, item in next, value do

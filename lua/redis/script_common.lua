@@ -1,8 +1,8 @@
 -- What all the scripts of scripts.lua start with: the steps by which a job changes its state. It is in
 -- Lua 5.1, runs on the server's clock, and touches only the keys that the script was given.
 return [=[
-local READY, DELAYED, FAILED, COUNTS, WORKERS, SETTINGS, RANKED, RETURNED, TAKEN, LINES, HELD, EDGES, ENDED, NONE = unpack(KEYS, 1, 14)
-local FIRST_JOB, PREFIX, GROUP, LARGEST_NOTICE, VERSION = 15, READY:sub(1, -6), 'workers', 8192, 2
+local READY, DELAYED, FAILED, COUNTS, WORKERS, SETTINGS, RANKED, TAKEN, LINES, HELD, EDGES, ENDED, NONE = unpack(KEYS, 1, 13)
+local FIRST_JOB, PREFIX, GROUP, LARGEST_NOTICE, VERSION = 14, READY:sub(1, -6), 'workers', 8192, 3
 local call, clock, sequence, wakes, tallies, notices = redis.call, nil, nil, false, {}, {}
 local acknowledged = { [READY] = {}, [TAKEN] = {} }
 
@@ -28,7 +28,8 @@ local function read(key, ...)
   return unpack(fields.err and {} or fields)
 end
 
--- At maxmemory a script may go on writing if its first write frees memory, as DEL can.
+-- At maxmemory a script may go on writing if its first write frees memory, as DEL can. On a replica,
+-- whose answers may be out of date, it fails.
 local function work_even_if_full() call('DEL', NONE) end
 
 -- An entry of `taken` has a "t" before its id.
@@ -97,15 +98,18 @@ local function enqueue_ranked(key, line, priority, place)
   end
 end
 
--- A plain job that `returns` also goes to the front, for the workers that know of one.
-local function enqueue(key, returns)
+-- A plain job that is handed back from an entry is ranked by when it first came.
+local function enqueue(key, handed_back)
   local line, priority, place = read(key, 'key', 'priority', 'place')
-  if line or priority then
+  if handed_back and not (place or line or priority) then
+    place = string.format('%017.0f', (tonumber(handed_back:match('%d+')) or 0) * 1000)
+    call('HSET', key, 'place', place)
+  end
+  if line or priority or handed_back then
     call('HSET', key, 'state', 'queued', 'entry', '')
     return enqueue_ranked(key, line, priority, place)
   end
   call('HSET', key, 'state', 'queued', 'entry', call('XADD', READY, '*', 'job', id_of(key)))
-  if returns then call('ZADD', RETURNED, 'NX', whole(microseconds() + #acknowledged[READY]), id_of(key)) end
 end
 
 local function delay(key, milliseconds)
@@ -150,13 +154,12 @@ local function fail(key, kind, message) conclude(key, 'failed', cmsgpack.pack({ 
 
 local function cancel(key, token)
   call('ZREM', DELAYED, id_of(key))
-  call('ZREM', RETURNED, id_of(key))
   acknowledge((read(key, 'entry')))
   conclude(key, 'cancelled', token)
 end
 
--- Whether a worker must ask `pull` for jobs, since the stream alone does not say what comes next.
-local function is_managed() return call('EXISTS', SETTINGS, RANKED, RETURNED, ENDED) > 0 end
+-- Its outcome must be passed on before anything replaces or deletes it.
+local function is_still_needed(key) return call('ZSCORE', ENDED, id_of(key)) end
 
 local function finish(result)
   -- An entry with no job wakes a worker, which then looks at what has changed.

@@ -39,9 +39,6 @@ local function step_all(workers, takes_jobs)
     worker.busy_elsewhere, worker.has_turn = totals(workers) - worker.busy, is_its_turn
     if worker:step(takes_jobs) then pause = math.min(pause, worker:next_step() - core.now()) end
     is_its_turn = is_its_turn and worker:is_dry()
-    if not is_its_turn and worker.read_at and worker ~= workers[#workers] then
-      pause = math.min(pause, 0.002)
-    end
     descriptors[#descriptors + 1] = worker.inbox:descriptor()
     descriptors[#descriptors + 1] = worker.read_at and worker.reader.socket:descriptor() or nil
   end

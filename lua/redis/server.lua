@@ -2,18 +2,19 @@
 -- primary, and a Cluster's slot.
 ---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
 local core, native, import = ...
-local route, scripts = import "route", import "scripts"
+local Sentinels, route, scripts = import "sentinels", import "route", import "scripts"
 
 local PATIENCE = 5 -- seconds, for connecting and for each reply
-local ASK_SENTINELS_EVERY = 0.5
+local PATIENCE_AMONG_SEVERAL = 1 -- a node that hangs must not keep us from the next for long
 
 ---@class tidepool.redis.Server
 ---@field address tidepool.redis.Address
 ---@field node? tidepool.redis.Node where it is connected, or has been sent
 ---@field socket? tidepool.redis.Socket
+---@field is_cluster? boolean
+---@field is_redirected? boolean to `node`, which has yet to be tried
 ---@field patience number
 ---@field restarts integer how often the server has lost the scripts, as at a restart or a failover
----@field asked_at number
 ---@field hashes table<string, string> of the scripts
 ---@field awaits_reply? boolean
 ---@field was_repeated? boolean the latest command may have run twice
@@ -23,8 +24,7 @@ Server.__index = Server
 ---@param address tidepool.redis.Address
 ---@return tidepool.redis.Server
 function Server.new(address)
-  local self = { address = address, patience = PATIENCE, restarts = 0, asked_at = 0, hashes = {} }
-  return setmetatable(self, Server)
+  return setmetatable({ address = address, patience = PATIENCE, restarts = 0, hashes = {} }, Server)
 end
 
 function Server:close()
@@ -34,35 +34,66 @@ end
 
 Server.__close = Server.close
 
----A primary that hangs sends no error, so only the Sentinels can tell that it has been replaced.
----@return boolean
-function Server:has_moved()
-  local node = self.node
-  if not (self.address.sentinels and node) or core.now() - self.asked_at < ASK_SENTINELS_EVERY then
-    return false
+---A primary that hangs, or has been replaced, sends no error. Only the Sentinels can tell.
+---@return boolean has_moved
+function Server:leave_if_moved()
+  local address, node = self.address, self.node
+  if not (address.service and node and self.socket) then return false end
+  Sentinels.of(address):listen()
+  local has_moved = address.primary.host ~= node.host or address.primary.port ~= node.port
+  if has_moved then self:close() end
+  return has_moved
+end
+
+---@param node tidepool.redis.Node
+---@return string? problem
+function Server:connect(node)
+  local address = self.address
+  local patience = (address.service or #address.nodes > 1) and PATIENCE_AMONG_SEVERAL
+    or self.patience
+  local socket, hello = route.connect(address, node, patience)
+  if socket and hello.role == "replica" and hello.mode ~= "cluster" then
+    socket:close()
+    socket, hello = nil, "it is a replica"
   end
-  local primary = route.primary_of(self.address)
-  self.asked_at = core.now()
-  return primary ~= nil and (primary.host ~= node.host or primary.port ~= node.port)
+  self.socket, self.node = socket, socket and node
+  if not socket and address.service then
+    return ("its primary, %s: %s"):format(route.name_of(node), hello)
+  end
+  if not socket then return #address.nodes > 1 and route.name_of(node) .. ": " .. hello or hello end
+  self.is_cluster = hello.mode == "cluster"
+  if self.is_cluster then route.learn_cluster(address, socket, node, patience) end
 end
 
 ---@return tidepool.redis.Socket?, string?
 function Server:open()
+  self:leave_if_moved()
   -- An error may have left a call unfinished, whose reply would be taken for the next one's.
   if self.socket and not self.awaits_reply then return self.socket end
   self:close()
   local address = self.address
-  local reason
-  if address.sentinels then
-    self.node, reason = route.primary_of(address)
-    self.asked_at = core.now()
-    if not self.node then return nil, reason end
+  if address.service then
+    local sentinels = Sentinels.of(address)
+    if address.primary then sentinels:listen() end
+    local known = address.primary
+    local problem = known and self:connect(known)
+    if self.socket then return self.socket end
+    local silence = sentinels:ask()
+    local is_other = address.primary
+      and route.name_of(address.primary) ~= (known and route.name_of(known))
+    problem = is_other and self:connect(address.primary) or problem or silence
+    return self.socket, problem
   end
-  -- A primary that hangs must not keep us from the next one for long.
-  local patience = address.sentinels and math.min(self.patience, 1) or self.patience
-  self.socket, reason = route.connect(address, self.node or address, patience)
-  if not self.socket then self.node = nil end
-  return self.socket, reason
+  local tried, is_redirected = self.node, self.is_redirected
+  local problem = tried and self:connect(tried)
+  self.is_redirected = false
+  if is_redirected then return self.socket, problem end -- the others would send us there again
+  for _ = 1, #address.nodes do
+    if self.socket then break end
+    problem = address.nodes[1] ~= tried and self:connect(address.nodes[1]) or problem
+    if not self.socket then table.insert(address.nodes, table.remove(address.nodes, 1)) end
+  end
+  return self.socket, problem
 end
 
 ---Acts on an error that says where or when to try again.
@@ -72,9 +103,8 @@ function Server:follow(message)
   local host, port = message:match "^MOVED %d+ (.*):(%d+)"
   if host then
     self:close()
-    local present = self.node or self.address
-    self.node =
-      { host = host ~= "" and host or present.host, port = math.tointeger(tonumber(port)) }
+    self.node = route.node(host ~= "" and host or self.node.host, port)
+    self.is_redirected = true
     return true
   end
   -- A script names keys that do not exist, so it can run on neither node until its slot has moved.
@@ -91,7 +121,7 @@ end
 ---@return string? reason
 function Server:try(words)
   local deadline, is_in_vain =
-    nil, self.address.sentinels and function() return self:has_moved() end
+    nil, self.address.service and function() return self:leave_if_moved() end
   self.was_repeated = false
   while true do
     local was_open = self.socket ~= nil
@@ -112,6 +142,21 @@ function Server:try(words)
   end
 end
 
+---Redis 7.0 gives only the line at which a script met a command that its user may not run.
+---@param reason string
+---@param script string
+---@return string
+local function name_forbidden_command(reason, script)
+  local number = tonumber(reason:match "can't run this command.*user_script:(%d+)")
+  local line, commands = number and script:gsub("[^\n]*\n", "", number - 1):match "[^\n]*", {}
+  for command in (line or ""):gmatch "call%('(%u+)'" do
+    commands[#commands + 1] = command
+  end
+  return #commands > 0
+      and "NOPERM its ACL does not let this user run " .. table.concat(commands, " or ")
+    or reason
+end
+
 ---@param name string of one in scripts.lua
 ---@param keys string[]
 ---@param arguments (string|number)[]
@@ -126,9 +171,11 @@ function Server:try_script(name, keys, arguments)
     self.hashes[name], words[2] = hash, hash
   end
   local reply, reason = self:try(words)
-  if reply ~= nil or not (reason or ""):find "^NOSCRIPT" then return reply, reason end
-  self.restarts, words[1], words[2] = self.restarts + 1, "EVAL", scripts[name]
-  return self:try(words)
+  if reply == nil and (reason or ""):find "^NOSCRIPT" then
+    self.restarts, words[1], words[2] = self.restarts + 1, "EVAL", scripts[name]
+    reply, reason = self:try(words)
+  end
+  return reply, reply == nil and name_forbidden_command(reason or "", scripts[name]) or nil
 end
 
 ---@param reason? string
@@ -136,6 +183,8 @@ end
 function Server:explain(reason)
   if (reason or ""):find "^OOM" then
     reason = "it has reached its maxmemory. queue:purge frees the results that it keeps"
+  elseif (reason or ""):find "^ASK" or (reason or ""):find "^TRYAGAIN" then
+    reason = "the queue's slot is being moved, which pauses the queue until the move has finished"
   end
   return ("the server at %s is unavailable: %s"):format(
     self.address.shown,

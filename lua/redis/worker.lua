@@ -4,7 +4,7 @@ local core, native, import = ...
 local Lease, Server, jobs = import "lease", import "server", import "job"
 
 local LOOK_EVERY = 0.1 -- at the pool
-local BLOCK, SILENCE = 10, 15 -- how long a read waits for jobs, and when it is given up
+local BLOCK, SILENCE = 10, 15 -- how long a read waits for a wake-up, and when it is given up
 local CANCEL_WITHIN = 1 -- how soon it hears that a running job was cancelled
 local AHEAD, MOST_AHEAD, MOST_WAIT = 0.01, 200, 0.1 -- see Worker:room
 local MOST_AT_ONCE, BYTES_AT_ONCE = 200, 1 << 20
@@ -15,16 +15,16 @@ local MOST_AT_ONCE, BYTES_AT_ONCE = 200, 1 << 20
 ---@field busy_elsewhere integer jobs of other queues on its pool
 ---@field has_turn boolean
 ---@field takes_jobs? boolean
----@field is_managed? boolean it must pull its jobs, and cannot just read them
----@field pulls_at number
+---@field pulls_at number even if it has no room, since delays end
+---@field was_woken? boolean
 ---@field has_inputs_to_pass_on? boolean
----@field was_dry? boolean at its last pull
+---@field was_dry? boolean at its last pull, so it waits to be woken
 ---@field shares_process boolean a job that crashes takes the others with it
 ---@field suspect? tidepool.redis.Job it has lost a worker, and so runs alone
 ---@field client tidepool.redis.Client
 ---@field pool tidepool.Pool
 ---@field lease tidepool.redis.Lease
----@field reader tidepool.redis.Server for the read that blocks
+---@field reader tidepool.redis.Server for the read that blocks until the stream has a new entry
 ---@field start function
 ---@field inbox tidepool.Collector
 ---@field running table<integer, tidepool.redis.Job> by their tags in the inbox
@@ -101,24 +101,20 @@ function Worker:begin(job)
   self:follow(job)
 end
 
----@param items table[] entries of a stream
----@param is_pulled? boolean
-function Worker:claim(items, is_pulled)
-  local listed, entries = Lease.split(items)
-  local ids, arguments = {}, { self.lease.worker, native.most_bytes, is_pulled and 1 or 0 }
+---@param listed string[] ids
+---@param entries string[] one for each id, and then those that have no job
+function Worker:claim(listed, entries)
+  local ids, arguments = {}, { self.lease.worker, native.most_bytes }
   for place, entry in ipairs(entries) do
     if not self.held[entry] then
       ids[#ids + 1], arguments[#arguments + 1] = listed[place], entry
     end
   end
-  if #arguments == 3 then return end
-  if #entries > #listed then self.lease.next_beat = 0 end -- a delay may have been set
-  local claimed, is_managed = table.unpack(self.client:run("claim", ids, arguments))
-  self.is_managed = is_managed == 1
+  if #arguments == 2 then return end
   local begun = {}
-  for place, fields in ipairs(claimed) do
+  for place, fields in ipairs(self.client:run("claim", ids, arguments)) do
     if type(fields) == "table" then
-      begun[#begun + 1] = jobs.new(ids[place], arguments[place + 3], fields)
+      begun[#begun + 1] = jobs.new(ids[place], arguments[place + 2], fields)
       jobs.read_inputs(begun[#begun], self.client)
     elseif fields and not self.said[fields] then
       self.said[fields] = true
@@ -169,8 +165,8 @@ function Worker:report()
       arguments[last + 1], arguments[last + 2], arguments[last + 3] =
         job.entry, job.action, tostring(job.detail)
     end
-    local given_up, is_managed = table.unpack(self.client:run("report", ids, arguments))
-    self.is_managed, self.pulls_at = is_managed == 1, self.was_dry and 0 or self.pulls_at
+    local given_up, has_more = table.unpack(self.client:run("report", ids, arguments))
+    if has_more == 1 then self.pulls_at = 0 end
     for _, place in ipairs(given_up) do
       reports[place].action = "failed"
     end
@@ -214,9 +210,7 @@ function Worker:beat()
   for _, job in pairs(self.running) do
     held[#held + 1] = job
   end
-  local lost, is_managed = self.lease:beat(held)
-  self.is_managed = is_managed
-  for _, job in ipairs(lost) do
+  for _, job in ipairs(self.lease:beat(held)) do
     assert(job.future):cancel()
   end
   for _, id in ipairs(self.logs and self.lease.given_up or {}) do
@@ -230,61 +224,71 @@ end
 ---A reply to a read may have been lost, with the entries in it.
 function Worker:catch_up()
   for items in self.lease:delivered_to(self.lease.worker) do
-    self:claim(items)
+    self:claim(Lease.split(items))
   end
   self.is_in_step = true
 end
 
 ---A server may close a connection that is idle, which is no outage. The other connection will tell.
-function Worker:finish_reading()
-  local kind, reply = assert(self.reader.socket):receive(0)
+function Worker:look_for_wake_up()
+  local kind = assert(self.reader.socket):receive(0)
   if kind == "nothing" and core.now() - self.read_at < SILENCE then return end
-  self.read_at = nil
-  if kind == "reply" then return self:claim(reply and reply[1] and reply[1][2] or {}) end
-  self.reader:close()
-  self.is_in_step, self.lease.next_beat, self.lease.next_sweep = false, 0, 0
-  self.pulls_at = core.now() + (kind == "error" and LOOK_EVERY or 0)
+  self.read_at, self.was_woken, self.pulls_at = nil, true, 0
+  if kind ~= "reply" then
+    self.reader:close()
+    self.pulls_at, self.is_in_step, self.lease.next_sweep =
+      core.now() + (kind and LOOK_EVERY or 0), false, 0
+  end
+end
+
+---The workers that sleep are one group, so that each entry wakes one of them.
+function Worker:sleep()
+  local reader = self.reader
+  local words = {
+    "XREADGROUP",
+    "GROUP",
+    "idle",
+    "any",
+    "COUNT",
+    1,
+    "NOACK",
+    "BLOCK",
+    BLOCK * 1000,
+    "STREAMS",
+    self.client.keys.ready,
+    ">",
+  }
+  if not reader.socket then reader.node = self.client.server.node end
+  reader:check(reader:check(reader:open()):send(words))
+  self.read_at = core.now()
 end
 
 ---@param room integer
 function Worker:pull(room)
-  local items, is_managed, wait, has_inputs =
-    table.unpack(self.client:run("pull", {}, { self.lease.worker, room }))
-  self.is_managed, self.has_inputs_to_pass_on = is_managed == 1, has_inputs == 1
-  self.was_dry, self.pulls_at = #items < room, core.now() + (self.is_managed and wait / 1000 or 0)
-  self:claim(items, true)
+  local entries, ids, is_dry, wait, has_inputs = table.unpack(
+    self.client:run("pull", {}, { self.lease.worker, room, self.was_woken and 1 or 0 })
+  )
+  if not entries then
+    self.pulls_at = 0
+    return self.client:run("promote", ids)
+  end
+  self.was_woken, self.was_dry, self.has_inputs_to_pass_on = false, is_dry == 1, has_inputs == 1
+  self.pulls_at = core.now() + math.min(wait / 1000, BLOCK)
+  self:claim(ids, entries)
 end
 
 function Worker:read()
-  if self.read_at then self:finish_reading() end
   if self.has_inputs_to_pass_on then
     self.has_inputs_to_pass_on, self.pulls_at = self.client:pass_on_inputs(), 0
   end
-  local room = self.is_in_step and core.now() >= self.pulls_at and self:room() or 0
-  if room > 0 and self.is_managed then
-    self:pull(room)
-  elseif room > 0 and not self.read_at then
-    local reader, words =
-      self.reader, { "XREADGROUP", "GROUP", "workers", self.lease.worker, "COUNT", room }
-    table.move(
-      { "BLOCK", BLOCK * 1000, "STREAMS", self.client.keys.ready, ">" },
-      1,
-      5,
-      #words + 1,
-      words
-    )
-    if not reader.socket then reader.node = self.client.server.node end
-    reader:check(reader:check(reader:open()):send(words))
-    self.read_at = core.now()
-  end
+  local room = self:room()
+  if core.now() >= self.pulls_at or room > 0 and not self.was_dry then self:pull(room) end
+  if self.was_dry and not self.read_at and not self.was_woken then self:sleep() end
 end
 
 ---Whether the queue had no job for it just now.
 ---@return boolean
-function Worker:is_dry()
-  if self.is_managed then return self.was_dry == true end
-  return self.said.away or self.read_at ~= nil and core.now() - self.read_at > 0.002
-end
+function Worker:is_dry() return self.said.away or self.was_dry == true end
 
 function Worker:stop_reading()
   self.reader:close()
@@ -294,7 +298,7 @@ end
 ---@return number
 function Worker:next_beat()
   return math.min(
-    self.lease.next_beat,
+    self.lease.next_sweep,
     self.busy > 0 and self.lease.beat_at + CANCEL_WITHIN or math.huge
   )
 end
@@ -307,17 +311,15 @@ function Worker:next_step()
   then
     return 0
   end
-  local wants_jobs = self.takes_jobs and (self.is_managed or not self.read_at) and self:room() > 0
-  return math.min(self:next_beat(), wants_jobs and self.pulls_at or math.huge)
+  if self.takes_jobs and not self.was_dry and self:room() > 0 then return 0 end
+  return math.min(self:next_beat(), self.takes_jobs and self.pulls_at or math.huge)
 end
 
 ---Raises `unavailable` if the server fails it.
 ---@param takes_jobs boolean
 function Worker:exchange(takes_jobs)
-  if self.reader:has_moved() then
-    self.client.server:close()
-    self:lose_touch()
-  end
+  if self.client.server:leave_if_moved() then self:lose_touch() end
+  if self.read_at then self:look_for_wake_up() end
   if core.now() >= self:next_beat() then self:beat() end
   self:report()
   if takes_jobs and not self.is_in_step then self:catch_up() end
@@ -326,8 +328,8 @@ end
 
 function Worker:lose_touch()
   self:stop_reading()
-  self.reader.node, self.is_in_step = nil, false
-  self.lease.next_beat, self.lease.next_sweep, self.lease.beat_at = 0, 0, -math.huge
+  self.reader.node, self.is_in_step, self.pulls_at = nil, false, 0
+  self.lease.next_sweep, self.lease.beat_at = 0, -math.huge
 end
 
 ---@param takes_jobs boolean
@@ -339,7 +341,10 @@ function Worker:step(takes_jobs)
   local ok, err = pcall(self.exchange, self, takes_jobs)
   if not ok and err.kind ~= "unavailable" then error(err, 0) end
   if not ok then self:lose_touch() end
-  if ok == (self.said.away or false) then
+  if ok and self.logs and not self.said.ready then
+    self.said.ready, self.said.away = true, false
+    self:say(("ready for jobs from %s"):format(self.client.server.address.shown))
+  elseif ok == (self.said.away or false) then
     self.said.away = not ok
     self:say(ok and "the server is back" or err.message .. "; trying again")
   end

@@ -1,27 +1,6 @@
 -- The scripts that a queue's workers run. See scripts.lua.
 local scripts = {}
 
--- How many jobs may start now, and otherwise in how many milliseconds one may. A start that is late by
--- up to a few periods is made up for, so that round trips do not lower the rate.
-local ALLOWANCE = [=[
-local paused, rate, next_start = unpack(call('HMGET', SETTINGS, 'paused', 'rate', 'next_start'))
-local period = rate and 1e6 / rate
-next_start = period and math.max(tonumber(next_start) or microseconds(), microseconds() - math.min(period * 3, 30000))
-
-local function allowance(wanted)
-  if paused then return 0, 200 end
-  if not period then return wanted end
-  local count = math.min(wanted, math.floor((microseconds() - next_start) / period) + 1)
-  return math.max(count, 0), math.ceil((next_start - microseconds()) / 1000)
-end
-
-local function spend(count)
-  if not period or count == 0 then return end
-  next_start = next_start + count * period
-  call('HSET', SETTINGS, 'next_start', string.format('%.3f', next_start))
-end
-]=]
-
 -- Whether every worker that lives has found that it cannot run a job.
 local DECLINED = [=[
 local live
@@ -34,111 +13,126 @@ local function have_all_declined(declined)
 end
 ]=]
 
--- (worker, most jobs) Delivers jobs as XREADGROUP would, but in the order of their priorities, and as
--- the settings allow. Gives the entries, whether the queue is managed, when to ask again, and whether
--- inputs have ended.
-scripts.pull = ALLOWANCE
-  .. [=[
+-- (worker, most jobs, whether it was woken) Delivers jobs in the order of their priorities, as far as the
+-- settings allow. Gives their entries, their ids, whether it is to wait for a wake-up, in how many
+-- milliseconds to ask again anyway, and whether inputs have ended. While any delay has ended, it gives
+-- only the ids of such jobs.
+scripts.pull = [=[
 work_even_if_full()
-local room, wait = allowance(tonumber(ARGV[2]))
-local items, taken = {}, 0
+local worker, wanted, was_woken = ARGV[1], tonumber(ARGV[2]), ARGV[3] == '1'
+local wait = math.min((tonumber(call('ZRANGE', DELAYED, 0, 0, 'WITHSCORES')[2]) or math.huge) - now(), 1e9)
+if wait <= 0 then return { false, call('ZRANGE', DELAYED, '-inf', whole(now()), 'BYSCORE', 'LIMIT', 0, 200) } end
 
-local function take(id)
-  if taken == 0 and call('EXISTS', TAKEN) == 0 then call('XGROUP', 'CREATE', TAKEN, GROUP, 0, 'MKSTREAM') end
-  items[#items + 1] = { 't' .. call('XADD', TAKEN, '*', 'job', id), { 'job', id } }
-  taken, room = taken + 1, room - 1
+-- A start that is late by up to a few periods is made up for, so that round trips do not lower the rate.
+local paused, rate, next_start = unpack(call('HMGET', SETTINGS, 'paused', 'rate', 'next_start'))
+local period, allowed = rate and 1e6 / rate, paused and 0 or wanted
+if period then
+  next_start = math.max(tonumber(next_start) or microseconds(), microseconds() - math.min(period * 3, 30000))
+  allowed = math.max(math.min(allowed, math.floor((microseconds() - next_start) / period) + 1), 0)
 end
+local entries, ids, room, has_taken = {}, {}, allowed, false
 
 local function take_ranked(least, most, latest)
   local members = room > 0 and call('ZRANGE', RANKED, least, most, 'BYSCORE', 'LIMIT', 0, room) or {}
   local count = 0
   while members[count + 1] and (not latest or members[count + 1]:match('%d+') / 1000 < latest + 1) do
-    count = count + 1
-    take(members[count]:match(':(.*)'))
+    if not has_taken and call('EXISTS', TAKEN) == 0 then call('XGROUP', 'CREATE', TAKEN, GROUP, 0, 'MKSTREAM') end
+    count, has_taken, ids[#ids + 1] = count + 1, true, members[count + 1]:match(':(.*)')
+    entries[#ids] = 't' .. call('XADD', TAKEN, '*', 'job', ids[#ids])
   end
   if count > 0 then call('ZREM', RANKED, unpack(members, 1, count)) end
+  room = room - count
 end
 
 local function arrival_of_next_plain_job()
   local pending = redis.pcall('XPENDING', READY, GROUP)
-  for _, item in ipairs(call('XRANGE', READY, pending[3] and '(' .. pending[3] or '-', '+', 'COUNT', 2)) do
+  for _, item in ipairs(call('XRANGE', READY, pending[3] and '(' .. pending[3] or '-', '+', 'COUNT', 8)) do
     if item[2][1] == 'job' then return tonumber(item[1]:match('%d+')) end
   end
 end
 
-local allowed = room
-take_ranked('-inf', '(0')
-for at, id in ipairs(room > 0 and call('ZPOPMIN', RETURNED, room) or {}) do
-  if at % 2 == 1 then take(id) end
+local has_any_ranked = call('EXISTS', RANKED) == 1
+if has_any_ranked then
+  take_ranked('-inf', '(0')
+  if room > 0 then take_ranked(0, 0, arrival_of_next_plain_job()) end
 end
-local plain = room > 0 and arrival_of_next_plain_job()
-if plain then take_ranked(0, 0, plain) end
-while plain and room > 0 do
-  local reply = call('XREADGROUP', 'GROUP', GROUP, ARGV[1], 'COUNT', room, 'STREAMS', READY, '>')
-  plain = reply and reply[1]
-  for _, item in ipairs(plain and plain[2] or {}) do
-    items[#items + 1], room = item, room - (item[2][1] == 'job' and 1 or 0)
+while room > 0 do
+  local reply = redis.pcall('XREADGROUP', 'GROUP', GROUP, worker, 'COUNT', room, 'STREAMS', READY, '>')
+  if reply and reply.err and not reply.err:find('^NOGROUP') then return reply end
+  if reply and reply.err then call('XGROUP', 'CREATE', READY, GROUP, 0, 'MKSTREAM') end
+  if not reply then break end
+  for _, item in ipairs(reply[1] and reply[1][2] or {}) do
+    if item[2][1] == 'job' then
+      entries[#entries + 1], ids[#ids + 1], room = item[1], item[2][2], room - 1
+    else
+      acknowledge(item[1])
+      was_woken = true
+    end
   end
 end
-take_ranked(0, '+inf')
-if taken > 0 then call('XREADGROUP', 'GROUP', GROUP, ARGV[1], 'STREAMS', TAKEN, '>') end
-spend(allowed - room)
-wakes = room == 0 and allowed > 0 and call('EXISTS', RANKED) == 1 -- for a worker that is idle
-return finish({ items, is_managed() and 1 or 0, room > 0 and 50 or math.max(wait or 0, 0), call('EXISTS', ENDED) })
+if has_any_ranked then take_ranked(0, '+inf') end
+if has_taken then call('XREADGROUP', 'GROUP', GROUP, worker, 'STREAMS', TAKEN, '>') end
+if period and #ids > 0 then
+  next_start = next_start + #ids * period
+  call('HSET', SETTINGS, 'next_start', string.format('%.3f', next_start))
+end
+
+local is_dry = #ids < wanted
+if is_dry and period and room == 0 and not paused then wait = math.min(wait, math.ceil((next_start - microseconds()) / 1000)) end
+if is_dry and redis.pcall('XGROUP', 'SETID', READY, 'idle', '$').err then call('XGROUP', 'CREATE', READY, 'idle', '$', 'MKSTREAM') end
+-- What is left may be for a worker that sleeps.
+wakes = not is_dry and (has_any_ranked and call('EXISTS', RANKED) == 1 and (#ids > 0 or was_woken) or was_woken and arrival_of_next_plain_job())
+return finish({ entries, ids, is_dry and 1 or 0, wait, call('EXISTS', ENDED) })
 ]=]
 
--- (worker, most bytes, whether `pull` gave them, an entry for each job..., entries with no job...) Gives
--- for each job its fields, or its version if that is newer, or false; and then whether the queue is
--- managed. The entry and the worker are the fence: only the worker that has the job's present entry
--- can end it.
-scripts.claim = ALLOWANCE
-  .. DECLINED
+-- (worker, most bytes, an entry for each job..., entries with no job...) Gives for each job its fields, or
+-- its version if that is newer, or false. The entry and the worker are the fence: only the worker that
+-- has the job's present entry can end it.
+scripts.claim = DECLINED
   .. [=[
 work_even_if_full()
-local worker, is_paid_for, claimed = ARGV[1], ARGV[3] == '1', {}
+local worker, most_bytes, claimed = ARGV[1], ARGV[2] + 4096, {}
 
 local function is_current(state, current, entry)
   if not current or current == entry then return true end
   if state ~= 'queued' then return false end
-  -- A job that has returned has two entries. One that was stored twice by hand has lost its own.
+  -- A ranked job has no entry until it is pulled. One that was stored twice by hand has lost its own.
   return stream_of(entry) == TAKEN or current:find('^%d+%-%d+$') and #call('XRANGE', READY, current, current) == 0
 end
 
 for place = FIRST_JOB, #KEYS do
-  local key, entry, answer = KEYS[place], ARGV[place - FIRST_JOB + 4], false
-  local version, state, current, name, arguments, options, used, losses, declined, inputs =
-    read(key, 'version', 'state', 'entry', 'function', 'arguments', 'options', 'retries_used', 'losses', 'declined', 'inputs')
-  if counter(version) > VERSION then
+  local key, entry, answer = KEYS[place], ARGV[place - FIRST_JOB + 3], false
+  local version, state, current, name, arguments, options, used, losses, declined, inputs, index, failure =
+    read(key, 'version', 'state', 'entry', 'function', 'arguments', 'options', 'retries_used', 'losses', 'declined', 'inputs', 'index', 'failure')
+  local is_known = version == '3' or version == '2' or version == '1'
+  if not is_known and counter(version) > VERSION then
     call('ZADD', DELAYED, whole(now() + 5000), id_of(key))
     answer = counter(version)
   elseif is_over(state) or not is_current(state, current, entry) then
     answer = false
-  elseif (version ~= '1' and version ~= '2') or not name or not (state == 'queued' or state == 'running') then
+  elseif not is_known or not name or not (state == 'queued' or state == 'running') then
     if call('TYPE', key).ok == 'hash' then fail(key, 'transfer', 'the job lacks a valid version, state or function') end
-  elseif #name + #(arguments or '') + #(options or '') > ARGV[2] + 4096 then
+  elseif #name + #(arguments or '') + #(options or '') > most_bytes then
     fail(key, 'transfer', 'the job is past the limit of 16 MiB')
   else
     if current ~= entry then acknowledge(current) end
     if declined and declined:find(' ' .. worker .. ' ', 1, true) and not have_all_declined(declined) then
       call('HSET', key, 'state', 'scheduled', 'entry', '')
       delay(key, 100)
-    elseif not is_paid_for and state == 'queued' and allowance(1) == 0 then
-      enqueue(key, true)
     else
-      spend((is_paid_for or state ~= 'queued') and 0 or 1)
       call('HSET', key, 'state', 'running', 'worker', worker, 'entry', entry)
-      answer = { name, arguments or '\144', options or '\144', counter(used), counter(losses), counter(inputs) }
+      answer = { name, arguments or '\144', options or '\144', counter(used), counter(losses), counter(inputs), index, not used and failure }
     end
   end
   if type(answer) ~= 'table' then acknowledge(entry) end
   claimed[#claimed + 1] = answer
 end
-for place = #KEYS - FIRST_JOB + 5, #ARGV do acknowledge(ARGV[place]) end
-return finish({ claimed, is_managed() and 1 or 0 })
+for place = #KEYS - FIRST_JOB + 4, #ARGV do acknowledge(ARGV[place]) end
+return finish(claimed)
 ]=]
 
 -- (worker, and for each job: its entry, what is to happen, and the outcome or the delay) Gives the
--- places of the jobs that it declined and that have now failed, and whether the queue is managed.
+-- places of the jobs that it declined and that have now failed, and whether there is more to do.
 scripts.report = DECLINED
   .. [=[
 work_even_if_full()
@@ -148,7 +142,11 @@ local worker, given_up = ARGV[1], {}
 local function await_next_period(key, period, since, is_from_its_end)
   local line, priority, place = read(key, 'key', 'priority', 'place')
   if line and place then leave_line(key, line, place, priority) end
-  call('HDEL', key, 'retries_used', 'losses', 'declined', 'place')
+  for _, field in ipairs({ 'key', 'priority' }) do
+    local later = read(key, 'next_' .. field)
+    if later == '' then call('HDEL', key, field) elseif later then call('HSET', key, field, later) end
+  end
+  call('HDEL', key, 'retries_used', 'losses', 'declined', 'place', 'next_key', 'next_priority')
   call('HSET', key, 'state', 'scheduled', 'entry', '')
   delay(key, is_from_its_end and period or period - (now() - (tonumber(since) or 0)) % period)
 end
@@ -184,15 +182,14 @@ for place = FIRST_JOB, #KEYS do
     call('HSET', key, 'retries_used', counter((read(key, 'retries_used'))) + 1, 'state', 'scheduled', 'entry', '')
     if tonumber(detail) > 0 then delay(key, tonumber(detail)) else enqueue(key) end
   elseif is_mine then
-    enqueue(key, action == 'release')
+    enqueue(key, action == 'release' and entry)
   end
 end
-return finish({ given_up, is_managed() and 1 or 0 })
+return finish({ given_up, wakes and 1 or 0 })
 ]=]
 
 -- (worker, lease, whether to look for dead workers, an entry for each job) Gives the places of the jobs
--- that are no longer its own, the time until the first delay ends, workers that seem dead, and whether
--- the queue is managed.
+-- that are no longer its own, and workers that seem dead.
 scripts.beat = [=[
 local worker, lost, dead = ARGV[1], {}, {}
 work_even_if_full()
@@ -211,18 +208,12 @@ if ARGV[3] == '1' then
   end
   for _, stream in ipairs({ READY, TAKEN }) do
     local pending = redis.pcall('XPENDING', stream, GROUP)
-    if pending.err and stream == READY then call('XGROUP', 'CREATE', READY, GROUP, 0, 'MKSTREAM') end
     for _, consumer in ipairs(pending[4] or {}) do
       if not known[consumer[1]] then dead[#dead + 1] = consumer[1] end
     end
   end
 end
-local first = call('ZRANGE', DELAYED, 0, 0, 'WITHSCORES')[2]
-return { lost, first and math.max(0, math.min(tonumber(first) - now(), 1e9)) or false, dead, is_managed() and 1 or 0 }
-]=]
-
-scripts.due = [=[
-return call('ZRANGE', DELAYED, '-inf', whole(now()), 'BYSCORE', 'LIMIT', 0, 200)
+return { lost, dead }
 ]=]
 
 -- Queues those whose delay has ended. A job of a newer version keeps its state.
@@ -237,55 +228,10 @@ for place = FIRST_JOB, #KEYS do
     if counter(version) > VERSION then
       local added = call('XADD', READY, '*', 'job', id_of(key))
       if entry then call('HSET', key, 'entry', added) end
-    elseif state == 'scheduled' or state == 'queued' and version == '2' then
+    elseif state == 'scheduled' or state == 'queued' and version ~= '1' then
       acknowledge(entry)
       enqueue(key)
     end
-  end
-end
-return finish(1)
-]=]
-
--- Gives some of what is left to do for jobs that have ended: an input's id, the position that it has,
--- and the id of the job that waits. An input that nothing waits for any more comes with no job.
-scripts.edges = [=[
-local found = {}
-for _, input in ipairs(call('ZRANGE', ENDED, 0, 99)) do
-  local prefix = prefix_for(input)
-  local edges = starting_with(EDGES, prefix, 200 - #found)
-  if #edges == 0 then found[#found + 1] = { input, '', input } end
-  for _, edge in ipairs(edges) do found[#found + 1] = { input, edge:match('^(%d+):(.*)', #prefix + 1) } end
-  if #found >= 200 then break end
-end
-return found
-]=]
-
--- (a position for each pair of jobs) The first of a pair has ended, and the second waits for it.
-scripts.settle = [=[
-work_even_if_full()
-for at = 1, #ARGV do
-  local input, waiting, position = KEYS[FIRST_JOB + 2 * at - 2], KEYS[FIRST_JOB + 2 * at - 1], ARGV[at]
-  local state, outcome, keep = read(input, 'state', 'outcome', 'keep')
-  local prefix, has_ended = prefix_for(id_of(input)), not state or is_over(state)
-  local is_new = has_ended and call('ZREM', EDGES, prefix .. position .. ':' .. id_of(waiting)) == 1
-  local waiting_state, waits = read(waiting, 'state', 'waits')
-  if is_new and waiting_state == 'scheduled' and counter(waits) > 0 then
-    if state == 'done' and call('HSETNX', waiting, 'input:' .. position, outcome) == 1 then
-      waits = call('HINCRBY', waiting, 'waits', -1)
-    end
-    if state ~= 'done' or waits == 0 then call('ZREM', DELAYED, id_of(waiting)) end
-    if state == 'cancelled' then
-      conclude(waiting, state, '')
-    elseif state ~= 'done' then
-      local kind = state and 'input' or 'unavailable'
-      conclude(waiting, 'failed', cmsgpack.pack({ kind, state and outcome or 'an input is no longer stored', '', false, tonumber(position) }))
-    elseif waits == 0 then
-      enqueue(waiting)
-    end
-  end
-  if not has_ended or #starting_with(EDGES, prefix, 1) == 0 then
-    call('ZREM', ENDED, id_of(input))
-    if has_ended and state and call('HDEL', input, 'awaited') == 1 and state ~= 'failed' then expire(input, keep) end
   end
 end
 return finish(1)
@@ -323,7 +269,7 @@ for at = 3, #ARGV do
     elseif state and not is_over(state) and (not current or current == entry or current == '' and state == 'queued' and stream == TAKEN) then
       call('HSET', key, 'losses', losses)
       if losses < 3 then
-        enqueue(key, true)
+        enqueue(key, entry)
       else
         fail(key, 'crashed', 'the job has lost its worker three times')
         failed[#failed + 1] = id_of(key)
@@ -331,6 +277,7 @@ for at = 3, #ARGV do
     end
   end
 end
+wakes = wakes or is_leaving and call('EXISTS', DELAYED) == 1 -- another must time the delays
 finish()
 local left = 0
 for _, stream in ipairs({ READY, TAKEN }) do

@@ -28,19 +28,17 @@ local function check_futures(caller, futures)
   return list
 end
 
----The last first, or the pool would start each as the one before it is cancelled. A queue's jobs are
----to outlive a script that is told to end, and a server that hangs must not prolong a timeout.
+---The newest first, or a worker would start each as the one before it is cancelled. A queue's job is
+---stored work, which only another's success makes needless.
 ---@param futures tidepool.Future[]
----@param err any that left the loop
-local function cancel_all(futures, err)
-  local spares_jobs, is_late =
-    core.is_interruption(err), type(err) == "table" and err.kind == "pending"
+---@param are_needless boolean
+local function cancel_all(futures, are_needless)
   for index = #futures, 1, -1 do
     local future = futures[index]
-    if is_late and not spares_jobs then
-      spares_jobs = not core.cancel_soon(future)
-    elseif not (spares_jobs and future:id()) then
+    if not future:id() then
       future:cancel()
+    elseif are_needless then
+      are_needless = pcall(future.cancel, future) -- a server that is away must not cost the result
     end
   end
 end
@@ -84,7 +82,7 @@ local function finishing(futures, timeout, decider)
 
   local function close(_, err)
     inbox:close()
-    if decider and left > 0 then cancel_all(futures, err) end
+    if decider and left > 0 then cancel_all(futures, decider == "success" and not err) end
   end
 
   return step, nil, nil, setmetatable({}, { __close = close })

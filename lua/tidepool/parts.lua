@@ -14,6 +14,7 @@ local core = ...
 ---@field window integer parts in flight
 ---@field shares_lists boolean they take shared lists and arrays
 ---@field reads_files boolean
+---@field size_of? fun(item: any): integer where a part must not be too large
 
 -- With several parts for each worker, one slow part does not leave the others idle for long.
 local PARTS_PER_WORKER = 8
@@ -38,6 +39,24 @@ local function made_on_demand(count, make, before)
   return { list = list, length = count, before = before }
 end
 
+---@param list any
+---@param length integer
+---@param most integer items in a part
+---@param size_of fun(item: any): integer
+---@return integer[] the last place of each part, and 0 before the first
+local function ends_by_size(list, length, most, size_of)
+  local ends, bytes = { [0] = 0 }, 0
+  for place = 1, length do
+    local size = size_of(list[place])
+    if place - ends[#ends] > most or bytes > 0 and bytes + size > MOST_PULLED_BYTES then
+      ends[#ends + 1], bytes = place - 1, 0
+    end
+    bytes = bytes + size
+  end
+  ends[#ends + 1] = length > 0 and length or nil
+  return ends
+end
+
 ---@param source tidepool.Source
 ---@param initial any
 ---@param reach tidepool.Reach
@@ -49,9 +68,11 @@ local function cut_list(source, initial, reach, batch)
   local is_in_place = step or reach.shares_lists and type(list) == "userdata"
   local most = is_in_place and MOST_IN_PLACE or MOST_COPIED
   local size = batch or share_of(length, PARTS_PER_WORKER * reach.workers, most)
+  local ends = reach.size_of and not step and ends_by_size(list, length, size, reach.size_of)
+  local function before(part) return ends and ends[part - 1] or (part - 1) * size end
   local function make(part)
-    local first = (part - 1) * size + 1
-    local last = first + math.min(size - 1, length - first)
+    local first = before(part) + 1
+    local last = ends and ends[part] or first + math.min(size - 1, length - first)
     if step then
       return { initial = initial, first = list[first], last = list[last], step = step }
     end
@@ -59,7 +80,7 @@ local function cut_list(source, initial, reach, batch)
     local items = table.move(list, first, last, 1, core.new_list(last - first + 1))
     return { initial = initial, items = items, first = 1, last = #items }
   end
-  return made_on_demand((length - 1) // size + 1, make, function(part) return (part - 1) * size end)
+  return made_on_demand(ends and #ends or (length - 1) // size + 1, make, before)
 end
 
 ---@param lines tidepool.LinesDescription
@@ -103,14 +124,14 @@ end
 ---@return tidepool.Parts
 local function cut_iterator(source, initial, reach, batch)
   local pulled, parts, starts, has_ended = 0, 0, {}, false
-  local state, control = source.state, source.control
+  local state, control, size_of = source.state, source.control, reach.size_of
   local last_error ---@type table?
 
   local function gather(items, may_wait)
     local size = batch or share_of(pulled, PARTS_PER_WORKER * reach.workers, MOST_PULLED)
     local pull, poll, count, bytes = source.pull, source.poll, 0, 0
     ---@cast pull function
-    while count < size and (batch or bytes < MOST_PULLED_BYTES) do
+    while count < size and (batch and not size_of or bytes < MOST_PULLED_BYTES) do
       -- What has arrived is not held back, unless the script has chosen the size.
       local take = not batch and (count > 0 or not may_wait) and poll or pull
       local item, reason = take(state, control)
@@ -118,7 +139,8 @@ local function cut_iterator(source, initial, reach, batch)
         has_ended = not poll or reason ~= "timeout"
         return
       end
-      count, bytes = count + 1, bytes + (type(item) == "string" and #item or 0)
+      count, bytes =
+        count + 1, bytes + (type(item) == "string" and #item or size_of and size_of(item) or 0)
       items[count], control = item, item
     end
   end

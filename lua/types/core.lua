@@ -58,7 +58,6 @@
 ---@field poll_lines fun(lines: userdata): string?, "timeout"?
 ---@field describe_lines fun(value: any): tidepool.LinesDescription?
 ---@field lines_of_part fun(file: userdata, name: string, first: integer, last: integer, is_first: boolean): function
----@field cancel_soon fun(future: tidepool.Future): boolean false if a queue's server does not answer at once
 ---@field mark_read fun(future: tidepool.Future)
 ---@field inbox fun(decider: "success"|"failure"|nil): tidepool.Collector
 ---@field open_map fun(pool: tidepool.Pool, request: userdata?, fn: any, map: tidepool.MapShape): tidepool.MapTasks
@@ -72,7 +71,7 @@
 ---@field abandon_if_unused fun(future: tidepool.Future): boolean the handle is unusable afterwards
 ---@field place_of fun(future: tidepool.Future): string? of the client of its job
 ---@field make_error fun(kind: string, message: string): tidepool.Error
----@field submit_by_name fun(pool: tidepool.Pool, request: userdata?, kind: "run"|"batch"|nil, id: string, earlier_attempts: integer, module: string, name: string, ...): tidepool.Future
+---@field submit_by_name fun(pool: tidepool.Pool, request: userdata?, kind: "run"|"batch"|nil, id: string, earlier_attempts: integer, index: integer, module: string, name: string, ...): tidepool.Future
 ---@field finished_items fun(batch: tidepool.Future): integer, number how many, and in how many seconds
 ---@field item_result fun(batch: tidepool.Future, place: integer): boolean, any
 ---@field submit_apart fun(pool: tidepool.Pool, fn: function, ...): tidepool.Future not as a subtask

@@ -13,6 +13,7 @@
 ---@field await fun(seconds: number, ...: integer|false|nil) until one of the descriptors is readable
 ---@field encode fun(...): string?, integer?, string? or the place of a bad value, and what it is
 ---@field decode fun(bytes: string): table?, string? a list with a field `n`, or what is wrong
+---@field sort_keys fun(bytes: string): string the same values, in bytes that are the same for equal tables
 ---@field random_name fun(): string
 ---@field process_name fun(): string
 ---@field most_bytes integer

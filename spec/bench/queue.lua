@@ -7,7 +7,15 @@ local tidepool = require "tidepool"
 local work = require "work"
 local now = tidepool.now
 
-local server <close> = programs.redis()
+local has_replica = os.getenv "REPLICA"
+local deployment <close> = require("deployments").single()
+local server = deployment.primary()
+local _ <close> = has_replica
+  and programs.redis("--appendonly yes --replicaof 127.0.0.1 " .. server.port)
+programs.await(
+  function() return not has_replica or server:call("INFO"):find "state=online" end,
+  "the replica"
+)
 local queue <close> = redis.connect(server.url)
 local workers = {}
 local _ <close> = setmetatable({}, {
@@ -49,6 +57,30 @@ function cases.round_trip(count, isolation)
     assert(queue:submit(work.identity, i):get() == i)
   end
   return (now() - began) / count
+end
+
+function cases.submit(count)
+  local began = now()
+  for i = 1, count do
+    queue:submit(work.identity, i)
+  end
+  return (now() - began) / count
+end
+
+-- Milliseconds by which the latest of twenty delays is late.
+function cases.late(behind)
+  serve(2, "--max-workers 1 --allow tidepool")
+  queue:submit(work.identity):get()
+  queue:configure { rate = behind == "rate" and 1000 or math.huge }
+  for _ = 1, behind == "backlog" and 1000 or 0 do
+    queue:with({ priority = -1 }):submit(work.nap)
+  end
+  local latest = 0
+  for _ = 1, 20 do
+    local due = now() + 0.1
+    latest = math.max(latest, queue:after(0.1, "tidepool.now"):get() - due)
+  end
+  return latest * 1000
 end
 
 function cases.sleeping(processes)
@@ -113,16 +145,33 @@ function cases.rate_error(rate)
 end
 
 -- Seconds from the promotion to the first job's result.
-function cases.failover()
-  local deployment <close> = require("deployments").sentinel()
-  local followed <close> = redis.connect(deployment.url)
-  workers[1] = programs.start(("%s serve %s --allow work"):format(arg[-1], deployment.url))
+local function resumes(url, disturb)
+  local followed <close> = redis.connect(url)
+  workers[1] = programs.start(("%s serve %s --allow work"):format(arg[-1], url))
   followed:submit(work.identity, 1):get()
-  deployment.fail_over()
+  disturb()
   local began = now()
   repeat
   until pcall(function() followed:submit(work.identity, 1):get() end)
   return now() - began
+end
+
+function cases.failover(how)
+  local watched <close> = require("deployments").sentinel()
+  return resumes(watched.url, watched[how])
+end
+
+-- The name is a link to a socket. The old primary follows a server that is not there.
+function cases.moved_name()
+  local successor <close> = programs.redis("--appendonly yes --replicaof 127.0.0.1 " .. server.port)
+  programs.await(function() return server:call("INFO"):find "state=online" end, "the replica")
+  local name = server.folder .. "/name"
+  os.execute(("ln -s %s %s"):format(server.path, name))
+  return resumes("unix://" .. name, function()
+    successor:call("REPLICAOF", "NO", "ONE")
+    os.execute(("ln -sf %s %s"):format(successor.path, name))
+    server:call("REPLICAOF", "127.0.0.1", 1)
+  end)
 end
 
 -- KiB

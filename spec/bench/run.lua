@@ -10,10 +10,7 @@ local function loop(case) return build .. "/bin/tidepool spec/bench/loops.lua " 
 local function peer(case) return stock_lua .. " spec/bench/peers.lua " .. case end
 local function native(case) return build .. "/spec/bench/native " .. case end
 
--- These servers keep nothing on disk, which a queue warns of.
-local function queue(case)
-  return ("%s/bin/tidepool spec/bench/queue.lua %s 2>/dev/null"):format(build, case)
-end
+local function queue(case) return ("%s/bin/tidepool spec/bench/queue.lua %s"):format(build, case) end
 
 local function pinned(command) return "taskset -c 0 " .. command end
 
@@ -474,7 +471,23 @@ keeps(
   queue "longest_call 100000"
 )
 keeps("the error of `rate = 100` over four workers", 5, "%", queue "rate_error 100")
-keeps("from a Sentinel's promotion to the next result", 2, "s", queue "failover")
+keeps("from a Sentinel's promotion to the next result", 2, "s", queue "failover fail_over")
+keeps("the same in a planned failover", 2, "s", queue "failover hand_over")
+keeps("the same when a name has moved", 2, "s", queue "moved_name")
+keeps("how late `after(0.1)` is under a rate", 50, "ms", queue "late rate")
+keeps("the same behind a backlog of lower priority", 50, "ms", queue "late backlog")
+costs(
+  "empty jobs by `map` with a replica; none",
+  1.3,
+  "REPLICA=1 " .. queue "map 50000 process",
+  queue "map 50000 process"
+)
+costs(
+  "single submits with a replica; none",
+  2,
+  "REPLICA=1 " .. queue "submit 10000",
+  queue "submit 10000"
+)
 keeps("an idle worker", 2, "commands a second", queue "idle 13")
 keeps("the server's processor time for a job", nil, "µs", queue "server_time 50000")
 faster("empty jobs by `map` with `--isolation state`; BullMQ", 3, queue "map 50000 state", bulk)

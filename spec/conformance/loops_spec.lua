@@ -113,6 +113,21 @@ executors.describe("a batch", function(it)
     )
   end)
 
+  it("asks retry_if, and knows its index and its attempt, as without a batch", function(pool)
+    local folder <close> = helpers.folder()
+    for _, batch in ipairs { false, 2 } do
+      local view = pool:with { batch = batch, retries = 2 }
+      assert.same({ 1, 2, 3 }, view:map(jobs.index_at, { 2, 1, 3 }))
+      for name, retry_if in pairs { never = jobs.never, raise = jobs.raise } do
+        local path = folder(name .. tostring(batch))
+        local _, ok, err =
+          view:with({ retry_if = retry_if }):imap(jobs.fail_item_until, { { path, 2 } })()
+        assert.same({ false, 1 }, { ok, jobs.runs(path) })
+        helpers.contains(err, "not yet")
+      end
+    end
+  end)
+
   it("keeps what it had finished before its timeout or its memory limit", function(pool)
     for kind, options in pairs { timeout = { timeout = 0.5 }, memory = { memory_limit = 1 << 20 } } do
       local outcomes = {}

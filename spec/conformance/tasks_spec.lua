@@ -14,6 +14,14 @@ executors.describe("a task", function(it)
     assert.same({ "done", true, false }, { future:status(), future:wait(0), future:cancel() })
   end)
 
+  it("is retried after `unavailable`", function(pool)
+    local folder <close> = helpers.folder()
+    assert.equal(
+      2,
+      pool:with({ retries = 1 }):submit(jobs.connect_at_second_run, folder "runs"):get()
+    )
+  end)
+
   it("fails with what it raised, whatever the words", function(pool)
     for _, value in ipairs { "download interrupted!", "interrupted!", { code = 7 } } do
       local future = pool:submit(jobs.raise, value)

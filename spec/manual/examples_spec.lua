@@ -127,9 +127,7 @@ describe("the example #needs_own_executor", function()
     local server = io.popen(command:format(helpers.host, count + 2))
     local process, port = server:read("n", "n")
     finally(function()
-      if io.type(server) == "file" then
-        os.execute("kill " .. process)
-      end
+      if io.type(server) == "file" then os.execute("kill " .. process) end
     end)
     local function descriptors()
       local open = 0
@@ -176,7 +174,7 @@ describe("the example #needs_own_executor", function()
 
   it("of a queue counts primes on two workers, and leaves nothing running #plain", function()
     local run = helpers.shell "sh examples/queue/demo.sh build/bin/tidepool"
-    assert.same({ 0, "" }, { run.status, run.err })
+    assert.same({ 0, "", 2 }, { run.status, run.err:gsub("%C* ready for jobs %C*\n", "") })
     assert.matches("^78498 primes.*workers +2\n.*completed +100\n", run.out)
     for process in run.out:gmatch "worker [^\n]*:(%d+)\n" do
       assert.is_nil(io.open("/proc/" .. process))

@@ -17,7 +17,7 @@ describe("the recipe for #needs_own_executor", function()
     local command = "echo $$; LUA_PATH='/usr/share/lua/5.2/?.lua;;' exec %s %s 2>&1"
     local server <close> = io.popen(command:format(helpers.host, folder "copas_server.lua"))
     local id, port = server:read(), server:read():match "%d+$"
-    local _ <close> = setmetatable({}, { __close = function() os.execute("kill " .. id) end })
+    local _ <close> = setmetatable({}, { __close = function() os.execute("kill -KILL " .. id) end })
     local function ask(request)
       local client = assert(socket.connect("127.0.0.1", port))
       assert(client:send(request .. "\n"))

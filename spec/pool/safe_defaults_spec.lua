@@ -124,8 +124,9 @@ describe("a map", function()
 
   it("does not reject its own items while others are retried #needs_pool_in_task", function()
     local pool <close> = tidepool.new { max_workers = 1, queue_limit = 1, on_full = "reject" }
+    local gate <close> = helpers.gate()
     local function fail_once(item)
-      if item <= 2 and tidepool.current().attempt == 1 then error "once" end
+      if item <= 2 and tidepool.current().attempt == 1 then error(gate.pass "once") end
       -- Both retries fill the pool until the second batch has been offered.
       repeat
         local stats = pool:stats()
@@ -135,7 +136,10 @@ describe("a map", function()
     local results, last = {}, 0
     for index, ok, value in
       pool:with({ batch = 2, retries = 1 }):imap(fail_once, function()
-        if last == 2 then pool:wait_idle() end
+        if last == 2 then
+          gate.open()
+          pool:wait_idle()
+        end
         last = last + 1
         return last <= 4 and last or nil
       end)

@@ -37,6 +37,34 @@ describe("a queue under Sentinel #needs_own_executor", function()
     helpers.has_counts(queue, { completed = 3, failed = 0, queued = 0 })
   end)
 
+  it("loses nothing in a planned failover", function()
+    local deployment <close> = deployments.sentinel()
+    local queue <close> = redis.connect(deployment.url)
+    for id = 1, 20 do
+      submit(queue, id, jobs.echo, id)
+      if id == 5 then deployment.hand_over() end
+    end
+    assert.equal(20, #deployment.primary():call("KEYS", "*:job:*"))
+  end)
+
+  it("refuses jobs while a replica that could take over is cut off", function()
+    local deployment <close> = deployments.sentinel()
+    local queue <close> = redis.connect(deployment.url)
+    queue:submit(jobs.echo)
+    deployment.cut_off()
+    helpers.refuses("could take over", queue.submit, queue, jobs.echo)
+  end)
+
+  it("logs in to Sentinels that have a password of their own", function()
+    local deployment <close> = deployments.sentinel 'requirepass "a&b"\n'
+    helpers.refuses("sentinel_password", redis.connect, deployment.url)
+    helpers.refuses("was refused", redis.connect, deployment.url .. "?sentinel_password=x")
+    local queue <close> = redis.connect(deployment.url .. "?sentinel_password=a%26b")
+    assert.equal(0, queue:stats().queued)
+    deployment.primary():kill()
+    helpers.refuses("its primary, 127.0.0.1:", queue.stats, queue)
+  end)
+
   it("names a primary that no Sentinel knows, and not the password", function()
     local deployment <close> = deployments.sentinel()
     local url = deployment.url:gsub("/main", "/other"):gsub("://", "://:secret@")
@@ -47,6 +75,14 @@ describe("a queue under Sentinel #needs_own_executor", function()
 end)
 
 describe("a queue on a Cluster #needs_own_executor", function()
+  it("is reached through any node of its URL, and listed by `status`", function()
+    local deployment <close> = deployments.cluster()
+    local url = deployment.url:gsub("://", "://127.0.0.1:1,")
+    local queue <close> = redis.connect(url, { name = "far" })
+    queue:submit(jobs.echo)
+    helpers.contains(helpers.shell(helpers.host .. " status " .. url).out, "queue 'far'")
+  end)
+
   it("runs each job once, in its key's order, while its slot moves", function()
     local deployment <close> = deployments.cluster()
     local queue <close>, futures = redis.connect(deployment.url), {}
@@ -154,20 +190,6 @@ describe("a queue's server #needs_own_executor", function()
     gate.open()
     assert.equal(2, future:get(60))
     assert.not_matches("unavailable", survivor:output())
-  end)
-
-  it("that may evict results causes the warning", function()
-    local _ <close>, _, server = open_site()
-    server:call("CONFIG", "SET", "maxmemory-policy", "volatile-lru", "maxmemory", "1gb")
-    local script = 'require("tidepool.redis").connect(arg[1])'
-    helpers.contains(helpers.script(script, nil, server.url).err, "noeviction")
-  end)
-
-  it("that is away when a job submits another costs that job a retry", function()
-    local site <close>, queue, server = open_site()
-    site:serve()
-    local view = queue:with { retries = 1, retry_delay = 0 }
-    assert.equal(2, view:submit(jobs.connect_at_second_run, server.folder .. "/runs"):get(60))
   end)
 
   it("keeps the jobs of a script that is told to end inside `all`", function()

@@ -25,7 +25,7 @@ local ARGUMENTS = "\x9A\xC0\xC7\x00\x00\xC3\xFF\xCD\x01\x2C\xCB\x3F\xF8\0\0\0\0\
 local OPTIONS = "\x91\x81\xA7retries\x02"
 local FAILURE = "\x94\xA5error\xA2no\xA5trace\x81\xA4code\x04"
 
-describe("version 1 of a queue's format #needs_own_executor", function()
+describe("a queue's format #needs_own_executor", function()
   local null = require("probe").null
   local values = table.pack(nil, null, true, -1, 300, 1.5, "é", "\255", { null, {} }, { k = 1 })
 
@@ -34,7 +34,7 @@ describe("version 1 of a queue's format #needs_own_executor", function()
     local future =
       queue:with({ id = "j", retries = 2 }):submit(jobs.echo, table.unpack(values, 1, 10))
     assert.same(
-      { "1", "queued", "jobs.echo", ARGUMENTS, OPTIONS, "86400000" },
+      { "3", "queued", "jobs.echo", ARGUMENTS, OPTIONS, "86400000" },
       server:call(
         "HMGET",
         key "job:j",
@@ -116,16 +116,19 @@ describe("a queue's worker #needs_own_executor", function()
     contains(failure(queue:future "result"), "stored result cannot be read")
     submit_raw(server, "sound", { arguments = "\x91\x01", keep = "x", retries_used = "x" })
     assert.equal(1, queue:future("sound"):get(60))
-    assert.equal("", (worker:output():gsub("[^\n]* failed: [^\n]*\n", "")))
+    assert.matches(
+      "^%C* ready for jobs %C*\n$",
+      (worker:output():gsub("[^\n]* failed: [^\n]*\n", ""))
+    )
     helpers.has_counts(queue, { queued = 0, active = 0, failed = 12 })
   end)
 
   it("leaves a job of a newer version alone, and says so", function()
     local site <close>, queue, server = open_site()
-    submit_raw(server, "new", { version = 3, arguments = "unknown" })
+    submit_raw(server, "new", { version = 4, arguments = "unknown" })
     local before, worker = server:call("HGETALL", key "job:new"), site:serve()
     assert.equal(1, queue:submit(jobs.echo, 1):get(60))
-    contains(worker:output(), "job 'new' is of format version 3")
+    contains(worker:output(), "job 'new' is of format version 4")
     assert.same(before, server:call("HGETALL", key "job:new"))
     assert.equal(1, queue:stats().scheduled + queue:stats().queued + queue:stats().active)
   end)

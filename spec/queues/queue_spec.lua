@@ -140,7 +140,8 @@ describe("a queue #needs_own_executor", function()
     local first = queue:with({ id = "a\0{b}\r\n" }):submit(jobs.hold, gate.path)
     gate.await_runs(1)
     local second, found =
-      other:with({ id = first:id() }):submit(jobs.echo, 7), site:connect():future(first:id())
+      other:with({ id = first:id() }):submit(jobs.hold, gate.path),
+      site:connect():future(first:id())
     assert.equal("running", found:status())
     gate.open()
     assert.same({ 1, 1, 1 }, tidepool.all { first, second, found })
@@ -319,14 +320,6 @@ describe("connecting to a queue #needs_own_executor", function()
       assert.not_matches("secret", message)
     end
     assert.equal(0, site:connect():stats().queued)
-  end)
-
-  it("warns once of a server that may lose jobs", function()
-    local site <close> = open_site()
-    site.server:call("CONFIG", "SET", "appendonly", "no", "maxmemory-policy", "allkeys-lru")
-    local script = 'for _ = 1, 2 do require("tidepool.redis").connect(arg[1]) end'
-    local result = helpers.script(script, nil, site.server.url)
-    assert.matches("^[^\n]*appendonly off[^\n]*noeviction\n$", result.err)
   end)
 end)
 

@@ -76,7 +76,7 @@ for name, interpreter in pairs { ["the host"] = helpers.host, ["stock Lua"] = he
         future:cancel()
         pool:submit(print, "never")
       ]],
-          interpreter
+          "LSAN_OPTIONS=detect_leaks=0 " .. interpreter -- it cannot see what a live arena holds
         )
         assert.same({ after_lost_work, "" }, { run.status, run.out })
         assert.matches("its workers are stuck\n$", run.err)

@@ -83,4 +83,7 @@ local function soak(kind, disturb)
 end
 
 soak("cluster", function(deployment) deployment.move_slot() end)
-soak("sentinel", function(deployment) deployment.fail_over() end)
+soak("sentinel", function(deployment)
+  deployment.await_replica()
+  deployment.fail_over()
+end)

@@ -112,7 +112,6 @@ int core_check_key(lua_State *L);
 extern const struct handle_type future_type;
 int push_outcome(lua_State *L, struct job *job); /* true and the results, or false and the error */
 void push_results(lua_State *L, const struct parcel *results); /* likewise */
-int core_cancel_soon(lua_State *L);
 int core_note_wait(lua_State *L);
 
 /* A wait that could never end, because of actors, raises if told to, and otherwise does not begin.

@@ -236,7 +236,7 @@ static void push_core(lua_State *L)
                                          {"lines_of_part", lines_of_part},
                                          {"is_array", core_is_array},
                                          {"copy", core_copy},
-                                         {"cancel_soon", core_cancel_soon},
+
                                          {"actor", core_actor},
                                          {"note_wait", core_note_wait},
                                          {"check_object", core_check_object},

@@ -215,16 +215,6 @@ static int to_string(lua_State *L)
     return 1;
 }
 
-int core_cancel_soon(lua_State *L)
-{
-    if (is_remote(check_future(L)) && !task_finished(&check_future(L)->task)) {
-        return ask_executor(L, "cancel_soon");
-    }
-    task_cancel(&check_future(L)->task);
-    lua_pushboolean(L, true);
-    return 1;
-}
-
 int core_mark_read(lua_State *L)
 {
     task_mark_read(&check_future(L)->task);

@@ -138,6 +138,7 @@ static int submit_by_name(lua_State *L)
         KIND,
         ID,
         EARLIER_ATTEMPTS,
+        INDEX,
         NO_INPUTS,
         FUTURE,
         MODULE,
@@ -151,6 +152,7 @@ static int submit_by_name(lua_State *L)
     struct handle *future = handle_new(L, &future_type);
     struct job *job = handle_hold(L, future, job_create());
     job->body = kind == RUN ? BODY_STEP_BY_NAME : BODY_MODULE_AND_NAME;
+    job->index = lua_tointeger(L, INDEX);
     lua_rotate(L, NO_INPUTS, 2);
     const char *module = luaL_checkstring(L, MODULE);
     job->description = description_retain(reach_of_package(L));

@@ -11,12 +11,14 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#define URL_VARIABLE "TIDEPOOL_REDIS_URL"
+
 static const char usage[] =
     "usage: tidepool [options] script.lua [args]\n"
     "       tidepool serve URL --allow MODULE [options]   run a Redis queue's jobs; see its "
     "--help\n"
-    "       tidepool status URL [--name NAME]             show a Redis queue\n"
-    "       tidepool queue pause|resume|retry|purge ...   change one\n"
+    "       tidepool status URL [--name NAME]             show Redis queues\n"
+    "       tidepool queue list|show|retry|cancel ...     look into one, or change it\n"
     "Runs a " LUA_VERSION
     " script that can require \"tidepool\", and finishes the work it submitted.\n"
     "\n"
@@ -36,6 +38,37 @@ static const char usage[] =
     "SIGQUIT (Ctrl-\\) shows where the script and each running task are, and the program goes on.\n"
     "Exit status: 0; 1 if the script raised or a task's failure went unread; 2 for bad usage;\n"
     "128 + the signal after SIGINT, SIGTERM or SIGHUP.\n";
+
+/* Returns a copy of a URL that has a password, and overwrites that in the original, which other
+ * programs can read. */
+static char *take_secret_url(char *url)
+{
+    char *login = url ? strstr(url, "://") : NULL;
+    char *host = login ? strrchr(login, '@') : NULL;
+    char *parameter = login ? strstr(login, "password=") : NULL;
+    char *copy = host || parameter ? strdup(url) : NULL;
+    if (copy && parameter) {
+        memset(parameter, '*', strlen(parameter));
+    }
+    if (copy && host) {
+        memset(login + 3, '*', (size_t)(host - login - 3));
+    }
+    return copy;
+}
+
+static void hide_passwords(struct command_line *command)
+{
+    for (int i = command->script + 1; i < command->count; i++) {
+        char *copy = take_secret_url(command->words[i]);
+        command->words[i] = copy ? copy : command->words[i];
+    }
+    char *url = getenv(URL_VARIABLE);
+    char *copy = take_secret_url(url);
+    command->url = copy ? copy : url;
+    if (copy) {
+        unsetenv(URL_VARIABLE);
+    }
+}
 
 int command_parse(struct command_line *command)
 {
@@ -83,6 +116,9 @@ int command_parse(struct command_line *command)
     command->is_subcommand = word &&
                              is_among(word, (const char *[]){"serve", "status", "queue", NULL}) &&
                              (stat(word, &file) != 0 || S_ISDIR(file.st_mode));
+    if (command->is_subcommand) {
+        hide_passwords(command);
+    }
     if (shows_version) {
         puts("tidepool " TIDEPOOL_VERSION " (" LUA_RELEASE ")");
     }

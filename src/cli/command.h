@@ -23,6 +23,7 @@ struct command_line {
     int action_count;
     const char *trace, *profile; /* may be NULL */
     int64_t grace;               /* 0 for none */
+    const char *url;             /* a subcommand's, from the environment */
     bool is_subcommand; /* the script's place has `serve`, `status` or `queue`, and there is no such
                            file */
     bool stats;

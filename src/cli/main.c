@@ -137,8 +137,10 @@ static bool run_script(lua_State *L)
     const char *path = command.words[command.script];
     bool is_stdin = strcmp(path, "-") == 0 && strcmp(command.words[command.script - 1], "--") != 0;
     if (command.is_subcommand) {
-        luaL_loadstring(L, "require 'tidepool.redis' debug.getregistry()['tidepool.redis'] "
-                           "'command'(arg[0], ...)");
+        luaL_loadstring(L, "require 'tidepool.redis' "
+                           "return debug.getregistry()['tidepool.redis'] 'command'(arg[0], ...)");
+        lua_pushstring(L, command.url);
+        lua_call(L, 1, 1);
     } else if (luaL_loadfile(L, is_stdin ? NULL : path) != LUA_OK) {
         return false;
     }

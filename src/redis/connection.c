@@ -186,7 +186,7 @@ int connection_await(lua_State *L)
 }
 
 struct tls_files {
-    const char *ca, *cert, *key; /* each may be NULL */
+    const char *ca, *cert, *key, *name; /* each may be NULL */
 };
 
 #ifdef TIDEPOOL_TLS
@@ -257,7 +257,9 @@ int connection_open(lua_State *L)
         lua_getfield(L, 3, "ca");
         lua_getfield(L, 3, "cert");
         lua_getfield(L, 3, "key");
-        files = (struct tls_files){lua_tostring(L, -3), lua_tostring(L, -2), lua_tostring(L, -1)};
+        lua_getfield(L, 3, "name");
+        files = (struct tls_files){lua_tostring(L, -4), lua_tostring(L, -3), lua_tostring(L, -2),
+                                   lua_tostring(L, -1)};
     }
     struct connection *connection = lua_newuserdatauv(L, sizeof *connection, 0);
     *connection = (struct connection){0};
@@ -285,7 +287,8 @@ int connection_open(lua_State *L)
     }
     close(context->fd);
     context->fd = moved;
-    const char *problem = uses_tls ? start_tls(context, host, files) : NULL;
+    const char *problem =
+        uses_tls ? start_tls(context, files.name ? files.name : host, files) : NULL;
     lua_pushvalue(L, 1);
     return problem ? fail(L, problem) : 1;
 }

@@ -71,13 +71,10 @@ static int import(lua_State *L)
 
 int luaopen_tidepool_redis(lua_State *L)
 {
-    static const luaL_Reg native[] = {{"connect", connection_open},
-                                      {"await", connection_await},
-                                      {"encode", values_encode},
-                                      {"decode", values_decode},
-                                      {"random_name", random_name},
-                                      {"process_name", process_name},
-                                      {NULL, NULL}};
+    static const luaL_Reg native[] = {{"connect", connection_open},    {"await", connection_await},
+                                      {"encode", values_encode},       {"decode", values_decode},
+                                      {"sort_keys", values_sort_keys}, {"random_name", random_name},
+                                      {"process_name", process_name},  {NULL, NULL}};
     lua_getglobal(L, "require");
     lua_pushliteral(L, "tidepool");
     lua_call(L, 1, 1);
@@ -90,6 +87,7 @@ int luaopen_tidepool_redis(lua_State *L)
             version);
     }
     lua_call(L, 0, 1);
+    values_open(L);
     luaL_newlibtable(L, native);
     luaL_setfuncs(L, native, 0);
     lua_pushinteger(L, MOST_BYTES);

@@ -10,5 +10,7 @@ enum { DEEPEST = 30 };          /* msgpack-c reads 32 levels, and an outcome has
 int connection_open(lua_State *L);
 int connection_await(lua_State *L);
 
+void values_open(lua_State *L);
+int values_sort_keys(lua_State *L);
 int values_encode(lua_State *L);
 int values_decode(lua_State *L);

@@ -8,6 +8,9 @@
 
 enum { NULL_EXTENSION = 0, MOST_VALUES = 100000 };
 
+/* Of the metatable that keeps an empty map apart from an empty list, in the way of dkjson. */
+static const char object_key;
+
 struct encoder {
     lua_State *L;
     msgpack_packer packer;
@@ -46,9 +49,11 @@ static const char *encode_table(struct encoder *encoder, int depth)
 {
     lua_State *L = encoder->L;
     int table = lua_gettop(L);
-    if (lua_getmetatable(L, table)) {
+    bool is_object = lua_getmetatable(L, table);
+    if (is_object && !(lua_rawgetp(L, LUA_REGISTRYINDEX, &object_key) && lua_rawequal(L, -1, -2))) {
         return "a table with a metatable";
     }
+    lua_settop(L, table);
     if (depth > DEEPEST) {
         return "a table that holds itself, or is nested more than 30 deep";
     }
@@ -64,7 +69,7 @@ static const char *encode_table(struct encoder *encoder, int depth)
         largest = key > largest ? key : largest;
     }
     const char *problem = NULL;
-    if (largest == count) {
+    if (largest == count && !(is_object && count == 0)) {
         msgpack_pack_array(&encoder->packer, (size_t)count);
         for (lua_Integer i = 1; i <= count && !problem; i++, lua_settop(L, table)) {
             lua_rawgeti(L, table, i);
@@ -156,6 +161,10 @@ static void push_table(lua_State *L, const msgpack_object *object, int depth)
     uint32_t count = is_list ? object->via.array.size : object->via.map.size;
     luaL_checkstack(L, 4, NULL);
     lua_createtable(L, is_list ? (int)count : 0, is_list ? depth == 0 : (int)count);
+    if (!is_list && count == 0) {
+        lua_rawgetp(L, LUA_REGISTRYINDEX, &object_key);
+        lua_setmetatable(L, -2);
+    }
     for (uint32_t i = 0; i < count; i++) {
         if (is_list) {
             lua_pushinteger(L, i + 1);
@@ -217,6 +226,68 @@ static int push_list(lua_State *L)
     lua_pushinteger(L, list->via.array.size);
     lua_setfield(L, -2, "n");
     return 1;
+}
+
+void values_open(lua_State *L)
+{
+    lua_createtable(L, 0, 1);
+    lua_pushliteral(L, "object");
+    lua_setfield(L, -2, "__jsontype");
+    lua_rawsetp(L, LUA_REGISTRYINDEX, &object_key);
+}
+
+/* A key is a scalar, and `str` and `bin` are laid out alike. */
+static int compare_keys(const void *one, const void *other)
+{
+    const msgpack_object *a = &((const msgpack_object_kv *)one)->key;
+    const msgpack_object *b = &((const msgpack_object_kv *)other)->key;
+    if (a->type != b->type || a->type == MSGPACK_OBJECT_BOOLEAN) {
+        return a->type != b->type ? (int)a->type - (int)b->type : a->via.boolean - b->via.boolean;
+    }
+    if (a->type != MSGPACK_OBJECT_STR && a->type != MSGPACK_OBJECT_BIN) {
+        return (a->via.u64 > b->via.u64) - (a->via.u64 < b->via.u64);
+    }
+    return a->via.str.size != b->via.str.size
+               ? (a->via.str.size > b->via.str.size ? 1 : -1)
+               : memcmp(a->via.str.ptr, b->via.str.ptr, a->via.str.size);
+}
+
+static void sort_maps(msgpack_object *object)
+{
+    for (uint32_t i = 0; object->type == MSGPACK_OBJECT_ARRAY && i < object->via.array.size; i++) {
+        sort_maps(&object->via.array.ptr[i]);
+    }
+    if (object->type == MSGPACK_OBJECT_MAP && object->via.map.size > 0) {
+        qsort(object->via.map.ptr, object->via.map.size, sizeof(msgpack_object_kv), compare_keys);
+        for (uint32_t i = 0; i < object->via.map.size; i++) {
+            sort_maps(&object->via.map.ptr[i].val);
+        }
+    }
+}
+
+int values_sort_keys(lua_State *L)
+{
+    size_t size;
+    const char *bytes = luaL_checklstring(L, 1, &size);
+    struct encoder encoder = {L, {&encoder, write_bytes}};
+    msgpack_unpacked unpacked;
+    msgpack_unpacked_init(&unpacked);
+    bool is_read =
+        msgpack_unpack_next(&unpacked, bytes, size, &(size_t){0}) == MSGPACK_UNPACK_SUCCESS;
+    if (is_read) {
+        sort_maps(&unpacked.data);
+        msgpack_pack_object(&encoder.packer, unpacked.data);
+    }
+    msgpack_unpacked_destroy(&unpacked);
+    lua_pushcfunction(L, push_bytes);
+    lua_pushlightuserdata(L, &encoder.out);
+    int status = lua_pcall(L, 1, 1, 0);
+    msgpack_sbuffer_destroy(&encoder.out);
+    if (!is_read || encoder.is_out_of_memory || encoder.is_too_large) {
+        lua_settop(L, 1);
+        return 1;
+    }
+    return status == LUA_OK ? 1 : lua_error(L);
 }
 
 int values_decode(lua_State *L)
