@@ -42,7 +42,7 @@ local function create(key, arguments, digest, index)
   local place = is_ranked and not fields.period and next_place()
   if place then more[last + 1], more[last + 2], last = 'place', place, last + 2 end
   if digest then more[last + 1], more[last + 2], last = 'call', digest, last + 2 end
-  if index then more[last + 1], more[last + 2], last = 'index', whole(index), last + 2 end
+  if index then more[last + 1], more[last + 2], last = 'index', index < 2e9 and string.format('%d', index) or whole(index), last + 2 end
   call('HSET', key, 'version', '3', 'state', is_scheduled and 'scheduled' or 'queued', 'entry', entry,
     'function', name, 'arguments', arguments, 'options', ARGV[3], 'keep', ARGV[4], 'clients', client, unpack(more, 1, last))
   if place then join_line(key, fields.key, fields.priority, place) end
@@ -83,14 +83,15 @@ local function find_other_call(key, arguments, digest)
   local its_name, its_arguments, its_digest, period, inputs = read(key, 'function', 'arguments', 'call', 'period', 'inputs')
   if period and fields.period or its_digest and its_digest == digest then return nil end
   local is_alike = not its_digest and its_name == name and not period == not fields.period and (inputs or nil) == fields.inputs
-  if is_alike and (not its_arguments or its_arguments == arguments) then return nil end
+  if is_alike and ((its_arguments or '') == '' or its_arguments == arguments) then return nil end
   return { 'other', its_name or '', is_alike and its_arguments }
 end
 
+local is_any_stored = call('EXISTS', unpack(KEYS, FIRST_JOB)) > 0
 for place = FIRST_JOB, #KEYS do
   local key, arguments = KEYS[place], ARGV[place - FIRST_JOB + 10 + field_count]
   local digest = input_ids and not fields.period and redis.sha1hex(#name .. ':' .. name .. input_ids .. arguments)
-  local exists, answer = call('EXISTS', key) == 1, nil
+  local exists, answer = (is_any_stored or input_ids) and call('EXISTS', key) == 1, nil
   if exists then
     local state = read(key, 'state')
     answer = input_ids and find_other_call(key, arguments, digest)

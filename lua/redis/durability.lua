@@ -102,12 +102,10 @@ function Durability:survey()
     true
 end
 
+---@param count integer|string the reply to WAIT, or its error
 ---@return string? problem
-function Durability:await_replicas()
-  local server, socket = self.server, self.server.socket
-  local count, reason = server:try { "WAIT", self.replicas, math.floor(STEP * 1000) }
-  if server.socket ~= socket then return "the connection was lost" end
-  if not count then return reason end
+function Durability:check_confirmations(count)
+  if type(count) ~= "number" then return count end
   if count >= self.replicas then return nil end
   self.surveyed_at = 0
   return count == 0 and "no replica has confirmed the job" or (self:look_at_standbys())
@@ -115,7 +113,7 @@ end
 
 ---Calls `write`, which is safe to repeat, until what it wrote is safe. After PATIENCE, later calls fail
 ---at once for as long as the trouble lasts.
----@param write fun(): any, string?
+---@param write fun(sequel: table?): any, string?
 ---@return any reply
 ---@return string? reason
 function Durability:store(write)
@@ -132,14 +130,17 @@ function Durability:store(write)
       problem, is_lasting = self:survey()
       self.surveyed_on, self.surveyed_at = not problem and server.socket or nil, core.now()
     end
+    local wait = self.replicas > 0 and { "WAIT", self.replicas, math.floor(STEP * 1000) } or nil
+    local confirmations, reason
     if not problem and written_on ~= server.socket then
-      local reason
-      reply, reason = write()
+      reply, reason = write(wait)
       if reply == nil then return nil, reason end
-      written_on = server.socket
+      written_on, confirmations = server.socket, server.sequel_reply
+    elseif not problem and wait then
+      confirmations, reason = server:try(wait)
     end
-    if not problem and written_on == self.surveyed_on then
-      problem = self.replicas > 0 and self:await_replicas() or nil
+    if not problem and written_on == self.surveyed_on and written_on == server.socket then
+      problem = wait and self:check_confirmations(confirmations or reason)
       if not problem then
         self.troubled_at = nil
         return reply

@@ -76,7 +76,9 @@ local function link(client, id, futures)
     end
     local server, keys = client.server, client.keys:with(ids)
     local other = server:check(
-      client.durability:store(function() return server:try_script("link", keys, arguments) end)
+      client.durability:store(
+        function(sequel) return server:try_script("link", keys, arguments, sequel) end
+      )
     )
     if type(other) == "string" then
       local message = "the id '%s' stands for a call with an earlier job '%s' as its input: "

@@ -24,20 +24,33 @@ function route.open(address, node, patience)
 end
 
 ---@param socket tidepool.redis.Socket
----@param words (string|number)[]
 ---@param patience number
 ---@param is_in_vain? fun(): boolean asked a few times a second
 ---@return string? kind "reply" or "error"
 ---@return any reply or why there is none
-function route.exchange(socket, words, patience, is_in_vain)
-  local sent, reason = socket:send(words)
+function route.receive(socket, patience, is_in_vain)
   local deadline = core.now() + patience
-  while sent and core.now() < deadline do
+  while core.now() < deadline do
     local kind, reply = socket:receive(math.min(deadline - core.now(), 0.25))
     if kind ~= "nothing" then return kind, reply end
     if is_in_vain and is_in_vain() then return nil, "another server has taken over" end
   end
-  return nil, reason or ("no answer within %g s"):format(patience)
+  return nil, ("no answer within %g s"):format(patience)
+end
+
+---@param socket tidepool.redis.Socket
+---@param words (string|number)[]
+---@param patience number
+---@param is_in_vain? fun(): boolean
+---@param sequel? (string|number)[] a second command, whose reply is left to be received
+---@return string?, any
+function route.exchange(socket, words, patience, is_in_vain, sequel)
+  local sent, reason = socket:send(words)
+  if sent and sequel then
+    sent, reason = socket:send(sequel)
+  end
+  if not sent then return nil, reason end
+  return route.receive(socket, patience, is_in_vain)
 end
 
 ---@param socket tidepool.redis.Socket

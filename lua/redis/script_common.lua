@@ -125,7 +125,7 @@ local CONCLUDING = { 'keep', 'clients', 'key', 'priority', 'place', 'awaited' }
 
 local function conclude_with(key, state, outcome, keep, clients, line, priority, place, is_awaited)
   local id = id_of(key)
-  call('HSET', key, 'state', state, 'outcome', outcome)
+  if place then call('HDEL', key, 'place') end
   if place and line then leave_line(key, line, place, priority) end
   if place and state ~= 'done' then call('ZREM', RANKED, place .. ':' .. id) end
   if is_awaited then
@@ -134,9 +134,9 @@ local function conclude_with(key, state, outcome, keep, clients, line, priority,
   end
   if state == 'failed' then
     call('ZADD', FAILED, whole(now()), id)
-    call('HDEL', key, 'place')
+    call('HSET', key, 'state', state, 'outcome', outcome)
   else
-    call('HDEL', key, 'arguments', 'place')
+    call('HSET', key, 'state', state, 'outcome', outcome, 'arguments', '')
     if not is_awaited then expire(key, keep) end
   end
   tallies[state] = (tallies[state] or 0) + 1

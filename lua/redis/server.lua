@@ -16,6 +16,7 @@ local PATIENCE_AMONG_SEVERAL = 1 -- a node that hangs must not keep us from the 
 ---@field patience number
 ---@field restarts integer how often the server has lost the scripts, as at a restart or a failover
 ---@field hashes table<string, string> of the scripts
+---@field sequel_reply any
 ---@field awaits_reply? boolean
 ---@field was_repeated? boolean the latest command may have run twice
 local Server = {}
@@ -117,9 +118,10 @@ end
 
 ---Every command here may be repeated, so one that meets a stale connection is sent again.
 ---@param words (string|number)[]
+---@param sequel? (string|number)[] a command that is sent along, and whose reply is left in `sequel_reply`
 ---@return any reply nil if there is none, or it is an error
 ---@return string? reason
-function Server:try(words)
+function Server:try(words, sequel)
   local deadline, is_in_vain =
     nil, self.address.service and function() return self:leave_if_moved() end
   self.was_repeated = false
@@ -128,7 +130,14 @@ function Server:try(words)
     local socket, reason = self:open()
     if not socket then return nil, reason end
     self.awaits_reply = true
-    local kind, reply = route.exchange(socket, words, self.patience, is_in_vain)
+    local kind, reply = route.exchange(socket, words, self.patience, is_in_vain, sequel)
+    if kind and sequel then
+      local its_kind, its_reply = route.receive(socket, self.patience, is_in_vain)
+      self.sequel_reply = its_reply
+      if not its_kind then
+        kind, reply = nil, its_reply
+      end
+    end
     self.awaits_reply = false
     if kind == "reply" then return reply end
     deadline = deadline or core.now() + self.patience
@@ -160,8 +169,9 @@ end
 ---@param name string of one in scripts.lua
 ---@param keys string[]
 ---@param arguments (string|number)[]
+---@param sequel? (string|number)[]
 ---@return any, string?
-function Server:try_script(name, keys, arguments)
+function Server:try_script(name, keys, arguments, sequel)
   local words = { "EVALSHA", self.hashes[name] or "", #keys }
   table.move(keys, 1, #keys, 4, words)
   table.move(arguments, 1, #arguments, 4 + #keys, words)
@@ -170,10 +180,10 @@ function Server:try_script(name, keys, arguments)
     if not hash then return nil, reason end
     self.hashes[name], words[2] = hash, hash
   end
-  local reply, reason = self:try(words)
+  local reply, reason = self:try(words, sequel)
   if reply == nil and (reason or ""):find "^NOSCRIPT" then
     self.restarts, words[1], words[2] = self.restarts + 1, "EVAL", scripts[name]
-    reply, reason = self:try(words)
+    reply, reason = self:try(words, sequel)
   end
   return reply, reply == nil and name_forbidden_command(reason or "", scripts[name]) or nil
 end

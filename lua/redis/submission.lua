@@ -124,9 +124,10 @@ return function(client, settings, submission)
     for place, bytes in ipairs(encoded) do
       arguments[first + place - 1] = settings.id and native.sort_keys(bytes) or bytes
     end
-    local function write()
+    local function write(sequel)
       while true do
-        local found, reason = client.server:try_script("submit", client.keys:with(ids), arguments)
+        local found, reason =
+          client.server:try_script("submit", client.keys:with(ids), arguments, sequel)
         if not (found and settings.id and must_repeat(client, ids, arguments, found)) then
           return found, reason
         end

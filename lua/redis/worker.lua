@@ -17,6 +17,7 @@ local MOST_AT_ONCE, BYTES_AT_ONCE = 200, 1 << 20
 ---@field takes_jobs? boolean
 ---@field pulls_at number even if it has no room, since delays end
 ---@field was_woken? boolean
+---@field woken_by? string[] the id of the job whose entry woke it
 ---@field has_inputs_to_pass_on? boolean
 ---@field was_dry? boolean at its last pull, so it waits to be woken
 ---@field shares_process boolean a job that crashes takes the others with it
@@ -103,7 +104,8 @@ end
 
 ---@param listed string[] ids
 ---@param entries string[] one for each id, and then those that have no job
-function Worker:claim(listed, entries)
+---@param claimed? table what the script `claim` would give
+function Worker:claim(listed, entries, claimed)
   local ids, arguments = {}, { self.lease.worker, native.most_bytes }
   for place, entry in ipairs(entries) do
     if not self.held[entry] then
@@ -112,7 +114,12 @@ function Worker:claim(listed, entries)
   end
   if #arguments == 2 then return end
   local begun = {}
-  for place, fields in ipairs(self.client:run("claim", ids, arguments)) do
+  for place, fields in ipairs(claimed or self.client:run("claim", ids, arguments)) do
+    if type(fields) == "string" then
+      local index, stored_arguments = fields:match "(.-):(.*)"
+      fields =
+        { begun[#begun].name, stored_arguments, begun[#begun].stored.options, 0, 0, 0, index }
+    end
     if type(fields) == "table" then
       begun[#begun + 1] = jobs.new(ids[place], arguments[place + 2], fields)
       jobs.read_inputs(begun[#begun], self.client)
@@ -231,9 +238,10 @@ end
 
 ---A server may close a connection that is idle, which is no outage. The other connection will tell.
 function Worker:look_for_wake_up()
-  local kind = assert(self.reader.socket):receive(0)
+  local kind, reply = assert(self.reader.socket):receive(0)
   if kind == "nothing" and core.now() - self.read_at < SILENCE then return end
   self.read_at, self.was_woken, self.pulls_at = nil, true, 0
+  self.woken_by = kind == "reply" and reply and Lease.split(reply[1][2]) or nil
   if kind ~= "reply" then
     self.reader:close()
     self.pulls_at, self.is_in_step, self.lease.next_sweep =
@@ -265,16 +273,17 @@ end
 
 ---@param room integer
 function Worker:pull(room)
-  local entries, ids, is_dry, wait, has_inputs = table.unpack(
-    self.client:run("pull", {}, { self.lease.worker, room, self.was_woken and 1 or 0 })
-  )
+  local arguments = { self.lease.worker, native.most_bytes, room, self.was_woken and 1 or 0 }
+  local entries, ids, is_dry, wait, has_inputs, claimed =
+    table.unpack(self.client:run("pull", self.woken_by or {}, arguments))
+  self.woken_by = nil
   if not entries then
     self.pulls_at = 0
     return self.client:run("promote", ids)
   end
   self.was_woken, self.was_dry, self.has_inputs_to_pass_on = false, is_dry == 1, has_inputs == 1
   self.pulls_at = core.now() + math.min(wait / 1000, BLOCK)
-  self:claim(ids, entries)
+  self:claim(ids, entries, claimed)
 end
 
 function Worker:read()

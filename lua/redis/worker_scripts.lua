@@ -13,13 +13,63 @@ local function have_all_declined(declined)
 end
 ]=]
 
--- (worker, most jobs, whether it was woken) Delivers jobs in the order of their priorities, as far as the
+-- Gives a job's fields, or its version if that is newer, or false. An item that is like the one before
+-- has only its index, a colon and its arguments. The entry and the worker are the fence: only the worker
+-- that has the job's present entry can end it.
+local CLAIM = DECLINED
+  .. [=[
+local worker, most_bytes = ARGV[1], ARGV[2] + 4096
+local last_name, last_options
+
+local function is_current(state, current, entry)
+  if not current or current == entry then return true end
+  if state ~= 'queued' then return false end
+  -- A ranked job has no entry until it is pulled. One that was stored twice by hand has lost its own.
+  return stream_of(entry) == TAKEN or current:find('^%d+%-%d+$') and #call('XRANGE', READY, current, current) == 0
+end
+
+local function claim(key, entry)
+  local answer = false
+  local version, state, current, name, arguments, options, used, losses, declined, inputs, index, failure =
+    read(key, 'version', 'state', 'entry', 'function', 'arguments', 'options', 'retries_used', 'losses', 'declined', 'inputs', 'index', 'failure')
+  local is_known = version == '3' or version == '2' or version == '1'
+  if not is_known and counter(version) > VERSION then
+    call('ZADD', DELAYED, whole(now() + 5000), id_of(key))
+    answer = counter(version)
+  elseif is_over(state) or not is_current(state, current, entry) then
+    answer = false
+  elseif not is_known or not name or not (state == 'queued' or state == 'running') then
+    if call('TYPE', key).ok == 'hash' then fail(key, 'transfer', 'the job lacks a valid version, state or function') end
+  elseif #name + #(arguments or '') + #(options or '') > most_bytes then
+    fail(key, 'transfer', 'the job is past the limit of 16 MiB')
+  else
+    if current ~= entry then acknowledge(current) end
+    if declined and declined:find(' ' .. worker .. ' ', 1, true) and not have_all_declined(declined) then
+      call('HSET', key, 'state', 'scheduled', 'entry', '')
+      delay(key, 100)
+    else
+      if current ~= entry then call('HSET', key, 'entry', entry) end
+      call('HSET', key, 'state', 'running', 'worker', worker)
+      local is_plain = arguments and index and not (used or losses or inputs or failure)
+      answer = is_plain and name == last_name and options == last_options and index .. ':' .. arguments
+        or { name, arguments or '\144', options or '\144', counter(used), counter(losses), counter(inputs), index, not used and failure }
+      last_name, last_options = name, options
+    end
+  end
+  if not answer or type(answer) == 'number' then acknowledge(entry) end
+  return answer
+end
+]=]
+
+-- (worker, most bytes, most jobs, whether it was woken)
+-- Delivers jobs in the order of their priorities, as far as the
 -- settings allow. Gives their entries, their ids, whether it is to wait for a wake-up, in how many
 -- milliseconds to ask again anyway, and whether inputs have ended. While any delay has ended, it gives
--- only the ids of such jobs.
-scripts.pull = [=[
+-- only the ids of such jobs. If it delivers just the job that woke the worker, it claims that too.
+scripts.pull = CLAIM
+  .. [=[
 work_even_if_full()
-local worker, wanted, was_woken = ARGV[1], tonumber(ARGV[2]), ARGV[3] == '1'
+local wanted, was_woken = tonumber(ARGV[3]), ARGV[4] == '1'
 local wait = math.min((tonumber(call('ZRANGE', DELAYED, 0, 0, 'WITHSCORES')[2]) or math.huge) - now(), 1e9)
 if wait <= 0 then return { false, call('ZRANGE', DELAYED, '-inf', whole(now()), 'BYSCORE', 'LIMIT', 0, 200) } end
 
@@ -82,51 +132,16 @@ if is_dry and period and room == 0 and not paused then wait = math.min(wait, mat
 if is_dry and redis.pcall('XGROUP', 'SETID', READY, 'idle', '$').err then call('XGROUP', 'CREATE', READY, 'idle', '$', 'MKSTREAM') end
 -- What is left may be for a worker that sleeps.
 wakes = not is_dry and (has_any_ranked and call('EXISTS', RANKED) == 1 and (#ids > 0 or was_woken) or was_woken and arrival_of_next_plain_job())
-return finish({ entries, ids, is_dry and 1 or 0, wait, call('EXISTS', ENDED) })
+local claimed = #ids == 1 and KEYS[FIRST_JOB] == PREFIX .. 'job:' .. ids[1] and { claim(KEYS[FIRST_JOB], entries[1]) }
+return finish({ entries, ids, is_dry and 1 or 0, wakes and claimed and 0 or wait, call('EXISTS', ENDED), claimed })
 ]=]
 
--- (worker, most bytes, an entry for each job..., entries with no job...) Gives for each job its fields, or
--- its version if that is newer, or false. The entry and the worker are the fence: only the worker that
--- has the job's present entry can end it.
-scripts.claim = DECLINED
+-- (worker, most bytes, an entry for each job..., entries with no job...)
+scripts.claim = CLAIM
   .. [=[
 work_even_if_full()
-local worker, most_bytes, claimed = ARGV[1], ARGV[2] + 4096, {}
-
-local function is_current(state, current, entry)
-  if not current or current == entry then return true end
-  if state ~= 'queued' then return false end
-  -- A ranked job has no entry until it is pulled. One that was stored twice by hand has lost its own.
-  return stream_of(entry) == TAKEN or current:find('^%d+%-%d+$') and #call('XRANGE', READY, current, current) == 0
-end
-
-for place = FIRST_JOB, #KEYS do
-  local key, entry, answer = KEYS[place], ARGV[place - FIRST_JOB + 3], false
-  local version, state, current, name, arguments, options, used, losses, declined, inputs, index, failure =
-    read(key, 'version', 'state', 'entry', 'function', 'arguments', 'options', 'retries_used', 'losses', 'declined', 'inputs', 'index', 'failure')
-  local is_known = version == '3' or version == '2' or version == '1'
-  if not is_known and counter(version) > VERSION then
-    call('ZADD', DELAYED, whole(now() + 5000), id_of(key))
-    answer = counter(version)
-  elseif is_over(state) or not is_current(state, current, entry) then
-    answer = false
-  elseif not is_known or not name or not (state == 'queued' or state == 'running') then
-    if call('TYPE', key).ok == 'hash' then fail(key, 'transfer', 'the job lacks a valid version, state or function') end
-  elseif #name + #(arguments or '') + #(options or '') > most_bytes then
-    fail(key, 'transfer', 'the job is past the limit of 16 MiB')
-  else
-    if current ~= entry then acknowledge(current) end
-    if declined and declined:find(' ' .. worker .. ' ', 1, true) and not have_all_declined(declined) then
-      call('HSET', key, 'state', 'scheduled', 'entry', '')
-      delay(key, 100)
-    else
-      call('HSET', key, 'state', 'running', 'worker', worker, 'entry', entry)
-      answer = { name, arguments or '\144', options or '\144', counter(used), counter(losses), counter(inputs), index, not used and failure }
-    end
-  end
-  if type(answer) ~= 'table' then acknowledge(entry) end
-  claimed[#claimed + 1] = answer
-end
+local claimed = {}
+for place = FIRST_JOB, #KEYS do claimed[#claimed + 1] = claim(KEYS[place], ARGV[place - FIRST_JOB + 3]) end
 for place = #KEYS - FIRST_JOB + 4, #ARGV do acknowledge(ARGV[place]) end
 return finish(claimed)
 ]=]

@@ -282,15 +282,16 @@ describe("connecting to a queue #needs_own_executor", function()
         "--bind 127.0.0.1 --tls-port %d --tls-cert-file %s --tls-key-file %s --tls-auth-clients no"
       local site <close> = open_site(flags:format(port, certificate, key))
       site:serve()
-      local function submit(host, trusted)
+      local function submit(host, trusted, query)
         return helpers.script(
           'print(#require("tidepool.redis").connect(arg[1]):submit(require("jobs").echo, ("x"):rep(1 << 20)):get())',
           ("SSL_CERT_FILE=%s %s%s"):format(trusted, helpers.with_fixtures, helpers.host),
-          ("rediss://%s:%d"):format(host, port)
+          ("rediss://%s:%d%s"):format(host, port, query or "")
         )
       end
       assert.same({ status = 0, out = "1048576\n", err = "" }, submit("localhost", certificate))
       contains(submit("127.0.0.1", certificate).err, "unavailable")
+      assert.equal(0, submit("127.0.0.1", certificate, "?tls_name=localhost").status)
       contains(submit("localhost", "/dev/null").err, "unavailable")
 
       site.server:call("CONFIG", "SET", "tls-ca-cert-file", certificate, "tls-auth-clients", "yes")

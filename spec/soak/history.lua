@@ -6,7 +6,7 @@ local programs = require "programs"
 local redis = require "tidepool.redis"
 local tidepool = require "tidepool"
 
-local BEFORE, AFTER, PATIENCE = 0.5, 2.5, 20 -- seconds
+local BEFORE, AFTER, PATIENCE = 0.5, 2.5, 10 -- seconds
 
 local function submit_until(stop, url, prefix)
   local queue <close>, futures, refused = redis.connect(url), {}, 0
