@@ -1,13 +1,16 @@
--- Counts the words in text files, with all the workers on each file, and shows the pool grow and shrink.
+-- Counts the words in many text files, and shows the pool grow and shrink. For one large file, the
+-- items would be tidepool.lines(path).
 --   tidepool examples/word_count.lua README.md docs/*.md
 local tidepool = require "tidepool"
 
 ---Bytes above ASCII count as letters.
 ---@param counts table<string, integer>
----@param line string
-local function count_words(counts, line)
-  for word in line:lower():gmatch "[%a\128-\255]+" do
-    counts[word] = (counts[word] or 0) + 1
+---@param path string
+local function count_words(counts, path)
+  for line in tidepool.lines(path) do
+    for word in line:lower():gmatch "[%a\128-\255]+" do
+      counts[word] = (counts[word] or 0) + 1
+    end
   end
 end
 
@@ -19,7 +22,7 @@ local function add(counts, more)
   end
 end
 
-local pool <close> = tidepool.new { max_workers = 4, keep_alive = 0.2 }
+local pool <close> = tidepool.new { keep_alive = 0.2 }
 
 ---@param moment string
 local function show(moment)
@@ -28,10 +31,7 @@ local function show(moment)
 end
 
 show "at first:"
-local totals, ranking, sum = {}, {}, 0
-for _, path in ipairs(arg) do
-  add(totals, pool:reduce({}, count_words, add, tidepool.lines(path)))
-end
+local totals, ranking, sum = pool:reduce({}, count_words, add, arg), {}, 0
 show "finished:"
 repeat
   tidepool.sleep(0.25)

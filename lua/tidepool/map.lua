@@ -15,6 +15,7 @@ local function start(open, fn, fails_fast, ...)
     window = settings.window,
     batch = settings.batch,
     fails_fast = fails_fast,
+    takes_turns = not fails_fast,
   })
 end
 
@@ -25,9 +26,11 @@ end
 ---@return fun(): integer?, boolean?, any
 local function iterate(open, window, is_ordered)
   local next_finished, report, total = window.next, open:open_progress(), open.source.length
-  local done, delivered = 0, 0
+  local done, delivered, tasks = 0, 0, open.tasks
+  local give_turn = is_ordered and tasks and tasks.give_turn
   local successes, values = {}, {} -- finished out of turn
   return function()
+    if give_turn then give_turn(tasks, delivered + 1) end
     while not open.is_closed do
       local turn = delivered + 1
       local ok = successes[turn]
@@ -72,16 +75,16 @@ end
 function map.map(view, fn, ...)
   local open <close> = OpenMap.new(view, (select(4, ...)))
   local window = start(open, fn, true, ...)
-  local results = core.new_list(open.source.length or 0)
-  if view.settings.progress then
-    for index, ok, value in iterate(open, window, false) do
-      if not ok then error(value) end
-      results[index] = value
-    end
+  if not view.settings.progress then
+    local results, index, err = window.collect()
+    if index then error(open:locate(assert(err), index)) end
     return results
   end
-  local index, err = window.collect(results)
-  if err then error(open:locate(err, index)) end
+  local results = {}
+  for index, ok, value in iterate(open, window, false) do
+    if not ok then error(value) end
+    results[index] = value
+  end
   return results
 end
 

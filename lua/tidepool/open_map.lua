@@ -48,6 +48,7 @@ end
 ---@return tidepool.Window
 function OpenMap:open_window(fn, source, shape)
   local view = self.view
+  shape.is_unordered = view.settings.ordered == false
   self.tasks = view.executor.open_map(view.target, view.request, fn, shape)
   local key_of = view.has_key_function and view.settings.key or nil
   return open_window(self.tasks, source, key_of --[[@as function?]])
@@ -71,7 +72,14 @@ function OpenMap:locate(err, index)
   local lines = self.source.lines
   err.index = index
   if lines then
-    err.message = ("%s (line %d of %s)"):format(err.message, lines.lines_before + index, lines.name)
+    local record = lines.lines_before + index
+    local line = core.line_of_record(self.source.pull, record)
+    err.message = ("%s (%s %d of %s)"):format(
+      err.message,
+      line and "line" or "record",
+      line or record,
+      lines.name
+    )
   end
   return err
 end

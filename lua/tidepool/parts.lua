@@ -30,6 +30,29 @@ local function share_of(size, parts, most)
   return math.min(math.max((size - 1) // parts + 1, 1), most)
 end
 
+---Each run's total is copied and merged, so there should be few runs; but the last ones must be short,
+---for the workers to finish together. So each round of runs takes a fraction of what is left.
+---@param length integer
+---@param workers integer
+---@param fraction number
+---@param most integer in a part
+---@return integer count
+---@return fun(part: integer): integer before how much comes before a part
+local function cut_shrinking(length, workers, fraction, most)
+  local least = share_of(length, PARTS_PER_WORKER * workers, most)
+  local full = math.max(length - math.ceil(most * workers / fraction), 0) // most
+  local ends = { [0] = full * most }
+  while ends[#ends] < length do
+    local size =
+      math.min(math.max(math.floor((length - ends[#ends]) * fraction / workers), least), most)
+    for _ = 1, workers do
+      local left = length - ends[#ends]
+      ends[#ends + 1] = left > 0 and ends[#ends] + math.min(size, left) or nil
+    end
+  end
+  return full + #ends, function(part) return ends[part - 1 - full] or (part - 1) * most end
+end
+
 ---@param count integer
 ---@param make fun(part: integer): tidepool.Part
 ---@param before fun(part: integer, earlier: integer, count: integer): integer
@@ -67,12 +90,15 @@ local function cut_list(source, initial, reach, batch)
   local _, step = core.import("sequences").range_parts(list)
   local is_in_place = step or reach.shares_lists and type(list) == "userdata"
   local most = is_in_place and MOST_IN_PLACE or MOST_COPIED
-  local size = batch or share_of(length, PARTS_PER_WORKER * reach.workers, most)
-  local ends = reach.size_of and not step and ends_by_size(list, length, size, reach.size_of)
-  local function before(part) return ends and ends[part - 1] or (part - 1) * size end
+  local count, before = cut_shrinking(length, reach.workers, 1 / 2, most)
+  if reach.size_of and not step then
+    local ends = ends_by_size(list, length, batch or before(2), reach.size_of)
+    count, before = #ends, function(part) return ends[part - 1] end
+  elseif batch then
+    count, before = (length - 1) // batch + 1, function(part) return (part - 1) * batch end
+  end
   local function make(part)
-    local first = before(part) + 1
-    local last = ends and ends[part] or first + math.min(size - 1, length - first)
+    local first, last = before(part) + 1, part < count and before(part + 1) or length
     if step then
       return { initial = initial, first = list[first], last = list[last], step = step }
     end
@@ -80,40 +106,60 @@ local function cut_list(source, initial, reach, batch)
     local items = table.move(list, first, last, 1, core.new_list(last - first + 1))
     return { initial = initial, items = items, first = 1, last = #items }
   end
-  return made_on_demand(ends and #ends or (length - 1) // size + 1, make, before)
+  return made_on_demand(count, make, before)
 end
 
----@param lines tidepool.LinesDescription
+---@param source tidepool.Source
 ---@param initial any
 ---@param reach tidepool.Reach
 ---@return tidepool.Parts
-local function cut_file(lines, initial, reach)
-  local bytes = math.max(lines.last - lines.first, 0)
-  local size = share_of(bytes, PARTS_PER_WORKER * reach.workers, MOST_FILE_BYTES)
-  local function start_of(part) return lines.first + math.min((part - 1) * size, bytes) end
-  local function make(part)
-    local first, last = start_of(part), start_of(part + 1)
-    local file, name = lines.file, lines.name
+local function cut_file(source, initial, reach)
+  local lines = assert(source.lines)
+  local count, bytes_before =
+    cut_shrinking(math.max(lines.last - lines.first, 0), reach.workers, 2 / 3, MOST_FILE_BYTES)
+  local function start_of(part) return lines.first + bytes_before(part) end
+  local function make(first, last, is_aligned)
     return {
       initial = initial,
-      file = file,
-      name = name,
+      file = lines.file,
+      name = lines.name,
       first = first,
       last = last,
-      is_first = part == 1,
+      is_aligned = is_aligned,
+      is_csv = lines.is_csv,
     }
   end
+  -- Where a record of CSV begins depends on all the quotes before it.
+  if lines.is_csv then
+    local first, cuts, starts = lines.first, 0, { 0 }
+    local function pull()
+      repeat
+        cuts = cuts + 1
+      until cuts >= count or start_of(cuts + 1) > first
+      local last, records =
+        core.skip_lines_to(source.pull, cuts < count and start_of(cuts + 1) or lines.last)
+      local part = records > 0 and make(first, last, true) or nil
+      first, starts[#starts + 1] = last, starts[#starts] + records
+      return part
+    end
+    return { pull = pull, before = function(part) return starts[part] end }
+  end
   -- Only an error needs this, so the lines of parts that have not finished are counted here.
-  local function before(part, earlier, count)
-    local first, last = start_of(earlier), start_of(part)
+  local function before(part, earlier, counted)
     pcall(function()
-      for _ in core.lines_of_part(lines.file, lines.name, first, last, earlier == 1) do
-        count = count + 1
+      for _ in
+        core.lines_of_part(lines.file, lines.name, start_of(earlier), start_of(part), earlier == 1)
+      do
+        counted = counted + 1
       end
     end)
-    return count
+    return counted
   end
-  return made_on_demand((bytes - 1) // size + 1, make, before)
+  return made_on_demand(
+    count,
+    function(part) return make(start_of(part), start_of(part + 1), part == 1) end,
+    before
+  )
 end
 
 ---The length is not known, so the parts start small and grow with what has been seen.
@@ -176,7 +222,7 @@ return function(source, initial, reach, batch)
   if source.list then return cut_list(source, initial, reach, size) end
   local lines = source.lines
   if lines and lines.file and reach.reads_files and not size then
-    return cut_file(lines, initial, reach)
+    return cut_file(source, initial, reach)
   end
   return cut_iterator(source, initial, reach, size)
 end

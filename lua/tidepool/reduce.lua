@@ -4,6 +4,8 @@ local core = ...
 local OpenMap, cut = core.import "open_map", core.import "parts"
 local run_part, check_neutral = core.import "run_part", core.import "neutral"
 
+local next_total = core.import("totals").next_total
+
 local reduce = {}
 
 ---An inline task gets its item as it is, so here the run makes its own copy of `initial`.
@@ -12,7 +14,7 @@ local reduce = {}
 function reduce.run_inline(step)
   return function(part)
     local own = setmetatable({ initial = core.copy(part.initial) }, { __index = part })
-    return run_part.run(step, own, core.note_position)
+    return run_part(step, own, core.note_position)
   end
 end
 
@@ -30,7 +32,7 @@ end
 ---@param ... any what merge gave for it
 ---@return any
 local function merged(total, ...)
-  local ok, result = pcall(run_part.next_total, "merge", total, ...)
+  local ok, result = pcall(next_total, "merge", total, ...)
   if not ok then error(core.wrap_error(result)) end
   return result
 end
@@ -61,7 +63,7 @@ function reduce.reduce(view, initial, step, merge, ...)
   local source, reach = open:open_source(step, 2, ...), view.executor.reach(view.target)
   check_neutral(
     initial,
-    function(one, other) return run_part.next_total("merge", one, merge(one, other)) end
+    function(one, other) return next_total("merge", one, merge(one, other)) end
   )
   ---@type tidepool.Parts
   local parts = cut(source, initial, reach, view.settings.batch)

@@ -95,11 +95,11 @@ function sequences.range_parts(value)
 end
 
 ---@param file string|file*
----@param given? { skip: integer? }
+---@param given? { skip: integer?, csv: boolean? }
 ---@return userdata, nil, nil, userdata
 function sequences.lines(file, given)
   local options = given ~= nil and core.import("options").check("tidepool.lines", given) or {}
-  local lines = core.open_lines(file, options.skip or 0)
+  local lines = core.open_lines(file, options.skip or 0, options.csv)
   return lines, nil, nil, lines
 end
 

@@ -8,6 +8,8 @@ local core = ...
 ---@field window? integer
 ---@field fails_fast boolean
 ---@field batch? integer|boolean
+---@field is_unordered? boolean its items' output is not held
+---@field takes_turns? boolean an item's output waits for `give_turn`
 ---@field is_reduce? boolean the function is a step, and each item a tidepool.Part
 
 ---An executor's side of a map. An item that is refused has finished, and `add` gives its error.
@@ -16,13 +18,16 @@ local core = ...
 ---@field shape fun(self: tidepool.MapTasks): integer, integer, boolean? the window, the fewest items worth adding, and whether they change
 ---@field add fun(self: tidepool.MapTasks, index: integer, item: any, key: any): (err: table?), (is_cut_off: boolean?)
 ---@field add_list fun(self: tidepool.MapTasks, list: any, first: integer, last: integer): (last: integer), (err: table?), (is_cut_off: boolean?)
+---@field add_lines? fun(self: tidepool.MapTasks, lines: any, first: integer, last: integer): integer the last that it added
 ---@field take fun(self: tidepool.MapTasks, timeout: number?): (index: integer?), (ok: boolean?), any
----@field take_into? fun(self: tidepool.MapTasks, results: table): (count: integer), (failed: integer?), (err: table?)
+---@field take_into? fun(self: tidepool.MapTasks, results: table?): table?, (count: integer), (failed: integer?), (err: table?) makes the list once there is a result
+---@field give_turn? fun(self: tidepool.MapTasks, index: integer)
+---@field finish? fun(self: tidepool.MapTasks) after the last item: raises if output was lost
 ---@field close fun(self: tidepool.MapTasks)
 
 ---@class tidepool.Window
 ---@field next fun(delivered: integer): integer?, boolean?, any the next item to finish
----@field collect fun(results: table): integer?, table? fills in all results, or gives the first failure
+---@field collect fun(): table, integer?, table? all results, or else the first failure
 
 -- Seconds between looks at a source that has nothing yet. A result ends the wait at once.
 local SHORTEST_LOOK, LONGEST_LOOK = 0.0002, 0.01
@@ -36,6 +41,8 @@ return function(tasks, source, key_of)
   local list, pull, poll = source.list, source.pull, source.poll
   local length, pulled, finished = source.length or math.maxinteger, 0, 0
   local window, grain, shape_changes = tasks:shape()
+  local may_be_slow = not (list or source.lines and source.lines.file)
+  local add_lines = source.lines and not key_of and tasks.add_lines
   local state, control = source.state, source.control
   ---Items in flight are still owed to the caller, so an error that ends the source waits its turn.
   local last_error ---@type table?
@@ -81,9 +88,21 @@ return function(tasks, source, key_of)
       if shape_changes then window = tasks:shape() end
       if pulled - delivered >= window then return end
       -- An iterator may be slow, so what is ready does not wait for a full window.
-      if pulls >= 2 and finished < pulled then
+      if may_be_slow and pulls >= 2 and finished < pulled then
         local index, ok, value = take(tasks, 0)
         if index then return index, ok, value end
+      end
+      local last = add_lines
+          and add_lines(
+            tasks,
+            pull,
+            pulled + 1,
+            delivered + math.min(window, math.maxinteger - delivered)
+          )
+        or pulled
+      if last > pulled then
+        pulled, pulls = last, 2
+        goto continue
       end
       local ok, item, reason =
         pcall(poll and finished < pulled and poll or pull --[[@as function]], state, control)
@@ -99,6 +118,7 @@ return function(tasks, source, key_of)
       else
         length, last_error = pulled, not ok and { item } or nil
       end
+      ::continue::
     end
   end
 
@@ -107,27 +127,32 @@ return function(tasks, source, key_of)
   local function next_finished(delivered)
     local index, ok, value = fill(delivered)
     if not index then
-      if finished == pulled then return last_error and error(last_error[1], 0) end
+      if finished == pulled and last_error then error(last_error[1], 0) end
+      if finished == pulled then return tasks.finish and tasks:finish() end
       index, ok, value = take(tasks)
     end
     finished = finished + 1
     return index, ok, value
   end
 
-  local function collect(results)
-    local take_into = list and tasks.take_into
+  local function collect()
+    local take_into, results = not may_be_slow and tasks.take_into, nil
     while true do
       local index, ok, value = (take_into and fill or next_finished)(finished)
+      finished = finished + (take_into and index and 1 or 0)
       if not index and take_into and finished < pulled then
-        local count, failed, err = take_into(tasks, results)
-        if failed then return failed, err end
+        local count
+        results, count, index, value = take_into(tasks, results)
+        if index then return results, index, value end
         finished = finished + count
       elseif not index then
-        return next_finished(finished) -- which has only a last error left to raise
+        if take_into then next_finished(finished) end -- which has only a last error left to raise
+        return results or {}
       elseif ok then
+        results = results or {}
         results[index] = value
       else
-        return index, value
+        return {}, index, value
       end
     end
   end

@@ -10,6 +10,7 @@
 ---@class tidepool.LinesDescription
 ---@field name string
 ---@field lines_before integer
+---@field is_csv boolean
 ---@field file? userdata if it is a regular one
 ---@field first integer the offsets between which its unread lines begin
 ---@field last integer
@@ -54,7 +55,9 @@
 ---@field copy fun(value: any): any as if it had travelled
 ---@field wrap_error fun(value: any): tidepool.Error as if a task had raised it
 ---@field note_position fun(position: integer) for the inline run of a reduce
----@field open_lines fun(file: any, skip: integer): userdata
+---@field open_lines fun(file: any, skip: integer, is_csv: boolean?): userdata
+---@field skip_lines_to fun(lines: any, offset: integer): integer, integer
+---@field line_of_record fun(lines: any, record: integer): integer?
 ---@field poll_lines fun(lines: userdata): string?, "timeout"?
 ---@field describe_lines fun(value: any): tidepool.LinesDescription?
 ---@field lines_of_part fun(file: userdata, name: string, first: integer, last: integer, is_first: boolean): function

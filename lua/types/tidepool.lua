@@ -28,7 +28,7 @@
 ---@field key? string|number|fun(item: any): string|number tasks with one key run one at a time
 ---@field retry_if? fun(err: tidepool.Error): any
 ---@field keep_going? boolean for every: go on after a failure
----@field ordered? boolean for imap
+---@field ordered? boolean for maps and reduce
 ---@field batch? integer|boolean items that one task runs; true lets the pool choose
 ---@field window? integer most items of a map in flight
 ---@field progress? boolean|fun(done: integer, total: integer?)
@@ -418,7 +418,7 @@ function tidepool.array(type, length) end
 function tidepool.range(first, last, step) end
 
 ---@param file string|file*
----@param options? { skip: integer? }
+---@param options? { skip: integer?, csv: boolean? }
 ---@return fun(): string
 function tidepool.lines(file, options) end
 

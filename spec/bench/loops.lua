@@ -75,7 +75,7 @@ function cases.json(count, how, figure)
 end
 
 -- 100 bytes a line.
-function cases.csv(count, how, figure)
+function cases.csv(count, how, figure, is_csv)
   local path = input(
     "sales.csv",
     count,
@@ -105,10 +105,148 @@ function cases.csv(count, how, figure)
       totals = pool_for(how):reduce({}, function(sums, line)
         local city, amount = line:match "^[^,]*,([^,]*),([^,]*)"
         sums[city] = (sums[city] or 0) + tonumber(amount)
-      end, add_totals, tidepool.lines(path))
+      end, add_totals, tidepool.lines(path, { csv = is_csv and true }))
     end
     check_totals(totals, count)
   end)
+end
+
+function cases.many_keys(count, how)
+  local path = input(
+    "visits.log",
+    count,
+    function(i) return ("user%d %d GET /items/%d"):format(i * 7919 % 200003, i % 1000, i) end
+  )
+  local function add_visit(sums, line)
+    local user, bytes = line:match "^(%S+) (%d+)"
+    sums[user] = (sums[user] or 0) + tonumber(bytes)
+  end
+  return run(nil, function()
+    local totals = {}
+    if how == "serial" then
+      for line in io.lines(path) do
+        add_visit(totals, line)
+      end
+    else
+      totals = pool_for(how):reduce({}, add_visit, add_totals, tidepool.lines(path))
+    end
+    check_totals(totals, count)
+  end)
+end
+
+-- `call` is "map", whose tasks write, or "imap", where the script does.
+function cases.filter(count, how, call, figure)
+  local path = input(
+    "people.csv",
+    count,
+    function(i) return ("%d,person%d,person%d@example.org,%d"):format(i, i, i, i % 1000) end
+  )
+  local out <close> = assert(io.tmpfile())
+  local function change(line)
+    local id, name, mail, amount = line:match "^([^,]*),([^,]*),([^,]*),([^,]*)"
+    return ("%s\t%s\t%s\t%.2f\n"):format(id, name:upper(), mail, amount * 1.2)
+  end
+  return run(figure, function()
+    if how == "mawk" then
+      local program = [[{ printf "%s\t%s\t%s\t%.2f\n", $1, toupper($2), $3, $4 * 1.2 }]]
+      out:write(tidepool.run({ "mawk", "-F,", program, path }).stdout)
+    elseif how == "serial" then
+      for line in io.lines(path) do
+        out:write(change(line))
+      end
+    elseif call == "map" then
+      pool_for(how)
+        :with({ batch = true })
+        :map(function(line) out:write(change(line)) end, tidepool.lines(path))
+    else
+      for _, _, text in pool_for(how):with({ batch = true }):imap(change, tidepool.lines(path)) do
+        out:write(text)
+      end
+    end
+    assert(out:seek "end" > 40 * count)
+  end)
+end
+
+-- Each item looks words up in a table of 100,000, for about `lookups` / 10 µs.
+function cases.large_table(count, how, call, lookups)
+  local scores, results = {}, {}
+  for i = 1, 100000 do
+    scores["word" .. i] = i % 7
+  end
+  local function score(item)
+    local sum = 0
+    for i = 1, lookups // 3 do
+      sum = sum + scores["word" .. (item * 7919 + i * 31) % 100000 + 1]
+    end
+    return sum
+  end
+  return run(nil, function()
+    local pool = how ~= "serial" and pool_for(how)
+    for item = 1, (how == "serial" or call == "submit") and count or 0 do
+      results[item] = pool and pool:submit(function() return score(item) end) or score(item)
+    end
+    results = not pool and results
+      or call == "submit" and tidepool.all(results)
+      or pool:map(score, tidepool.range(1, count))
+    assert(results[count] == score(count))
+  end)
+end
+
+function cases.codec(count, how, call)
+  local json, items = require "cjson", require("work").records(count)
+  for i = 1, call == "decode" and count or 0 do
+    items[i] = json.encode(items[i])
+  end
+  local convert = json[call]
+  return run(nil, function()
+    local results = {}
+    for i = 1, how == "serial" and count or 0 do
+      results[i] = convert(items[i])
+    end
+    results = how == "serial" and results
+      or pool_for(how):with({ batch = true }):map(convert, items)
+    assert(#results == count)
+  end)
+end
+
+-- As examples/word_count.lua does, over this project's own files.
+function cases.word_count(repeats, how)
+  local paths = {}
+  for path in tidepool.run({ "git", "ls-files" }).stdout:rep(repeats):gmatch "[^\n]+" do
+    paths[#paths + 1] = path
+  end
+  local function count_words(counts, path)
+    for line in io.lines(path) do
+      for word in line:lower():gmatch "[%a\128-\255]+" do
+        counts[word] = (counts[word] or 0) + 1
+      end
+    end
+  end
+  return run(nil, function()
+    local totals = {}
+    for _, path in ipairs(how == "serial" and paths or {}) do
+      count_words(totals, path)
+    end
+    totals = how == "serial" and totals or pool_for(how):reduce({}, count_words, add_totals, paths)
+    assert(totals.tidepool > 100)
+  end)
+end
+
+function cases.small(count, call)
+  local pool, numbers = pool_for "state", {}
+  for i = 1, call == "reduce" and 100 or 4 do
+    numbers[i] = i
+  end
+  local function add(one, other) return one + other end
+  local function twice(number) return 2 * number end
+  return run(nil, function()
+    for _ = 1, count do
+      assert(
+        call == "reduce" and pool:reduce(0, add, add, numbers) == 5050
+          or pool:map(twice, numbers)[4] == 8
+      )
+    end
+  end) / count
 end
 
 local function light(x) return math.sqrt(x) * math.sin(x) end

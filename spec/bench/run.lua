@@ -189,6 +189,57 @@ for _, isolation in ipairs { "state", "process" } do
     end
   end
 end
+for isolation, place in pairs { state = ", on threads; ", process = ", on processes; " } do
+  for _, job in ipairs {
+    { "a filter whose batched `map` writes to a file", 1.7, "filter 2000000 %s map" },
+    { "a filter by a batched `imap`", 1.1, "filter 2000000 %s imap" },
+    {
+      "a closure for each item of 1 ms, with 100,000 keys",
+      1.5,
+      "large_table 2000 %s submit 10000",
+    },
+    { "a `map` of items of 0.1 ms, with those keys", 1.3, "large_table 20000 %s map 1000" },
+    { "a batched `map` that encodes records", 1.1, "codec 300000 %s encode" },
+    { "one that decodes them", 1, "codec 300000 %s decode" },
+    { "a group-by with 200,000 keys", 1.5, "many_keys 2000000 %s" },
+    { "a word count over many small files", 1.5, "word_count 1 %s" },
+  } do
+    faster(
+      job[1] .. place .. "serial",
+      job[2],
+      loop(job[3]:format(isolation)),
+      loop(job[3]:format "serial")
+    )
+  end
+  local case = "filter %d " .. isolation .. " map "
+  costs(
+    "the filter's peak memory" .. place .. "a tenth of the file",
+    1.1,
+    loop(case:format(5000000) .. "peak"),
+    loop(case:format(500000) .. "peak"),
+    { show = megabytes, rounds = 1 }
+  )
+  costs(
+    "the group-by with `csv = true`" .. place .. "without",
+    1.15,
+    loop("csv 5000000 " .. isolation .. " time csv"),
+    loop("csv 5000000 " .. isolation)
+  )
+end
+keeps(
+  "the filter: the script's share of the processor time",
+  10,
+  "%",
+  loop "filter 2000000 state map share"
+)
+faster("the filter; mawk", nil, loop "filter 2000000 state map", loop "filter 2000000 mawk")
+keeps(
+  "a `reduce` of 100 numbers",
+  nil,
+  "µs",
+  loop "small 5000 reduce" .. " | awk '{ print $1 * 1e6 }'"
+)
+keeps("a `map` of four", nil, "µs", loop "small 20000 map" .. " | awk '{ print $1 * 1e6 }'")
 faster("the group-by; mawk", nil, loop "csv 5000000 state", loop "csv 5000000 mawk")
 costs(
   "the group-by's peak memory; a tenth of the file",

@@ -328,6 +328,7 @@ SCENARIO(timers)
 SCENARIO(maps)
 SCENARIO(batches)
 SCENARIO(reduce)
+SCENARIO(output)
 SCENARIO(actors)
 SCENARIO(workflows)
 SCENARIO(callbacks)
@@ -374,6 +375,7 @@ int main(int argc, char **argv)
         TEST(survives_in_maps),
         TEST(survives_in_batches),
         TEST(survives_in_reduce),
+        TEST(survives_in_output),
         TEST(survives_in_actors),
         TEST(survives_in_workflows),
         TEST(survives_in_callbacks),

@@ -172,6 +172,8 @@ static void try_stream(struct buffer *bytes)
     struct job job = {0};
     struct frame frame;
     codec_init(&child.codec, &bind_wire_types, TRUST_PLAIN_DATA);
+    static struct worker_notes notes;
+    child.notes = &(struct region){.bytes = (char *)&notes};
     frame_init(&frame);
     for (bool goes_on = true; goes_on && link_receive(&child.link, &frame) == LINK_OK;
          frame_free(&frame)) {

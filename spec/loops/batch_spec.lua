@@ -75,8 +75,8 @@ describe("a batch", function()
     pool:close()
     local seen = helpers.drain(calls)
     table.sort(seen)
-    assert.same({ 1, "error", "memory", "memory" }, outcomes)
-    assert.same({ "asked error", "told error", "told memory", "told memory" }, seen)
+    assert.same({ 1, "error", "memory", 4 }, outcomes)
+    assert.same({ "asked error", "told error", "told memory" }, seen)
   end)
 
   it("fails only the item that cannot travel, and stops at a map's first failure", function()
@@ -150,7 +150,7 @@ describe("a reduce", function()
   it("names the item that cannot travel, or at which a run timed out", function()
     local pool <close> = tidepool.new { timeout = 0.5 }
     local items = helpers.range(100)
-    items[42] = { file = io.tmpfile() }
+    items[42] = { file = io.open "/dev/null" }
     local err = helpers.raised(pool.reduce, pool, 0, jobs.echo, jobs.add, items)
     assert.equal(42, err.index)
     helpers.contains(err.message, "item.file: a file cannot be sent to a task")

@@ -60,6 +60,31 @@ for _, page in ipairs(pages) do
   end)
 end
 
+describe("the guide's table of loops #needs_own_executor", function()
+  local SCRIPT = [[
+    local pool <close> = tidepool.new()
+    local xs, ys, rows = { 3, 1, 4, 1, 5 }, {}, { { x = 1 }, { x = 2 } }
+    local n, sum, memo, out, path = 50, 0, {}, io.tmpfile(), "LICENSE"
+    local function f(x) return x .. x end
+    local function keep(x) return x > 2 end
+    local function add(a, b) return a + b end
+    local function memoized(x) memo[x] = memo[x] or f(x) return memo[x] end
+    %s
+    out:seek "set"
+    print(table.concat(ys, " "), sum, rows[2].y, out:read "a")]]
+  local untouched = helpers.script(SCRIPT:format "").out
+  local text = helpers.read "docs/guide.md"
+  for shape, serial, pooled in
+    text:match("| a loop that .-\n\n"):gmatch "| (%C-) | `(%C-)` | `(%C-)` |\n"
+  do
+    it("is right for one that " .. shape, function()
+      local expected = helpers.script(SCRIPT:format(shape:find "random" and pooled or serial)).out
+      assert.not_equal(untouched, expected)
+      assert.same({ status = 0, out = expected, err = "" }, helpers.script(SCRIPT:format(pooled)))
+    end)
+  end
+end)
+
 describe("everything that is exported #needs_own_executor", function()
   it("from Lua is in the reference and the type definitions", function()
     local reference, types = helpers.read "docs/reference.md", helpers.read "lua/types/tidepool.lua"

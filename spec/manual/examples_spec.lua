@@ -15,7 +15,7 @@ describe("the example #needs_own_executor", function()
     local one = helpers.write(folder "an été.txt", as_saved_on_windows "The tide,\n\nthe café\n")
     local other = helpers.write(folder "other.txt", "the café")
     local text = output(("word_count.lua %s %s"):format(quote(one), other))
-    assert.matches("^at first: +0 workers.*finished: +[1-4] workers.*later: +0 workers", text)
+    assert.matches("^at first: +0 workers.*finished: +[12] workers.*later: +0 workers", text)
     assert.matches("6 words in 2 files\n +3 the\n +2 café\n +1 tide\n$", text)
   end)
 

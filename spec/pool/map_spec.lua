@@ -97,7 +97,7 @@ describe("maps", function()
     function()
       assert.same(
         { { 1, true, 2 }, { 2, false, "error" }, { 3, false, "transfer" }, { 4, true, 8 } },
-        collect(pool:imap(double, { 1, {}, io.tmpfile(), 4 }))
+        collect(pool:imap(double, { 1, {}, io.open "/dev/null", 4 }))
       )
     end
   )
@@ -240,7 +240,7 @@ end)
 
 describe("a map that is misused", function()
   it("closes its iterator's closing value when it cannot start", function()
-    local pool <close>, file = tidepool.new(), io.tmpfile()
+    local pool <close>, file = tidepool.new(), io.open "/dev/null"
     for _, method in ipairs { "map", "imap" } do
       for _, task in ipairs { "no function", function() return file end } do
         local lines, state, control, closing = io.lines "LICENSE"

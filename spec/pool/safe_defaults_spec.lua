@@ -114,7 +114,7 @@ describe("a map", function()
   it("shows only the user's frames", function()
     local run = helpers.script [[
       local pool = tidepool.new()
-      print(select(2, pcall(pool.map, pool, type, { io.tmpfile() })).traceback)
+      print(select(2, pcall(pool.map, pool, type, { io.open '/dev/null' })).traceback)
       pool:map(type, { a = 1 })]]
     for text in (run.out .. run.err):gmatch "\n\t([^\n]*)" do
       assert(text:find "job.lua:%d" or text:find "'map'" or text:find "'pcall'", text)
@@ -183,7 +183,7 @@ describe("a transfer error ends with a cure that works", function()
 
   it("for a module's private connection", function()
     local run = helpers.script [[
-      package.preload.log = load "local file = io.tmpfile() return { size = function() return file:seek 'end' end }"
+      package.preload.log = load "local file = io.open '/dev/null' return { size = function() return file:seek 'end' end }"
       local log = require "log"
       local _, err = tidepool.new():submit(function() return log.size() end):result()
       local init = load(err.message:match "`init`: (.*)")

@@ -247,3 +247,46 @@ describe("reuse_state = 'until_error'", function()
     function() helpers.refuses("reuse_state", tidepool.new, { reuse_state = "until_failure" }) end
   )
 end)
+
+describe("a large table", function()
+  local function words()
+    local large = {}
+    for number = 1, 40000 do
+      large["word " .. number] = { number }
+    end
+    return large
+  end
+
+  it("is as the script has it in each task, whatever earlier ones wrote or collected", function()
+    local pool <close>, large = tidepool.single(), words()
+    local sums = pool:map(function(item)
+      local sum = 0
+      for step = 1, 200 do
+        local key = "word " .. (item % 8 * 7919 + step * 31 * (item // 40 + 1)) % 40000 + 1
+        sum = sum + large[key][1] - key:match "%d+"
+        large[key][1], large[key .. "+" .. item] = -1, item % 50 == 0 or nil
+      end
+      if item % 70 == 0 or item > 280 then collectgarbage() end
+      return sum
+    end, tidepool.range(1, 300))
+    assert.same({ 0, 0 }, { math.min(table.unpack(sums)), math.max(table.unpack(sums)) })
+  end)
+
+  it("is seen to have changed, though a new string may take an old one's address", function()
+    local pool <close>, large = tidepool.single(), {}
+    for number = 1, 5000 do
+      large[number], large["k" .. number] = number, "first " .. number
+    end
+    for round = 1, 30 do
+      if round % 5 == 0 then
+        large.k7 = nil
+        collectgarbage()
+        large.k7, large[9] = "later " .. round % 10, round % 10 == 0 and round or large[9]
+      end
+      assert.same(
+        { large.k7, large[9] },
+        { pool:submit(function() return large.k7, large[9] end):get() }
+      )
+    end
+  end)
+end)

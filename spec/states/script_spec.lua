@@ -55,7 +55,7 @@ local PROGRAMS = {
     list:match "1"
     local function call() return table.unpack(list:match "12,3") end]],
   ["globals beside one that cannot travel"] = [[
-    LOG, STEP, NAME = io.tmpfile(), coroutine.create(print), "x"
+    LOG, STEP, NAME = io.open '/dev/null', coroutine.create(print), "x"
     local function call() return NAME, LOG ~= nil, type(STEP) end]],
 }
 
@@ -187,8 +187,8 @@ end)
 
 describe("a value that cannot travel", function()
   for use, source in pairs {
-    ["in a global"] = "LOG = io.tmpfile() local function task() return pcall(function() LOG:write 'x' end) end",
-    ["in a module"] = [[package.preload.m = load "local LOG = io.tmpfile() return function() LOG:write 'x' end"
+    ["in a global"] = "LOG = io.open '/dev/null' local function task() return pcall(function() LOG:read() end) end",
+    ["in a module"] = [[package.preload.m = load "local LOG = io.open '/dev/null' return function() LOG:read() end"
       local task = require "m"]],
   } do
     it(use .. " fails the task that uses it, and names itself and init", function()
@@ -203,7 +203,7 @@ describe("a value that cannot travel", function()
       prints(
         "file\n",
         [[
-      LOG = io.tmpfile()
+      LOG = io.open '/dev/null'
       print(tidepool.new({ init = function() LOG = io.tmpfile() end }):submit(function() return io.type(LOG) end):get())]]
       )
     end

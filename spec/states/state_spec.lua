@@ -151,7 +151,7 @@ describe("init", function()
 
   for what, init in pairs {
     ["an unknown C object"] = function() _G.uv = require "luv" end,
-    ["a file"] = function() _G.file = io.tmpfile() end,
+    ["a file"] = function() _G.file = io.open "/dev/null" end,
     ["a finalizer"] = function() getmetatable("").kept = setmetatable({}, { __gc = type }) end,
     ["a coroutine"] = function() _G.step = coroutine.wrap(print) end,
     ["a module's random number"] = function()
@@ -223,7 +223,7 @@ describe("init", function()
       contains(failure(broken:submit(print)), "no database")
     end
     helpers.has_counts(broken, { submitted = 2, failed = 2 })
-    local file = io.tmpfile()
+    local file = io.open "/dev/null"
     helpers.refuses("init, upvalue 'file'", tidepool.new, { init = function() return file end })
   end)
 

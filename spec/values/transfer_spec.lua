@@ -227,7 +227,7 @@ describe("transfer", function()
       )
       contains(refusal(identity, object(error, "bad")), "could not be rebuilt: bad")
       contains(
-        refusal(identity, object(identity, { io.tmpfile() })),
+        refusal(identity, object(identity, { io.open "/dev/null" })),
         "result 2 of __transfer[1]: a file"
       )
       contains(
@@ -244,7 +244,7 @@ describe("transfer", function()
   end)
 
   it("gives the path of what cannot travel", function()
-    local config = { log = io.tmpfile() }
+    local config = { log = io.open "/dev/null" }
     contains(
       refusal(function() return config end),
       "upvalue 'config'.log: a file cannot be sent to a task; send its path"

@@ -92,6 +92,7 @@ static int run_items(lua_State *L)
     struct batch *batch = loop->job->batch;
     const struct library *library = library_current();
     const struct guard *guard = &library->guard;
+    struct writer *writer = writer_current;
     const struct sending sending = job_sending_results(loop->job);
     for (size_t place = batch->finished; !loop->is_over; place++) {
         struct parcel *value = &batch->slots[place].value;
@@ -102,7 +103,8 @@ static int run_items(lua_State *L)
         if (!was_number) {
             parcel_unpack(L, value, input_flags());
         }
-        library_seed_item(library, loop->job->index + (int64_t)place);
+        writer->item = loop->job->index + (int64_t)place;
+        library_seed_item(library, writer->item);
         if (loop->may_lose_writes) {
             call_watched(L, loop, place);
         } else {

@@ -130,17 +130,21 @@ static int note_position(lua_State *L)
     return 0;
 }
 
+static int import(lua_State *L)
+{
+    search_load_built_in(L, lua_tostring(L, 1));
+    lua_call(L, 0, 1);
+    return 1;
+}
+
 /* The step and the part are the whole stack. */
 static int run_part(lua_State *L, struct job *job)
 {
     search_load_built_in(L, "run_part");
-    lua_createtable(L, 0, 1);
-    lua_pushcfunction(L, lines_of_part);
-    lua_setfield(L, -2, "lines_of_part");
+    luaL_newlib(L, ((const luaL_Reg[]){
+                       {"lines_of_part", lines_of_part}, {"import", import}, {NULL, NULL}}));
     lua_call(L, 1, 1);
-    lua_getfield(L, -1, "run");
     lua_insert(L, 1);
-    lua_pop(L, 1);
     lua_pushlightuserdata(L, job);
     lua_pushcclosure(L, note_position, 1);
     job_call(L, job, 3, 1, NULL);

@@ -20,8 +20,9 @@ struct child {
     struct ticket *maps[MAP_SLOTS]; /* references */
     uint64_t surroundings;          /* the serial of those that it has */
     struct region *journal;         /* from its first batch on; see batch.h */
-    struct region *notes; /* a struct worker_notes; the worker has it too if it `is_mapped` */
-    int64_t stopped_at;   /* when it was seen that its task is to stop, or 0 */
+    struct region *notes;    /* a struct worker_notes; the worker has it too if it `is_mapped` */
+    int64_t stopped_at;      /* when it was seen that its task is to stop, or 0 */
+    atomic_size_t text_read; /* of its log */
     unsigned attempts;
     bool has_rested;
     bool is_spent; /* it must not get another task */
@@ -61,6 +62,11 @@ bool child_is_alive(const struct child *child);
 int child_end(struct child *child, struct child *_Atomic *running);
 
 void describe_status(struct buffer *text, int status);
+
+/* text_log.c: these write as the current writer. The log `empties` only while the worker waits. */
+void child_read_text(struct child *child, bool empties);
+bool child_has_unread_text(void *child);
+int child_serve_write(struct child *child, struct frame *request); /* gives an error, or 0 */
 
 /* serve.c */
 

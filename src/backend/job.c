@@ -110,6 +110,22 @@ static void note_size(const struct job *job)
     report->single_items += map && !map->is_step && !job->batch;
 }
 
+/* With ordered output, only a batch's last item can have failed. */
+static bool has_only_successes(const struct batch *batch)
+{
+    return !batch ||
+           (batch->finished == batch->terms.count && !batch->slots[batch->finished - 1].failure);
+}
+
+static enum outcome fail_to_write(struct job *job, int error)
+{
+    char text[256];
+    snprintf(text, sizeof text, "cannot write to a file: %s", write_problem(error));
+    parcel_clear(&job->results);
+    job->failure = failure_create(OUTCOME_ERROR, text, strlen(text), "");
+    return job->failure ? OUTCOME_ERROR : OUTCOME_MEMORY;
+}
+
 enum outcome job_run(struct job *job, void **local, enum job_body body)
 {
     const struct backend *backend = backend_of(job->task.pool);
@@ -123,8 +139,16 @@ enum outcome job_run(struct job *job, void **local, enum job_body body)
         job->position = 0;
         job->seed = job->seed && task_repeats(&job->task) ? hash_mix(job->seed) | 1 : job->seed;
     }
-    return backend->run ? backend->run(job, local, body)
-                        : job_run_here(job, local, job_body_of(job, body));
+    struct writer writer;
+    writer_enter(&writer, job->output, job->index ? job->index : job->outer_item);
+    enum outcome outcome = backend->run ? backend->run(job, local, body)
+                                        : job_run_here(job, local, job_body_of(job, body));
+    int error = writer_leave(&writer);
+    if (outcome == OUTCOME_OK && job->output && job->map_function &&
+        has_only_successes(job->batch)) {
+        output_finish(job->output);
+    }
+    return error && outcome == OUTCOME_OK ? fail_to_write(job, error) : outcome;
 }
 
 static enum outcome run(struct task *task, void **local)
@@ -195,6 +219,7 @@ void job_clear(struct job *job)
         blob_release(job->origin);
     }
     let_go_of_context(job);
+    output_release(job->output);
     parcel_clear(&job->input);
     parcel_clear(&job->results);
     if (job->batch || job->id || job->last_seen) {

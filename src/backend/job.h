@@ -5,6 +5,7 @@
 #include "base/blob.h"
 #include "exec/task.h"
 #include "guard/guard.h"
+#include "sync/output.h"
 #include "vm/run.h"
 
 /* The function of a map, or a callback, copied once for all its calls. */
@@ -31,11 +32,13 @@ struct job {
     struct description *description;   /* a reference, or NULL; its input may have one on top */
     struct surroundings *surroundings; /* likewise; only for a worker process */
     uint64_t seed;                     /* 0 for one that nobody can repeat */
+    struct output *output;             /* a reference, or NULL; a subtask has that of its item */
     struct parcel input;
     struct batch *batch;        /* if set, it has the items and their results */
     uint8_t body;               /* an enum job_body */
     bool has_lost_state;        /* of its actor */
     int64_t index;              /* in its map, of its item or its batch's first */
+    int64_t outer_item;         /* of a subtask: the item whose output it has */
     struct blob *id;            /* of a queue's job */
     struct sighting *last_seen; /* if it did not stop */
     int64_t position;           /* of a reduce's failure in its part */

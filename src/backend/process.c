@@ -52,6 +52,7 @@ static void while_waiting(void)
     struct child *child = running;
     stop_deliver(stop);
     answer_look(stop);
+    child_read_text(child, false);
     if (stop_reason(stop) != OUTCOME_OK && child->stopped_at == 0) {
         child->stopped_at = clock_now();
     } else if (child->stopped_at != 0 && clock_now() - child->stopped_at > CLEANUP_TIME) {
@@ -196,6 +197,7 @@ static enum link_status send_task(struct child *child, const struct job *job, en
         .repeats = task_repeats(task),
         .is_warm_up = task->is_warm_up,
         .is_item = job->map_function != NULL,
+        .is_in_a_map = job->output != NULL,
         .batch = job->batch ? job->batch->terms : (struct batch_terms){0}};
     frame_put_bytes(&frame, &order, sizeof order);
     frame_put_text(&frame, task_name(task));
@@ -220,6 +222,9 @@ static enum link_status send_task(struct child *child, const struct job *job, en
     frame_put(&frame, settings.timeout != FOREVER || settings.memory_limit != UNLIMITED ||
                           child->codec.loans.size > 0);
     child->has_rested = false;
+    if (!job->output && platform_may_need_flush(stdout)) {
+        fflush(stdout); /* what the script has written comes first */
+    }
     return child_send(child, &frame);
 }
 
@@ -375,7 +380,14 @@ static enum outcome run_in_child(struct job *job, struct child **child, enum job
         thread_current->may_sleep_on = stop_if_dead;
         (*child)->link.while_waiting = while_waiting;
         (*child)->stopped_at = 0;
+        if (job->output && job->map_function) {
+            output_set_source(job->output, child_has_unread_text, *child);
+        }
         struct conversation talk = converse(*child, job, send_task(*child, job, body));
+        child_read_text(*child, false);
+        if (job->output && job->map_function) {
+            output_set_source(job->output, NULL, NULL);
+        }
         thread_current->may_sleep_on = NULL;
         (*child)->link.while_waiting = NULL;
         (*child)->codec.of_task = NULL;

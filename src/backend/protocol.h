@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backend/batch.h"
+#include "backend/text_log.h"
 #include "guard/look.h"
 #include "tidepool.h"
 
@@ -20,7 +21,7 @@
 #else
 #define WORD_SIZE ", 32-bit"
 #endif
-#define WORKER_GREETING "tidepool " TIDEPOOL_VERSION ", link 3, " LUA_VERSION WORD_SIZE
+#define WORKER_GREETING "tidepool " TIDEPOOL_VERSION ", link 4, " LUA_VERSION WORD_SIZE
 enum { GREETING_SIZE = 64 };
 
 enum { MAP_SLOTS = 4 }; /* maps whose functions a worker keeps */
@@ -42,7 +43,7 @@ struct task_order {
     uint64_t inputs; /* of `when` */
     int64_t index, earlier_attempts;
     uint64_t seed;
-    uint64_t may_spin, repeats, is_warm_up, is_item;
+    uint64_t may_spin, repeats, is_warm_up, is_item, is_in_a_map;
     struct batch_terms batch; /* its items follow the input, if it has any */
 };
 
@@ -55,6 +56,7 @@ struct worker_notes {
     atomic_uint unrecorded_samples;
     char waiting_for[256];
     char traceback[TRACEBACK_SIZE];
+    struct text_log texts;
 };
 
 enum request {
@@ -77,6 +79,7 @@ enum request {
     REQUEST_SIZE,
     REQUEST_METRICS,
     REQUEST_BROKEN_PIPE,
+    REQUEST_WRITE, /* a text_record and its bytes, after those in the log; gives an error, or 0 */
     REQUEST_STALL, /* the task is in a wait that only a stop can end; answered at that stop */
     REQUEST_ITEM,  /* the outcome of a batch's item, after those in the journal */
     REQUESTS

@@ -22,6 +22,7 @@ static const char out_of_turn[] = "a message comes out of turn";
 enum request request_open(struct child *child, struct frame *request)
 {
     enum request kind = (enum request)frame_take_below(request, REQUESTS);
+    child_read_text(child, kind == REQUEST_DONE);
     for (size_t left = frame_take_count(request); left > 0 && !request->problem; left--) {
         struct known_object *known = objects_by_number(&child->codec.objects, frame_take(request));
         if (known) {
@@ -290,6 +291,8 @@ enum link_status request_serve(struct child *child, enum request kind, struct fr
         serve_receive(&exchange);
     } else if (kind == REQUEST_METRICS) {
         serve_metrics(&exchange);
+    } else if (kind == REQUEST_WRITE) {
+        answer_number(&exchange, (uint64_t)child_serve_write(child, request));
     } else if (kind == REQUEST_STALL) {
         put_wait_result(&exchange, wait_until(child->link.deadline));
         answer(&exchange);

@@ -5,7 +5,9 @@
 #include "base/process.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 struct line_buffer {
     struct hash_node node;
@@ -26,6 +28,16 @@ void append_by_lines(FILE *file)
         hash_table_add(&buffers, &buffer->node);
         process_unlock(LOCK_APPEND);
     }
+}
+
+size_t append_write(FILE *file, const char *text, size_t size)
+{
+    int flags = size > LONGEST_WHOLE_LINE / 2 ? fcntl(fileno(file), F_GETFL) : -1;
+    /* stdio would split it at the end of its buffer. */
+    ssize_t done =
+        flags >= 0 && flags & O_APPEND && fflush(file) == 0 ? write(fileno(file), text, size) : 0;
+    size_t rest = size - (size_t)(done > 0 ? done : 0);
+    return size - rest + fwrite(text + size - rest, 1, rest, file);
 }
 
 int append_close(FILE *file)

@@ -98,6 +98,15 @@ void *platform_remap(void *pages, size_t old_size, size_t new_size);
 void platform_prefault(void *pages, size_t size); /* cheaper than touching them one by one */
 void platform_unmap(void *pages, size_t size);
 
+/* For guard/written_pages.c; all take whole pages. The others are called only where the first gives
+ * a descriptor. */
+int platform_open_page_map(void);
+bool platform_find_copied_pages(int map, const char *start, size_t size, unsigned char *flags);
+bool platform_map_privately(char *start, size_t size, int file, size_t offset);
+bool platform_drop_copied_pages(char *start, size_t size);
+void platform_make_anonymous(char *start, size_t size);
+long platform_page_faults(void); /* of this thread */
+
 /* For a new thread. False when an address-space limit leaves less than `size` bytes. */
 bool platform_make_room(size_t size);
 

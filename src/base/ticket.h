@@ -8,14 +8,17 @@
 struct ticket {
     atomic_uint references;
     atomic_bool is_spent; /* no new task will come with it */
+    unsigned serial;      /* tells it from the last one at its address */
 };
 
 /* NULL when out of memory. The other two accept NULL. */
 static inline struct ticket *ticket_create(void)
 {
+    static atomic_uint count;
     struct ticket *ticket = calloc(1, sizeof *ticket);
     if (ticket) {
         atomic_init(&ticket->references, 1);
+        ticket->serial = ++count;
     }
     return ticket;
 }

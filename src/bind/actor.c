@@ -99,7 +99,7 @@ static int call_on_worker(lua_State *L, struct callee *callee, enum call_kind ki
     int count = lua_gettop(L) - first + 1;
     struct job *job = push_call(L, callee, kind);
     lua_insert(L, first);
-    if (kind == CALL_MAKE || !parcel_pack_simple(L, count, &job->input)) {
+    if (kind == CALL_MAKE || !parcel_pack_plain(L, count, &job->input)) {
         int handle = kind == CALL_MAKE ? first - 1 : 1;
         struct hand_over hand_over = {0};
         if (kind == CALL_MAKE) {

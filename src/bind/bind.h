@@ -142,6 +142,13 @@ int module_current(lua_State *L);
 int core_open_lines(lua_State *L);
 int core_poll_lines(lua_State *L);
 int core_describe_lines(lua_State *L);
+int core_skip_lines_to(lua_State *L);
+int core_line_of_record(lua_State *L);
+
+/* For a map, which then needs no Lua for each line. They give NULL and false for all but a line
+ * that is there; an ordinary call finds out what else there is. */
+struct lines *lines_if_begun(lua_State *L, int index);
+bool lines_take(struct lines *lines, const char **line, size_t *size);
 
 /* submit.c */
 int core_submit(lua_State *L);

@@ -232,6 +232,8 @@ static void push_core(lua_State *L)
                                          {"open_map", core_open_map},
                                          {"open_lines", core_open_lines},
                                          {"poll_lines", core_poll_lines},
+                                         {"skip_lines_to", core_skip_lines_to},
+                                         {"line_of_record", core_line_of_record},
                                          {"describe_lines", core_describe_lines},
                                          {"lines_of_part", lines_of_part},
                                          {"is_array", core_is_array},

@@ -20,14 +20,23 @@ struct lines {
     struct line_reader reader;
     bool has_checked_start;
     lua_Integer to_skip;
-    lua_Integer count; /* of lines read, skipped ones too */
+    lua_Integer count;    /* of lines read, skipped ones too; with `csv`, of records */
+    struct buffer shifts; /* only the latest, by record */
+    lua_Integer breaks;   /* inside records, so far */
 };
+
+/* A record with line breaks inside it, and how many such breaks come before it. */
+struct shift {
+    lua_Integer record, breaks_before;
+};
+enum { MOST_SHIFTS = 1 << 18 };
 
 static const struct handle_type lines_type;
 
 static void destroy(void *lines)
 {
     line_reader_close(&((struct lines *)lines)->reader);
+    buffer_free(&((struct lines *)lines)->shifts);
     free(lines);
 }
 
@@ -38,10 +47,11 @@ static _Noreturn void refuse(lua_State *L, int self, const char *reason)
     const struct lines *lines = handle_check(L, self, lines_type.name);
     lua_getiuservalue(L, self, NAME);
     const char *name = lua_tostring(L, -1);
-    if (lines->count == 0) {
+    if (lines->count == 0 && !(lines->reader.is_csv && lines->has_checked_start)) {
         raise_at_caller(L, "cannot read the lines of %s: %s", name, reason);
     }
-    raise_at_caller(L, "cannot read line %I of %s: %s", lines->count + 1, name, reason);
+    raise_at_caller(L, "cannot read line %I of %s: %s", lines->count + lines->breaks + 1, name,
+                    reason);
 }
 
 static void check_status(lua_State *L, int self, enum line_status status)
@@ -57,7 +67,10 @@ static enum line_status check_start(lua_State *L, int self, struct lines *lines)
 {
     const char *start;
     size_t size;
+    bool is_csv = lines->reader.is_csv; /* a quote may follow the mark */
+    lines->reader.is_csv = false;
     enum line_status status = line_reader_peek(&lines->reader, &start, &size);
+    lines->reader.is_csv = is_csv;
     if (status != LINE_READ && status != LINE_TOO_LONG) {
         return status;
     }
@@ -88,13 +101,35 @@ static enum line_status check_start(lua_State *L, int self, struct lines *lines)
     return status;
 }
 
+static void note_breaks(struct lines *lines, const char *record, size_t size)
+{
+    struct buffer *shifts = &lines->shifts;
+    if (shifts->size == MOST_SHIFTS * sizeof(struct shift)) {
+        shifts->size /= 2;
+        memcpy(shifts->data, shifts->data + shifts->size, shifts->size);
+    }
+    buffer_append(shifts, &(struct shift){lines->count, lines->breaks}, sizeof(struct shift));
+    for (size_t i = 0; i < size; i++) {
+        lines->breaks += record[i] == '\n';
+    }
+}
+
+static enum line_status read_line(struct lines *lines, const char **line, size_t *size)
+{
+    enum line_status status = line_reader_next(&lines->reader, line, size);
+    lines->count += status == LINE_READ;
+    if (status == LINE_READ && lines->reader.has_inner_break) {
+        note_breaks(lines, *line, *size);
+    }
+    return status;
+}
+
 /* Goes past the byte order mark and the lines to skip. */
 static enum line_status begin(lua_State *L, int self, struct lines *lines)
 {
     enum line_status status = lines->has_checked_start ? LINE_READ : check_start(L, self, lines);
     while (status == LINE_READ && lines->count < lines->to_skip) {
-        status = line_reader_next(&lines->reader, &(const char *){0}, &(size_t){0});
-        lines->count += status == LINE_READ;
+        status = read_line(lines, &(const char *){0}, &(size_t){0});
     }
     return status;
 }
@@ -146,9 +181,8 @@ static int push_next(lua_State *L, int self, bool may_wait)
         const char *line;
         size_t size;
         enum line_status status = begin(L, self, lines);
-        status = status == LINE_READ ? line_reader_next(&lines->reader, &line, &size) : status;
+        status = status == LINE_READ ? read_line(lines, &line, &size) : status;
         if (status == LINE_READ) {
-            lines->count++;
             lua_pushlstring(L, line, size);
             return 1;
         }
@@ -229,9 +263,9 @@ static void open_file(lua_State *L, int self, struct lines *lines, FILE *stream,
 
 int core_open_lines(lua_State *L)
 {
-    enum { FILE_OR_PATH = 1, SKIP, SELF };
+    enum { FILE_OR_PATH = 1, SKIP, IS_CSV, SELF };
     check_not_sandboxed(L, "reading a file");
-    lua_settop(L, SKIP);
+    lua_settop(L, IS_CSV);
     const luaL_Stream *stream = luaL_testudata(L, FILE_OR_PATH, LUA_FILEHANDLE);
     const char *path =
         lua_type(L, FILE_OR_PATH) == LUA_TSTRING ? lua_tostring(L, FILE_OR_PATH) : NULL;
@@ -246,6 +280,7 @@ int core_open_lines(lua_State *L)
     lua_pushvalue(L, FILE_OR_PATH);
     lua_setiuservalue(L, SELF, STREAM);
     lines->to_skip = lua_tointeger(L, SKIP);
+    lines->reader.is_csv = lua_toboolean(L, IS_CSV);
     open_file(L, SELF, lines, stream ? stream->f : NULL, path);
     if (!lines->reader.is_pipe) {
         check_status(L, SELF, begin(L, SELF, lines));
@@ -256,6 +291,56 @@ int core_open_lines(lua_State *L)
 int core_poll_lines(lua_State *L)
 {
     return push_next(L, 1, false);
+}
+
+struct lines *lines_if_begun(lua_State *L, int index)
+{
+    struct lines *lines = handle_test(L, index, lines_type.name);
+    bool has_begun = lines && lines->reader.file && !lines->reader.stream &&
+                     lines->has_checked_start && lines->count >= lines->to_skip;
+    return has_begun || (lines && lines->reader.stream && lines->reader.is_stream_empty &&
+                         lines->count > lines->to_skip)
+               ? lines
+               : NULL;
+}
+
+bool lines_take(struct lines *lines, const char **line, size_t *size)
+{
+    return lines->reader.file && read_line(lines, line, size) == LINE_READ;
+}
+
+/* (lines, offset) Goes to the first line that begins there or later. Gives its offset, and how many
+ * lines it has passed. */
+int core_skip_lines_to(lua_State *L)
+{
+    struct lines *lines = check_open(L, 1);
+    lua_Integer before = lines->count;
+    enum line_status status = LINE_READ;
+    for (uint64_t end = (uint64_t)lua_tointeger(L, 2);
+         status == LINE_READ && lines->reader.offset < end;) {
+        status = read_line(lines, &(const char *){0}, &(size_t){0});
+    }
+    if (lines->count == before) {
+        check_status(L, 1, status);
+    }
+    lua_pushinteger(L, (lua_Integer)lines->reader.offset);
+    lua_pushinteger(L, lines->count - before);
+    return 2;
+}
+
+/* (lines, record) Gives the line at which it begins, unless that was read too long ago. */
+int core_line_of_record(lua_State *L)
+{
+    const struct lines *lines = handle_check(L, 1, lines_type.name);
+    const struct shift *shifts = (const struct shift *)lines->shifts.data;
+    lua_Integer record = lua_tointeger(L, 2);
+    lua_Integer breaks = lines->breaks;
+    size_t count = lines->shifts.size / sizeof *shifts;
+    for (; count > 0 && shifts[count - 1].record >= record; count--) {
+        breaks = shifts[count - 1].breaks_before;
+    }
+    lua_pushinteger(L, record + breaks);
+    return !lines->shifts.failed && (count > 0 || breaks == 0);
 }
 
 int core_describe_lines(lua_State *L)
@@ -269,6 +354,8 @@ int core_describe_lines(lua_State *L)
     lua_setfield(L, -2, "name");
     lua_pushinteger(L, lines->count > lines->to_skip ? lines->count : lines->to_skip);
     lua_setfield(L, -2, "lines_before");
+    lua_pushboolean(L, lines->reader.is_csv);
+    lua_setfield(L, -2, "is_csv");
     if (!lines->reader.is_pipe) {
         handle_push(L, &text_file_type, lines->reader.file, false);
         lua_setfield(L, -2, "file");

@@ -9,7 +9,14 @@ static const struct handle_type map_type;
 static void destroy(void *object)
 {
     struct map *map = object;
+    if (map->order) {
+        order_find_delay(map->order, false);
+    }
     inbox_destroy(&map->inbox, true);
+    if (map->order) {
+        order_finish(map->order);
+        order_release(map->order);
+    }
     map_let_go(map);
     if (map->batches.size) {
         batches_close(map);
@@ -58,6 +65,11 @@ static void pack_function(lua_State *L, struct map *map, int pool, int index)
     pack_for_task(L, map->pool, 1,
                   (struct sending){"argument", .route = AS_MAP_FUNCTION, .hand_over = &hand_over},
                   &function->function, &function->origin);
+    const struct reach *reach = lua_touserdata(L, hand_over.reach);
+    const struct description *all = reach ? reach->description : NULL;
+    map->may_write = !reach || reach->flags & REACHES_GLOBALS ||
+                     function->function.attachments > 1 ||
+                     (all && (all->has_handles || all->has_homes));
     reach_push_pins(L, hand_over.reach);
     lua_setiuservalue(L, handle, MAP_PINS);
     lua_setiuservalue(L, handle, MAP_REACH);
@@ -100,6 +112,12 @@ int core_open_map(lua_State *L)
     if (!map->is_inline) {
         pack_function(L, map, POOL, FUNCTION);
         map->function->is_step = is_reduce;
+        map->ordering = read_flag(L, SHAPE, "is_unordered")  ? AS_WRITTEN
+                        : read_flag(L, SHAPE, "takes_turns") ? BY_TURN
+                                                             : BY_ITEM;
+        if (!(map->order = order_create(map->ordering, inbox_interrupt, &map->inbox))) {
+            error_raise_memory(L);
+        }
     }
     if (!map->is_inline && read_flag(L, SHAPE, "batch")) {
         batches_open(map, read_integer(L, SHAPE, "batch", 0), read_integer(L, SHAPE, "window", 0),
@@ -113,7 +131,8 @@ int core_open_map(lua_State *L)
 static enum addition add_item(lua_State *L, struct map *map, lua_Integer index,
                               const struct task_request *request)
 {
-    return map->batches.size ? batches_add(L, map, index) : map_add_item(L, map, index, request);
+    return map->batches.size ? batches_add(L, map, index, NULL, 0)
+                             : map_add_item(L, map, index, request);
 }
 
 /* Above the error, if there is one. */
@@ -150,7 +169,75 @@ static int add_list(lua_State *L, struct map *map)
     return 1 + count;
 }
 
+static int add_lines(lua_State *L, struct map *map)
+{
+    enum { LINES = 2, FIRST, LAST };
+    struct lines *lines = map->batches.size ? lines_if_begun(L, LINES) : NULL;
+    lua_Integer index = lua_tointeger(L, FIRST) - 1;
+    const char *line;
+    size_t size;
+    for (lua_Integer last = lua_tointeger(L, LAST);
+         lines && index < last && !batches_are_full(map) && !map->batches.is_cut_off &&
+         lines_take(lines, &line, &size);) {
+        batches_add(L, map, ++index, line, size);
+    }
+    lua_pushinteger(L, index);
+    return 1;
+}
+
 /* ---- Taking ---- */
+
+static void check_output(lua_State *L, int error)
+{
+    if (error) {
+        error_raise(L, OUTCOME_ERROR, "a map's output could not be written: %s",
+                    write_problem(error));
+    }
+}
+
+#define HOLD_WARNED_AFTER (10 * SECOND)
+
+/* Gives the time to look again. A wait has no deadline unless it needs one, since only then can a
+ * wait that nothing will end be found. */
+static int64_t watch_held_output(struct map *map)
+{
+    int64_t now = clock_coarse();
+    if (!map->order || map->ordering == AS_WRITTEN || map->delaying_item < 0) {
+        return FOREVER;
+    }
+    if (now < map->looks_at) {
+        return map->looks_at;
+    }
+    int64_t item = order_find_delay(map->order, true);
+    if (item != map->delaying_item) {
+        map->delaying_item = item;
+        map->delayed_since = now;
+    } else if (item && now - map->delayed_since >= HOLD_WARNED_AFTER) {
+        char text[200];
+        snprintf(text, sizeof text,
+                 "a map's output has been held for ten seconds behind %s %lld: to have it as it "
+                 "is written, use pool:with { ordered = false }",
+                 map->function->is_step ? "run" : "item", (long long)item);
+        pool_warn(map->pool, text);
+        map->delaying_item = -1;
+    }
+    return map->looks_at = item ? now + SECOND / 2 : FOREVER;
+}
+
+/* False at the deadline. */
+static bool take_task(lua_State *L, struct map *map, int64_t deadline, size_t wake_after,
+                      struct task **task, int64_t *index)
+{
+    for (;;) {
+        int64_t until = deadline == 0 ? 0 : time_min(deadline, watch_held_output(map));
+        enum wait_result result = inbox_take(&map->inbox, until, wake_after, task, index);
+        if (result == WAIT_TIMED_OUT && deadline != 0 && clock_now() < deadline) {
+            map->looks_at = map->looks_at == FOREVER ? clock_coarse() + SECOND / 2 : 0;
+        } else if (!must_wait_again(L, result, NULL) || map->must_close) {
+            return result == WAIT_DONE;
+        }
+    }
+}
 
 /* Pushes an item's index, whether it succeeded, and its result or error. False at the deadline. */
 static bool push_finished(lua_State *L, struct map *map, int64_t deadline, size_t wake_after)
@@ -158,16 +245,13 @@ static bool push_finished(lua_State *L, struct map *map, int64_t deadline, size_
     while (!map->batches.size || !batches_push_next(L, map)) {
         struct task *task;
         int64_t index;
-        enum wait_result result;
+        check_output(L, map->order ? order_error(map->order) : 0);
         if (map->batches.filling && deadline != 0) {
             batches_flush(L, map);
             continue;
         }
         map_let_go(map);
-        do {
-            result = inbox_take(&map->inbox, deadline, wake_after, &task, &index);
-        } while (must_wait_again(L, result, NULL) && !map->must_close);
-        if (result != WAIT_DONE) {
+        if (!take_task(L, map, deadline, wake_after, &task, &index)) {
             return false;
         }
         map->in_flight--;
@@ -175,7 +259,7 @@ static bool push_finished(lua_State *L, struct map *map, int64_t deadline, size_
             batches_begin_draining(L, map, job_of(task));
             continue;
         }
-        map->held = job_of(task);
+        map_end_output(map->held = job_of(task));
         lua_pushinteger(L, index);
         push_outcome(L, map->held);
         map_let_go(map);
@@ -192,7 +276,7 @@ static int take(lua_State *L, struct map *map)
 
 static int take_into(lua_State *L, struct map *map)
 {
-    enum { RESULTS = 2, INDEX, SUCCEEDED };
+    enum { RESULTS = 2, INDEX, SUCCEEDED, MOST_AT_FIRST = 1 << 26 };
     /* Sleeping until the queue is half empty leaves the processors to the workers. */
     size_t half = map->in_flight > map->workers && !map->batches.size
                       ? (map->in_flight - map->workers) / 2
@@ -200,15 +284,23 @@ static int take_into(lua_State *L, struct map *map)
     lua_Integer count = 0;
     while (push_finished(L, map, count > 0 ? 0 : FOREVER, half > 1 ? half : 1)) {
         if (!lua_toboolean(L, SUCCEEDED)) {
-            lua_remove(L, SUCCEEDED);
-            return 3;
+            lua_copy(L, INDEX, SUCCEEDED);
+            return 4;
         }
-        lua_rawseti(L, RESULTS, lua_tointeger(L, INDEX));
+        if (!lua_isnil(L, -1) && lua_isnil(L, RESULTS)) {
+            lua_createtable(L, map->length < MOST_AT_FIRST ? (int)map->length : 0, 0);
+            lua_replace(L, RESULTS);
+        }
+        if (!lua_isnil(L, -1)) {
+            lua_rawseti(L, RESULTS, lua_tointeger(L, INDEX));
+        }
         lua_settop(L, RESULTS);
-        count += 1 + (map->batches.size ? batches_take_numbers(L, map, RESULTS) : 0);
+        count += 1 + (map->batches.size && lua_istable(L, RESULTS)
+                          ? batches_take_numbers(L, map, RESULTS)
+                          : 0);
     }
     lua_pushinteger(L, count);
-    return 1;
+    return 2;
 }
 
 /* ---- Methods ---- */
@@ -262,6 +354,7 @@ static int call_exclusively(lua_State *L, int (*method)(lua_State *L, struct map
     }
 EXCLUSIVE(exclusive_add, add)
 EXCLUSIVE(exclusive_add_list, add_list)
+EXCLUSIVE(exclusive_add_lines, add_lines)
 EXCLUSIVE(exclusive_take, take)
 EXCLUSIVE(exclusive_take_into, take_into)
 
@@ -272,6 +365,22 @@ static int method_shape(lua_State *L)
     lua_pushinteger(L, map->grain);
     lua_pushboolean(L, map->batches.size > 0);
     return 3;
+}
+
+static int method_give_turn(lua_State *L)
+{
+    const struct map *map = handle_test(L, MAP, map_type.name);
+    if (map && map->order) {
+        order_give_turn(map->order, lua_tointeger(L, 2));
+    }
+    return 0;
+}
+
+static int method_finish(lua_State *L)
+{
+    const struct map *map = handle_test(L, MAP, map_type.name);
+    check_output(L, map && map->order ? order_finish(map->order) : 0);
+    return 0;
 }
 
 static int method_close(lua_State *L)
@@ -289,8 +398,11 @@ static const struct handle_type map_type = {
     .methods = (const luaL_Reg[]){{"shape", method_shape},
                                   {"add", exclusive_add},
                                   {"add_list", exclusive_add_list},
+                                  {"add_lines", exclusive_add_lines},
                                   {"take", exclusive_take},
                                   {"take_into", exclusive_take_into},
+                                  {"give_turn", method_give_turn},
+                                  {"finish", method_finish},
                                   {"close", method_close},
                                   {NULL, NULL}},
     .release = destroy,

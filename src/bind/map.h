@@ -15,7 +15,7 @@ struct batches {
     lua_Integer asked_window;
     size_t most_in_flight;
     struct task_request request;
-    bool is_adaptive, has_second_chances, ends_at_failure, has_objects, is_cut_off;
+    bool is_adaptive, has_retries, has_second_chances, ends_at_failure, has_objects, is_cut_off;
     int64_t target, preparing; /* the time that a batch should take, and the least that one costs */
 
     struct job *filling;
@@ -36,7 +36,11 @@ struct map {
     struct description *description; /* for its jobs; a reference, or NULL */
     struct history history;
     uint64_t seed;
-    struct job *held; /* between two calls that may raise */
+    struct output_order *order; /* NULL inline */
+    enum ordering ordering;
+    bool may_write; /* false while neither its function nor any item so far could */
+    int64_t delaying_item, delayed_since, looks_at; /* see watch_held_output */
+    struct job *held;                               /* between two calls that may raise */
     size_t workers, in_flight;
     lua_Integer window, grain;
     lua_Integer length; /* LUA_MAXINTEGER for an iterator */
@@ -70,6 +74,14 @@ enum addition map_refuse(lua_State *L, const struct map *map, enum admission adm
 enum addition map_add_item(lua_State *L, struct map *map, lua_Integer index,
                            const struct task_request *request);
 
+/* For a job that has come back, once any that go on with its items have been submitted. */
+static inline void map_end_output(struct job *job)
+{
+    if (job->output) {
+        output_end(job->output);
+    }
+}
+
 /* map_batches.c */
 
 void batches_open(struct map *map, lua_Integer size, lua_Integer asked_window,
@@ -84,7 +96,10 @@ static inline bool batches_are_full(const struct map *map)
 }
 
 void batches_close(struct map *map);
-enum addition batches_add(lua_State *L, struct map *map, lua_Integer index); /* pops the item */
+
+/* Pops the item, unless that is given as `text`. */
+enum addition batches_add(lua_State *L, struct map *map, lua_Integer index, const char *text,
+                          size_t size);
 void batches_flush(lua_State *L, struct map *map);
 
 /* Takes over a batch that has ended. batches_push_next then pushes each item's index, success and

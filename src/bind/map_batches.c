@@ -50,6 +50,7 @@ void batches_open(struct map *map, lua_Integer size, lua_Integer asked_window, b
         .asked_window = asked_window,
         .most_in_flight = ample,
         .target = SHORTEST_BATCH,
+        .has_retries = settings.retries > 0,
         .has_second_chances = settings.retries > 0 || pool_config(map->pool)->on_error,
         .ends_at_failure = fails_fast && settings.retries == 0,
         .request = map->request ? *map->request : (struct task_request){.name = NULL}};
@@ -89,12 +90,16 @@ static void submit_batch(lua_State *L, struct map *map, struct job **owner, bool
     struct batches *batches = &map->batches;
     struct job *job = *owner;
     struct batch *batch = job->batch;
-    bool may_hand_back = batches->is_adaptive;
+    bool may_hand_back = true;
     for (size_t i = 0; i < batch->terms.count && batches->has_objects; i++) {
         may_hand_back &= !batch->slots[i].value.has_effects; /* a moved file crosses only once */
     }
-    batch->terms.time_limit = may_hand_back ? OVERRUN * batches->target : FOREVER;
-    batch->terms.ends_at_failure = batches->ends_at_failure;
+    batch->terms.time_limit =
+        may_hand_back && batches->is_adaptive ? OVERRUN * batches->target : FOREVER;
+    /* An item's retry writes before the next item does. */
+    batch->terms.ends_at_failure =
+        batches->ends_at_failure ||
+        (batches->has_retries && may_hand_back && map->ordering != AS_WRITTEN);
     /* Its items were accepted before, or its room has gone to items that are being retried. */
     batches->request.is_from_inside =
         is_handed_back || (!batches->asked_window && map->in_flight >= batches->most_in_flight);
@@ -146,7 +151,16 @@ static struct batch *batch_with_room(lua_State *L, struct map *map, lua_Integer 
     return batches->filling->batch = batch;
 }
 
-enum addition batches_add(lua_State *L, struct map *map, lua_Integer index)
+static bool put_text(struct parcel *empty, const char *text, size_t size)
+{
+    char storage[512];
+    struct buffer bytes = BUFFER_OVER(storage);
+    put_string(&bytes, text, size);
+    return parcel_seal(empty, &bytes, 1, 0) && (empty->scalar = true);
+}
+
+enum addition batches_add(lua_State *L, struct map *map, lua_Integer index, const char *text,
+                          size_t size)
 {
     struct batches *batches = &map->batches;
     if (batches->is_cut_off) {
@@ -155,7 +169,12 @@ enum addition batches_add(lua_State *L, struct map *map, lua_Integer index)
     struct batch *batch = batch_with_room(L, map, index);
     struct batch_slot *slot = &batch->slots[batch->terms.count];
     *slot = (struct batch_slot){.failure = NULL};
-    if (batch_put_number(L, &slot->value)) {
+    if (text) {
+        if (!put_text(&slot->value, text, size)) {
+            error_raise_memory(L);
+        }
+        batches->bytes += size;
+    } else if (batch_put_number(L, &slot->value)) {
         lua_pop(L, 1);
     } else if (!map_pack_item(L, &slot->value)) {
         batches_flush(L, map); /* a batch's items are consecutive */
@@ -308,6 +327,9 @@ bool batches_push_next(lua_State *L, struct map *map)
                 return true;
             }
             lua_pop(L, 1);
+        }
+        if (batches->draining) {
+            map_end_output(batches->draining);
         }
         release_job(&batches->draining);
         struct list *refused = list_pop(&batches->refused);

@@ -67,7 +67,7 @@ static int pack_item(lua_State *L)
 
 bool map_pack_item(lua_State *L, struct parcel *parcel)
 {
-    if (parcel_pack_simple(L, 1, parcel)) {
+    if (parcel_pack_plain(L, 1, parcel)) {
         return true;
     }
     lua_pushcfunction(L, pack_item);
@@ -92,12 +92,17 @@ enum admission map_submit(lua_State *L, struct map *map, struct job *job, lua_In
 {
     job->index = index;
     job->description = description_retain(map->description);
+    map->may_write |= job->batch || !job->input.scalar;
+    if (map->may_write && !(job->output = output_create(map->order, index))) {
+        error_raise_memory(L);
+    }
     watch(L, map, job, index);
     enum admission admission = submit_job(L, map->pool, job, request);
     if (admission == ADMITTED) {
         map->in_flight++;
     } else {
         inbox_retract(&map->inbox, &job->task);
+        map_end_output(job);
     }
     return admission;
 }

@@ -15,6 +15,11 @@ enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
     if (!job_note_surroundings(job, pool)) {
         return REFUSED_NO_MEMORY;
     }
+    if (!job->map_function && writer_current &&
+        !(request && (request->delayed || request->is_independent))) {
+        job->output = output_retain(writer_current->output);
+        job->outer_item = writer_current->item;
+    }
     for (;;) {
         enum admission admission = pool_submit(pool, &job->task, request, false);
         if (admission < ADMISSION_STOPPED) {

@@ -6,6 +6,7 @@
 #include "monitor/drain.h"
 #include "monitor/reports.h"
 #include "stdlib/replace.h"
+#include "sync/output.h"
 #include "tidepool.h"
 #include "value/error.h"
 #include "worker/worker.h"

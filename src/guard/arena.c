@@ -3,18 +3,24 @@
  * free one, but its address stays ours, for the next restore. */
 #include "guard/arena.h"
 
+#include "base/buffer.h"
 #include "base/list.h"
 #include "base/platform.h"
 #include "guard/slabs.h"
+#include "guard/written_pages.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum {
     HUGE_FROM = 2 << 20, /* malloc would hold on to blocks like these after they are freed */
     SPARE_BYTES = 32 << 20,
     TRIM_AFTER = 4 << 20,
-    PIECE_SIZE = 4 << 10
+    PIECE_SIZE = 4 << 10,
+    WATCHED_FROM = 512 << 10, /* a smaller image is copied sooner than the kernel is asked */
+    WATCHED_BLOCK = 32 << 10,
+    WATCHED_AFTER = 4 /* restores in a row */
 };
 
 struct large {
@@ -37,6 +43,7 @@ struct arena_image {
     size_t used;
     size_t large_bytes;
     bool backwards;
+    size_t watched_after;
     size_t count;
     size_t block_count;
     struct large **blocks;
@@ -54,6 +61,11 @@ struct arena {
     uint64_t epoch;    /* counts restores, from 1 */
     struct list images;
     size_t kept_slabs, kept_large_bytes; /* the most that any image has */
+
+    struct arena_image *latest; /* of the large ones, the last to be restored */
+    size_t in_a_row;
+    struct page_watch *watch; /* of that one, or NULL */
+    struct buffer unwatched;  /* its other pieces */
 };
 
 const bool arena_frees_in_bulk = true;
@@ -134,7 +146,7 @@ static struct large *map_huge(struct arena *arena, size_t whole)
     if (!moved) {
         discard_large(spare);
     }
-    return moved;
+    return moved ? moved : platform_map(whole);
 }
 
 static void *obtain(struct arena *arena, size_t size)
@@ -188,11 +200,14 @@ static void *resize(struct arena *arena, void *block, size_t old_size, size_t ne
         size_class(old_size) == size_class(new_size)) {
         return block;
     }
+    void *moved;
+    /* One that has been watched may be several mappings, which cannot be moved as one. */
     if (old_size > SMALL_LIMIT && new_size > SMALL_LIMIT && new_size < SIZE_MAX / 2 &&
-        (old_size >= HUGE_FROM) == (new_size >= HUGE_FROM) && large_of(block)->pins == 0) {
-        return resize_large(arena, large_of(block), new_size);
+        (old_size >= HUGE_FROM) == (new_size >= HUGE_FROM) && large_of(block)->pins == 0 &&
+        (moved = resize_large(arena, large_of(block), new_size))) {
+        return moved;
     }
-    void *moved = obtain(arena, new_size);
+    moved = obtain(arena, new_size);
     if (moved) {
         memcpy(moved, block, old_size < new_size ? old_size : new_size);
         give_back(arena, block, old_size);
@@ -317,6 +332,7 @@ struct arena_image *arena_save(struct arena *arena, size_t *size)
     *image = (struct arena_image){.free = arena->slabs.free,
                                   .used = arena->meter.used,
                                   .large_bytes = arena->large_bytes,
+                                  .watched_after = WATCHED_AFTER,
                                   .count = needs.count,
                                   .block_count = needs.block_count,
                                   .blocks = (struct large **)(image->pieces + needs.count)};
@@ -329,8 +345,102 @@ struct arena_image *arena_save(struct arena *arena, size_t *size)
     return image;
 }
 
+static void end_watch(struct arena *arena)
+{
+    if (arena->watch) {
+        page_watch_end(arena->watch);
+        buffer_free(&arena->unwatched);
+        arena->unwatched = (struct buffer){0};
+    }
+    arena->watch = NULL;
+    arena->in_a_row = 0;
+}
+
+static void add_pages_within(struct buffer *stretches, char *start, size_t size)
+{
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    size_t skipped = -(uintptr_t)start % page;
+    if (size >= skipped + WATCHED_BLOCK && size >= skipped + page) {
+        buffer_append(stretches, &(struct stretch){start + skipped, (size - skipped) / page * page},
+                      sizeof(struct stretch));
+    }
+}
+
+/* The image has just been restored. */
+static void begin_watch(struct arena *arena, const struct arena_image *image)
+{
+    struct buffer list = {0};
+    for (size_t i = 0; i < image->free.slab_count; i++) {
+        const struct slab *slab = &arena->slabs.all[i];
+        size_t used = 0;
+        for (const struct piece *piece = image->pieces; piece < image->pieces + image->count;
+             piece++) {
+            size_t offset = (uintptr_t)piece->live - (uintptr_t)slab->base;
+            used = offset < slab->size && offset + piece->size > used ? offset + piece->size : used;
+        }
+        add_pages_within(&list, slab->base, used);
+    }
+    for (size_t i = 0; i < image->block_count; i++) {
+        add_pages_within(&list, image->blocks[i]->bytes, image->blocks[i]->size);
+    }
+    const struct stretch *stretches = (const struct stretch *)list.data;
+    size_t count = list.size / sizeof *stretches;
+    arena->watch = buffer_reserve(&arena->unwatched, image->count * sizeof(struct piece))
+                       ? page_watch_begin(stretches, count)
+                       : NULL;
+    for (const struct piece *piece = image->pieces;
+         arena->watch && piece < image->pieces + image->count; piece++) {
+        size_t i = 0;
+        while (i < count && (piece->live < stretches[i].start ||
+                             piece->live + piece->size > stretches[i].start + stretches[i].size)) {
+            i++;
+        }
+        buffer_append(&arena->unwatched, piece, i == count ? sizeof *piece : 0);
+    }
+    if (!arena->watch) {
+        buffer_free(&arena->unwatched);
+        arena->unwatched = (struct buffer){0};
+    }
+    buffer_free(&list);
+}
+
+/* An image and its copy just overflow the first-level cache. Going back and forth on alternate
+ * restores starts with what is still there, which halves the time. */
+static inline void copy_back(const struct piece *pieces, size_t count, bool backwards)
+{
+    for (size_t i = 0; i < count; i++) {
+        const struct piece *piece = &pieces[backwards ? count - 1 - i : i];
+        UNPOISON(piece->live, piece->size);
+        memcpy(piece->live, piece->saved, piece->size);
+    }
+}
+
+static void restore_large(struct arena *arena, struct arena_image *image)
+{
+    if (arena->latest == image && arena->watch && page_watch_restore(arena->watch)) {
+        copy_back((const struct piece *)arena->unwatched.data,
+                  arena->unwatched.size / sizeof(struct piece), false);
+        return;
+    }
+    if (arena->watch) {
+        arena->latest->watched_after *= 8; /* it did not pay, or did not last */
+    }
+    if (arena->watch || arena->latest != image) {
+        end_watch(arena);
+    }
+    arena->latest = image;
+    copy_back(image->pieces, image->count, false);
+    if (++arena->in_a_row == image->watched_after) {
+        begin_watch(arena, image);
+    }
+}
+
 void arena_forget(struct arena *arena, struct arena_image *image)
 {
+    if (arena->latest == image) {
+        end_watch(arena);
+        arena->latest = NULL;
+    }
     for (size_t i = 0; i < image->block_count; i++) {
         struct large *block = image->blocks[i];
         if (--block->pins == 0) {
@@ -347,16 +457,13 @@ void arena_forget(struct arena *arena, struct arena_image *image)
     count_kept(arena);
 }
 
-/* An image and its copy just overflow the first-level cache. Going back and forth on alternate
- * restores starts with what is still there, which halves the time. */
 void arena_restore(struct arena *arena, struct arena_image *image)
 {
     discard_all(&arena->large);
-    image->backwards = !image->backwards;
-    for (size_t i = 0; i < image->count; i++) {
-        const struct piece *piece = &image->pieces[image->backwards ? image->count - 1 - i : i];
-        UNPOISON(piece->live, piece->size);
-        memcpy(piece->live, piece->saved, piece->size);
+    if (image->used < WATCHED_FROM) {
+        copy_back(image->pieces, image->count, image->backwards = !image->backwards);
+    } else {
+        restore_large(arena, image);
     }
     arena->epoch++;
     for (size_t i = 0; i < image->block_count; i++) {
@@ -418,6 +525,7 @@ void arena_trim(struct arena *arena)
 
 void arena_destroy(struct arena *arena)
 {
+    end_watch(arena);
     discard_all(&arena->large);
     discard_all(&arena->pinned);
     for (struct list *link; (link = list_pop(&arena->images));) {

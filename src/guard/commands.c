@@ -2,6 +2,7 @@
 
 #include "base/platform.h"
 #include "base/process.h"
+#include "sync/output.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -225,6 +226,9 @@ static int spawn(pid_t *id, const struct command_spec *spec)
 
 struct command *command_start(const struct command_spec *spec)
 {
+    if (!spec->is_helper) {
+        writer_catch_up(true);
+    }
     struct command *command = take_command();
     if (!command) {
         return NULL;

@@ -132,6 +132,11 @@ static enum wait_result await_news(struct inbox *inbox, int64_t deadline, size_t
             help_a_candidate(inbox, &helper);
             continue;
         }
+        if (inbox->is_interrupted) {
+            inbox->is_interrupted = false;
+            result = WAIT_TIMED_OUT;
+            break;
+        }
         inbox->sleeper = thread_self();
         inbox->awaited = batch;
         lock_release(&inbox->lock);
@@ -144,6 +149,18 @@ static enum wait_result await_news(struct inbox *inbox, int64_t deadline, size_t
     try_blocked_again(inbox, &helper);
     helper_reset(&helper);
     return result;
+}
+
+void inbox_interrupt(void *object)
+{
+    struct inbox *inbox = object;
+    lock_acquire(&inbox->lock);
+    inbox->is_interrupted = true;
+    if (inbox->sleeper) {
+        thread_wake(inbox->sleeper);
+        inbox->sleeper = NULL;
+    }
+    lock_release_inner(&inbox->lock);
 }
 
 static void refresh(struct inbox *inbox)

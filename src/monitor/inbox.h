@@ -26,6 +26,7 @@ struct inbox {
     struct thread *sleeper;
     struct flag flag; /* raised while a finished task waits; NO_FLAG until asked for */
     bool raised;
+    bool is_interrupted;
 };
 
 void inbox_init(struct inbox *inbox, enum decider decider);
@@ -47,6 +48,9 @@ void inbox_retract(struct inbox *inbox, struct task *task);
  * sleeps until `batch` tasks have succeeded or one has not, which spares wake-ups. */
 enum wait_result inbox_take(struct inbox *inbox, int64_t deadline, size_t batch, struct task **task,
                             int64_t *tag);
+
+/* Ends the present or the next sleep of inbox_take, as its deadline would. For any thread. */
+void inbox_interrupt(void *inbox);
 
 /* Readable while a finished task waits to be taken. -1 on failure. */
 int inbox_descriptor(struct inbox *inbox);

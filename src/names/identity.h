@@ -16,6 +16,7 @@ enum state_table {
     DIGESTS,     /* copy -> its digest while it was as its record says, or 0 */
     KEEPERS,     /* copy -> a handle that keeps its record, unless that outlives the state */
     NAMES,       /* a module's value -> its name; see module_index.h */
+    SINKS,       /* file -> its sink; see parcel/output_file.h */
     HOMES,       /* object -> its home; see homes.h */
     LAST_WEAK_KEYS = HOMES,
     OBJECTS, /* number -> object; a cell's number -> a function that has it */
@@ -39,8 +40,10 @@ enum state_table {
     CURRENT_DESCRIPTION,
     CURRENT_KEEPER,
     MODULE_BEING_LOADED,
-    MODULE_ERROR,    /* of the module that a task names, which must not run twice */
-    KEEPS_BASELINES, /* a pool of this script's may load modules that it has yet to */
+    MODULE_ERROR,       /* of the module that a task names, which must not run twice */
+    KEEPS_BASELINES,    /* a pool of this script's may load modules that it has yet to */
+    DEFAULT_OUTPUT,     /* what io.output() is, if that is no file of this state's */
+    GOT_DEFAULT_OUTPUT, /* from a description */
     HAS_SETUP,
     IS_LASTING, /* it is a script's, or is kept between tasks */
     FAIL_TASK,  /* a C function that fails the task with a message, whatever pcall is active */

@@ -26,7 +26,7 @@ enum {
     STD_LIBRARIES = STD_SEARCHERS,
     STD_LOADED,
     STD_PRELOAD,
-    STD_TYPES, /* no table: it stands for the metatables of whole types */
+    STD_TYPES, /* no table: it stands for the metatables of whole types, and io.output() */
     STD_REGISTRY,
     STD_MAIN_THREAD,
     STD_FIRST_FIELD

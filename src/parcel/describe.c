@@ -134,7 +134,9 @@ void describe_standard(struct describer *describer, int number)
     for (size_t i = 0; number >= STD_FIRST_FIELD && i < sizeof loaders / sizeof *loaders; i++) {
         loads |= strcmp(standard_name(number), loaders[i]) == 0;
     }
-    describer->reach |= number < STD_FIRST_FIELD ? REACHES_GLOBALS : 0;
+    bool writes = number == standard_field(STD_IO, standard_name(number)) ||
+                  number == standard_field(STD_GLOBALS, "print");
+    describer->reach |= number < STD_FIRST_FIELD || writes ? REACHES_GLOBALS : 0;
     if (loads) {
         reach_anything(describer);
     }

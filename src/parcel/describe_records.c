@@ -5,6 +5,7 @@
 #include "names/module_index.h"
 #include "names/standard.h"
 #include "parcel/locate.h"
+#include "parcel/output_file.h"
 #include "parcel/placeholder.h"
 #include "value/code.h"
 #include "value/error.h"
@@ -309,19 +310,22 @@ static void write_userdata(struct describer *describer, int object, struct recor
 {
     lua_State *L = describer->L;
     const struct handle *handle = handle_at(L, object);
-    void *held = handle && handle->type->retain ? handle_object(handle) : NULL;
+    const struct handle_type *type = handle ? handle->type : &output_file_type;
+    void *held = handle ? (type->retain ? handle_object(handle) : NULL)
+                 : describer->coverage == DESCRIBES_ALL ? output_file_share(L, object)
+                                                        : NULL;
     int home = lua_gettop(L) + 1;
     enum known_value known = known_value_push_home(L, object);
     bool is_whole = describer->coverage == DESCRIBES_ALL || describer->coverage == DESCRIBES_MODULE;
-    if (held && describer->to_process && handle->type->crossing == CROSSES_NEVER) {
+    if (held && describer->to_process && type->crossing == CROSSES_NEVER) {
         write_placeholder(describer, object, record, " in another process");
     } else if (held && describer->coverage != DESCRIBES_MODULE &&
-               !(handle->type->deliver && describer->is_speculating)) {
+               !(type->deliver && describer->is_speculating)) {
         record->kind = RECORD_HANDLE;
         record->items = 1;
-        describer->has_effects |= handle->type->deliver != NULL;
+        describer->has_effects |= type->deliver != NULL;
         put_tagged(&describer->out, TAG_HANDLE,
-                   &(uint32_t){attachments_add(L, &describer->attachments, handle->type, held)},
+                   &(uint32_t){attachments_add(L, &describer->attachments, type, held)},
                    sizeof(uint32_t));
     } else if (known == LPEG_PATTERN) {
         size_t size;

@@ -4,6 +4,7 @@
 
 #include "names/homes.h"
 #include "names/standard.h"
+#include "parcel/output_file.h"
 #include "parcel/overlay.h"
 #include "parcel/placeholder.h"
 #include "value/error.h"
@@ -112,6 +113,16 @@ static uint32_t put_types(struct describer *describer)
             pairs++;
         }
     }
+    lua_pushinteger(L, DEFAULT_OUTPUT_KEY);
+    output_file_push_default(L);
+    if (describer->reach & REACHES_GLOBALS && lua_isuserdata(L, -1) &&
+        standard_number_of(L, top + 2) != standard_field(STD_IO, "stdout")) {
+        lua_pushliteral(L, "io.output()");
+        describer_set_root(describer, "the standard library's", top + 3);
+        describer_put_pair(describer, top + 1);
+        pairs++;
+    }
+    lua_settop(L, top);
     return pairs;
 }
 
@@ -206,6 +217,7 @@ static unsigned tables_due(const struct describer *describer)
     unsigned grown = describer->reach & ~describer->base_reach;
     unsigned due = describer->due |
                    (describer->has_base ? ~tables_reached(describer, describer->base_reach) : ~0U) |
+                   (grown & REACHES_GLOBALS ? 1U << STD_TYPES : 0) |
                    (grown & REACHES_ANY_GLOBAL ? 1U << STD_GLOBALS : 0) |
                    (grown & REACHES_ANY_MODULE ? 1U << STD_LOADED : 0);
     return due & tables_reached(describer, describer->reach);

@@ -42,7 +42,8 @@ enum record_flag {
     IS_NEEDED = 128 /* by every task, so that an image should have it */
 };
 
-enum { ALWAYS_CHANGED = 2 }; /* as a digest; real ones are odd */
+enum { DEFAULT_OUTPUT_KEY = LUA_NUMTYPES }; /* in the record of STD_TYPES */
+enum { ALWAYS_CHANGED = 2 };                /* as a digest; real ones are odd */
 
 struct record {
     uint64_t number, home;

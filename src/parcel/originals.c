@@ -2,6 +2,7 @@
  * described: a task's copies on their way back, and a map's items. */
 #include "names/module_index.h"
 #include "names/standard.h"
+#include "parcel/output_file.h"
 #include "parcel/packer.h"
 #include "value/layout.h"
 
@@ -127,7 +128,9 @@ bool pack_as_original(struct packer *packer, int object, enum position position)
         record->kind == RECORD_C_FUNCTION || record->flags & IS_CLASS ||
         is_a_part(packer, object) ||
         (record->flags & IN_MODULE && (!is_plain || route == AS_RESULT || route == AS_MAP_RESULT));
-    if (!keeps_identity || record->kind == RECORD_HANDLE ||
+    bool is_file = record->kind == RECORD_HANDLE && route != TO_ANYONE &&
+                   handle_test(L, object, output_file_type.name);
+    if (!(keeps_identity || is_file) || (record->kind == RECORD_HANDLE && !is_file) ||
         !pack_is_unchanged(packer, object, false)) {
         return false;
     }

@@ -169,11 +169,29 @@ void overlay_change(struct overlay *overlay, int object, const struct record *be
     }
 }
 
+/* Pops it. Lua's own functions would take anything in the registry for a FILE. */
+static void set_default_output(lua_State *L, bool is_the_submitters)
+{
+    if (luaL_testudata(L, -1, LUA_FILEHANDLE)) {
+        lua_setfield(L, LUA_REGISTRYINDEX, "_IO_output");
+        lua_pushnil(L);
+    }
+    state_slot_set(L, DEFAULT_OUTPUT);
+    state_slot_set_flag(L, GOT_DEFAULT_OUTPUT, is_the_submitters);
+}
+
 static void change_types(struct overlay *overlay, const struct record *record)
 {
     lua_State *L = overlay->L;
+    if (state_slot_flag(L, GOT_DEFAULT_OUTPUT)) {
+        standard_push(L, standard_field(STD_IO, "stdout"));
+        set_default_output(L, false);
+    }
     for (struct slots slots = slots_of(record); slots_next(&slots);) {
-        if (push_value_of_type(L, (int)slots.key.integer)) {
+        if (slots.key.integer == DEFAULT_OUTPUT_KEY) {
+            overlay_push_token(overlay, record, &slots.value);
+            set_default_output(L, true);
+        } else if (push_value_of_type(L, (int)slots.key.integer)) {
             overlay_push_token(overlay, record, &slots.value);
             lua_pop(L, lua_istable(L, -1) ? (lua_setmetatable(L, -2), 1) : 2);
         }

@@ -2,12 +2,11 @@
 #include "names/homes.h"
 #include "names/module_index.h"
 #include "names/standard.h"
+#include "parcel/output_file.h"
 #include "parcel/packer.h"
 #include "parcel/placeholder.h"
 #include "value/code.h"
 #include "value/layout.h"
-
-enum { MAX_RECURSION = 32, KEYS_PAY_FROM = 512 };
 
 void pack_refuse(struct packer *packer, int index, const char *what, const char *hint)
 {
@@ -60,27 +59,6 @@ static void defer(struct packer *packer, int index)
     lua_rawseti(packer->L, packer->backlog, ++packer->backlog_length);
 }
 
-/* Records repeat their keys, and the reader need not hash each again. */
-static void pack_key(struct packer *packer, int index, int type)
-{
-    lua_State *L = packer->L;
-    if (packer->out.size >= KEYS_PAY_FROM && type == LUA_TSTRING) {
-        if (!packer->has_keys) {
-            memset(packer->keys, 0, sizeof packer->keys);
-            packer->has_keys = true;
-        }
-        const void *key = lua_topointer(L, index);
-        uint8_t slot = (uint8_t)(hash_mix((uintptr_t)key) % KEY_SLOTS);
-        bool is_old = packer->keys[slot] == key;
-        put_tagged(&packer->out, is_old ? TAG_OLD_KEY : TAG_NEW_KEY, &slot, 1);
-        packer->keys[slot] = key;
-        if (is_old) {
-            return;
-        }
-    }
-    pack_value(packer, index, AS_VALUE);
-}
-
 static void pack_table_body(struct packer *packer, int table, size_t offset)
 {
     lua_State *L = packer->L;
@@ -97,7 +75,10 @@ static void pack_table_body(struct packer *packer, int table, size_t offset)
             counts[1]++;
             is_special = type == LUA_TSTRING && is_metamethod(L);
             is_class |= is_special;
-            pack_key(packer, key, type);
+            if (type != LUA_TSTRING ||
+                !put_key_slot(&packer->keys, &packer->out, lua_topointer(L, key))) {
+                pack_value(packer, key, AS_VALUE);
+            }
         }
         pack_value(packer, key + 1, is_special ? AS_INDEX : AS_VALUE);
     }
@@ -353,9 +334,9 @@ static bool pack_for_a_task(struct packer *packer, int index, int type, enum pos
         is_described =
             lua_iscfunction(L, index) || index != packer->reach.function || route >= AS_INIT;
     } else {
-        is_described =
-            type == LUA_TUSERDATA && !handle_at(L, index) &&
-            (placeholder_at(L, index) || is_known_userdata(L, index) || has_home(L, index));
+        is_described = type == LUA_TUSERDATA && !handle_at(L, index) &&
+                       (placeholder_at(L, index) || is_known_userdata(L, index) ||
+                        has_home(L, index) || output_file_share(L, index));
     }
     return is_described && pack_described(packer, index, position);
 }
@@ -450,21 +431,25 @@ static void pack_userdata(struct packer *packer, int index, const void *address)
     lua_State *L = packer->L;
     const struct sending *sending = packer->walk.sending;
     const struct handle *handle = handle_at(L, index);
-    void *object = handle ? handle_object(handle) : NULL;
-    if (object && handle->type->retain) {
-        if (sending->to_sandbox && !handle->type->enters_sandbox) {
+    const struct handle_type *type = handle ? handle->type : &output_file_type;
+    bool is_handed_over = is_for_a_task(packer) || sending->route == TO_ACTOR;
+    void *object = handle           ? handle_object(handle)
+                   : is_handed_over ? output_file_share(L, index)
+                                    : NULL;
+    if (object && type->retain) {
+        if (sending->to_sandbox && !type->enters_sandbox) {
             pack_refuse(packer, index, NULL,
-                        handle->type->deliver
+                        type->deliver
                             ? " in a sandbox: read it in the script, and send the text"
                             : " in a sandbox: let the script use it, with `when` or a channel");
         }
-        if (sending->to_process && handle->type->crossing == CROSSES_NEVER) {
+        if (sending->to_process && type->crossing == CROSSES_NEVER) {
             pack_refuse(packer, index, NULL,
                         ": it cannot cross to another process; " CURE_FOR_HANDLE);
         }
-        packer->met_moved |= handle->type->deliver != NULL;
+        packer->met_moved |= type->deliver != NULL;
         packer->describer.reach |= REACHES_GLOBALS; /* a function may come by way of it */
-        uint32_t attachment = attach(packer, handle->type, object);
+        uint32_t attachment = attach(packer, type, object);
         place(packer, entry_for(packer, address), MARK_OPAQUE);
         put_tagged(&packer->out, TAG_HANDLE, &attachment, sizeof attachment);
     } else if (sending->from_sandbox) {

@@ -23,7 +23,7 @@ static void walk_again(struct packer *packer)
     packer->out.size = 0;
     packer->paths = NO_ATTACHMENT;
     packer->last_described = NULL;
-    packer->has_keys = packer->has_copied_a_cell = false;
+    packer->keys.are_in_use = packer->has_copied_a_cell = false;
     lua_pushnil(packer->L);
     lua_replace(packer->L, packer->cells_of_copies);
     seen_free(&packer->seen);
@@ -122,6 +122,7 @@ static void pack_objects(lua_State *L, int count, const struct sending *sending,
     struct hand_over *hand_over = sending->hand_over;
     error_need_stack(L, 4);
     memset(&packer, 0, offsetof(struct packer, seen));
+    packer.keys.are_in_use = false;
     seen_init(&packer.seen);
     seen_init(&packer.surveyed);
     describer_init(&packer.describer, L,
@@ -181,28 +182,6 @@ static void pack_objects(lua_State *L, int count, const struct sending *sending,
     lua_pop(L, 1);
 }
 
-/* Pops the values if the parcel is made. */
-static bool seal_simple(lua_State *L, int count, struct parcel *parcel, struct buffer *out,
-                        size_t attachments)
-{
-    if (!parcel_seal(parcel, out, count, attachments)) {
-        return false;
-    }
-    parcel->scalar = attachments == 0;
-    lua_pop(L, count);
-    return true;
-}
-
-bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel)
-{
-    char storage[256];
-    struct buffer out = BUFFER_OVER(storage);
-    for (int index = -count; !out.failed && index < 0; index++) {
-        out.failed = !put_scalar(L, &out, index, lua_type(L, index)) || out.failed;
-    }
-    return seal_simple(L, count, parcel, &out, 0);
-}
-
 /* A function that deals only in numbers cannot tell what has become of the strings' metatable. One
  * whose reach has records may share a cell with those, or be among them. */
 bool parcel_pack_simple_call(lua_State *L, int count, struct parcel *parcel, struct blob *code,
@@ -234,13 +213,17 @@ bool parcel_pack_simple_call(lua_State *L, int count, struct parcel *parcel, str
     }
     buffer_append(&out, &(struct attachment){NULL, code}, sizeof(struct attachment));
     out.failed |= !is_simple || (reach && may_tell && !reach_is_unchanged(L, reach));
-    return seal_simple(L, count, parcel, &out, 1) && blob_retain(code);
+    if (!parcel_seal(parcel, &out, count, 1)) {
+        return false;
+    }
+    lua_pop(L, count);
+    return blob_retain(code);
 }
 
 void parcel_pack(lua_State *L, int count, const struct sending *sending, struct parcel *parcel)
 {
     NOTE_STACK(L);
-    if (sending->module || !parcel_pack_simple(L, count, parcel)) {
+    if (sending->module || !parcel_pack_plain(L, count, parcel)) {
         pack_objects(L, count, sending, parcel);
     }
     ASSERT_STACK(L, -count);

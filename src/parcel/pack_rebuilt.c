@@ -13,7 +13,7 @@ static int call_transfer(struct packer *packer, int index)
     }
     lua_pushvalue(L, index);
     bool succeeded = error_try_call(L, 1, LUA_MULTRET);
-    packer->has_keys = false; /* it may have freed one */
+    packer->keys.are_in_use = false; /* it may have freed one */
     int count = lua_gettop(L) - first + 1;
     error_need_stack(L, STACK_PER_LEVEL);
     if (!succeeded) {

@@ -5,7 +5,31 @@
 #include "parcel/reach.h"
 #include "value/error.h"
 
-enum { STACK_PER_LEVEL = 24 };
+enum { STACK_PER_LEVEL = 24, MAX_RECURSION = 32 };
+
+/* The string in each of the reader's slots. Records repeat their keys, and it need not hash each
+ * again. */
+struct key_slots {
+    bool are_in_use;
+    const void *strings[KEY_SLOTS];
+};
+
+/* False if the key itself must follow. */
+static inline bool put_key_slot(struct key_slots *keys, struct buffer *out, const void *key)
+{
+    enum { PAY_FROM = 512 };
+    if (out->size < PAY_FROM) {
+        return false;
+    }
+    if (!keys->are_in_use) {
+        *keys = (struct key_slots){.are_in_use = true};
+    }
+    uint8_t slot = (uint8_t)(hash_mix((uintptr_t)key) % KEY_SLOTS);
+    bool is_old = keys->strings[slot] == key;
+    put_tagged(out, is_old ? TAG_OLD_KEY : TAG_NEW_KEY, &slot, 1);
+    keys->strings[slot] = key;
+    return is_old;
+}
 
 /* What the place of a value says about it. */
 enum position { AS_VALUE, AS_UPVALUE, AS_METATABLE, AS_INDEX, AS_ENVIRONMENT };
@@ -38,11 +62,10 @@ struct packer {
     const void *globals;
     const void *plain_metatable; /* the last one seen to have no __gc or __transfer */
     uint32_t paths;
-    bool has_keys;
     struct seen seen;
     struct seen surveyed; /* see originals.c */
     struct describer describer;
-    const void *keys[KEY_SLOTS]; /* the string in each of the reader's slots, once `has_keys` */
+    struct key_slots keys;
 };
 
 /* pack.c */

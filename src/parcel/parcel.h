@@ -62,8 +62,9 @@ struct sending {
  * the parcel then stays empty. */
 void parcel_pack(lua_State *L, int count, const struct sending *sending, struct parcel *parcel);
 
-/* The same for scalars, which need no walk. Otherwise false, and nothing is popped. */
-bool parcel_pack_simple(lua_State *L, int count, struct parcel *parcel);
+/* The same for trees of plain data, which are the same on any route. Otherwise false, and nothing
+ * is popped. */
+bool parcel_pack_plain(lua_State *L, int count, struct parcel *parcel);
 
 /* Likewise for scalars after a function that holds only those and the globals, and whose `reach` is
  * known, or NULL for a sandbox. It also gives false if something has changed there. */

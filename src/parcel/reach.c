@@ -3,12 +3,21 @@
 #include "base/hash.h"
 #include "names/homes.h"
 #include "names/standard.h"
+#include "parcel/output_file.h"
 #include "value/code.h"
 #include "value/error.h"
 #include "value/layout.h"
 #include "value/weak_table.h"
 
-enum { ITS_OBJECTS = 1, ITS_NAMES, ITS_CELLS, ITS_PARENT, ITS_KEEPER, REACH_VALUES = ITS_KEEPER };
+enum {
+    ITS_OBJECTS = 1,
+    ITS_NAMES,
+    ITS_CELLS,
+    ITS_PARENT,
+    ITS_KEEPER,
+    ITS_SNAPSHOTS,
+    REACH_VALUES = ITS_SNAPSHOTS
+};
 
 /* Keys of REACHES. Any other is a function's, and has its reach or else a count of hand-overs. */
 enum { INHERITED_KEY = 1, PACKAGE_KEY, SWEEPER_KEY };
@@ -30,6 +39,9 @@ static uint64_t digest_of_types(lua_State *L)
         bool has_one = push_value_of_type(L, type) && lua_getmetatable(L, -1);
         digest = hash_mix(digest) + (has_one ? (uintptr_t)lua_topointer(L, -1) : 0);
     }
+    output_file_push_default(L);
+    digest += (uintptr_t)lua_topointer(L, -1);
+    lua_pop(L, 1);
     return digest;
 }
 
@@ -453,6 +465,43 @@ void reach_begin(struct describer *describer, const struct sending *sending,
     }
 }
 
+/* For the large tables of the reach on top of the stack. It keeps their strings alive, or another
+ * could take one's address. */
+static void take_snapshots(lua_State *L, struct reach *reach)
+{
+    int objects = lua_gettop(L) + 1;
+    int kept = objects + 1;
+    int table = objects + 2;
+    lua_Integer count = 0;
+    lua_getiuservalue(L, objects - 1, ITS_OBJECTS);
+    lua_newtable(L);
+    lua_pushvalue(L, kept);
+    lua_setiuservalue(L, objects - 1, ITS_SNAPSHOTS);
+    for (size_t i = 0; i < reach->count; i++, lua_settop(L, kept)) {
+        size_t size = lua_rawgeti(L, objects, (lua_Integer)i + 1) == LUA_TTABLE
+                          ? snapshot_size(lua_topointer(L, table))
+                          : 0;
+        if (size == 0) {
+            continue;
+        }
+        void *snapshot = lua_newuserdatauv(L, size, 0);
+        lua_rawseti(L, kept, ++count);
+        for (lua_pushnil(L); lua_next(L, table); lua_pop(L, 1)) {
+            for (int part = table + 1; part <= table + 2; part++) {
+                if (lua_type(L, part) == LUA_TSTRING) {
+                    lua_pushvalue(L, part);
+                    lua_rawseti(L, kept, ++count);
+                }
+            }
+        }
+        const void *memory = lua_topointer(L, table); /* a finalizer may have changed it */
+        if (size == snapshot_size(memory) && reach->digests[i] == digest_of(memory)) {
+            reach->digests[i] = snapshot_take(memory, reach->digests[i], snapshot);
+        }
+    }
+    lua_settop(L, objects - 1);
+}
+
 /* Pushes a new reach, of what this hand-over had that an earlier one had too. */
 static struct reach *push_remade(struct describer *describer, const struct sending *sending,
                                  struct reach_slots slots, const struct description *latest)
@@ -482,6 +531,9 @@ static struct reach *push_remade(struct describer *describer, const struct sendi
     struct reach *reach = push_finished(describer, made);
     if (made) {
         made->deserves_image = true;
+    }
+    if (made && sending->route == TO_TASK) {
+        take_snapshots(L, reach);
     }
     handle_drop(keeper);
     return reach;

@@ -114,6 +114,43 @@ static enum line_status fill_from_pipe(struct line_reader *reader)
     return LINE_READ;
 }
 
+static bool opens_field(const char *record, const char *quote)
+{
+    return quote == record || quote[-1] == ',' || quote[-1] == ';' || quote[-1] == '\t' ||
+           quote[-1] == '|';
+}
+
+/* The LF that ends the record, or NULL. Two quotes in a field close it and open it again. */
+static const char *find_record_end(struct line_reader *reader, const char *start, size_t size,
+                                   bool *is_in_quotes)
+{
+    const char *end = start + size;
+    const char *line_end = memchr(start, '\n', size);
+    const char *first_break = line_end;
+    if (reader->unquoted_end <= reader->next) {
+        const char *quote = memchr(start, '"', size);
+        reader->unquoted_end = reader->next + (size_t)((quote ? quote : end) - start);
+    }
+    const char *closed = NULL;
+    for (const char *next = start + (reader->unquoted_end - reader->next);;) {
+        const char *limit = line_end ? line_end : end;
+        const char *quote = next < limit ? memchr(next, '"', (size_t)(limit - next)) : NULL;
+        if (!quote) {
+            reader->has_inner_break = line_end != first_break;
+            return line_end;
+        }
+        next = quote + 1;
+        if (opens_field(start, quote) || (closed && quote == closed + 1)) {
+            if ((*is_in_quotes = !(closed = memchr(next, '"', (size_t)(end - next))))) {
+                return NULL;
+            }
+            next = closed + 1;
+            line_end =
+                line_end && line_end < next ? memchr(next, '\n', (size_t)(end - next)) : line_end;
+        }
+    }
+}
+
 /* Gives the line's length with its LF, which only the last may lack. */
 static enum line_status find_line(struct line_reader *reader, size_t *length)
 {
@@ -121,11 +158,14 @@ static enum line_status find_line(struct line_reader *reader, size_t *length)
     for (size_t searched = 0;; is_fresh = true) {
         size_t left = reader->size - reader->next;
         const char *start = left > 0 ? reader->bytes + reader->next : "";
-        const char *line_end =
-            left > searched ? memchr(start + searched, '\n', left - searched) : NULL;
+        bool is_in_quotes = false;
+        const char *line_end = left <= searched ? NULL
+                               : reader->is_csv
+                                   ? find_record_end(reader, start, left, &is_in_quotes)
+                                   : memchr(start + searched, '\n', left - searched);
         *length = line_end ? (size_t)(line_end - start) + 1 : left;
-        if (*length > LONGEST_LINE) {
-            return LINE_TOO_LONG;
+        if (*length > LONGEST_LINE || (is_in_quotes && reader->is_at_end && is_fresh)) {
+            return is_in_quotes ? LINE_OPEN_QUOTE : LINE_TOO_LONG;
         }
         if (line_end || (reader->is_at_end && is_fresh)) {
             /* A last line that has grown since the file was opened is still being written. */
@@ -134,7 +174,8 @@ static enum line_status find_line(struct line_reader *reader, size_t *length)
                 (left > 0 && (reader->is_pipe || reader->offset + left == reader->file->form.size));
             return is_whole ? LINE_READ : LINE_END;
         }
-        searched = reader->is_pipe ? left : 0;
+        searched = reader->is_pipe && !reader->is_csv ? left : 0;
+        reader->unquoted_end = 0;
         enum line_status status = (reader->is_pipe ? fill_from_pipe : fill_from_file)(reader);
         if (status != LINE_READ) {
             return status;
@@ -191,6 +232,8 @@ const char *line_problem(enum line_status status)
 {
     return status == LINE_SYSTEM_ERROR ? strerror(errno)
            : status == LINE_TOO_LONG   ? "a line is longer than the limit of 64 MiB"
+           : status == LINE_OPEN_QUOTE
+               ? "a field opens a quote that is never closed, or not within 64 MiB"
            : status == LINE_FILE_CHANGED
                ? "the file was shortened or replaced while it was being read"
                : NULL;
@@ -235,15 +278,16 @@ static int next_of_part(lua_State *L)
 
 int lines_of_part(lua_State *L)
 {
-    enum { TEXT_FILE = 1, NAME, FIRST, END, IS_FIRST, PART };
+    enum { TEXT_FILE = 1, NAME, FIRST, END, IS_ALIGNED, IS_CSV, PART };
     struct region *file = handle_check(L, TEXT_FILE, text_file_type.name);
-    lua_settop(L, IS_FIRST);
+    lua_settop(L, IS_CSV);
     struct handle *handle = handle_new(L, &part_type);
     struct line_reader *reader = handle_hold(L, handle, calloc(1, sizeof *reader));
     region_retain(file);
-    *reader = (struct line_reader){file, .offset = (uint64_t)lua_tointeger(L, FIRST),
+    *reader = (struct line_reader){file, .is_csv = lua_toboolean(L, IS_CSV),
+                                   .offset = (uint64_t)lua_tointeger(L, FIRST),
                                    .end = (uint64_t)lua_tointeger(L, END)};
-    if (!lua_toboolean(L, IS_FIRST)) {
+    if (!lua_toboolean(L, IS_ALIGNED)) {
         check_status(L, line_reader_align(reader), NAME);
     }
     lua_pushvalue(L, PART);

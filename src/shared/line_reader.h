@@ -12,6 +12,7 @@ enum line_status {
     LINE_END,
     LINE_NOT_YET, /* a pipe has no whole line */
     LINE_TOO_LONG,
+    LINE_OPEN_QUOTE,
     LINE_FILE_CHANGED,
     LINE_NO_MEMORY,
     LINE_SYSTEM_ERROR /* see errno */
@@ -22,6 +23,8 @@ struct line_reader {
     struct region *file; /* a reference */
     bool is_pipe;        /* or anything else that can be read only once, in order */
     bool is_fifo;
+    bool is_csv;           /* a line break in a quoted field ends no line */
+    bool has_inner_break;  /* the last one that was read */
     FILE *stream;          /* if set, the pipe is read through this, which may have read ahead */
     bool is_stream_empty;  /* its own buffer is, so the descriptor is read from now on */
     uint64_t offset;       /* at which the next line begins */
@@ -30,6 +33,7 @@ struct line_reader {
     bool is_at_end;        /* of the file: nothing follows the bytes below */
     char *bytes;
     size_t next, size, capacity;
+    size_t unquoted_end; /* no quote lies between `next` and this */
 };
 
 void line_reader_close(struct line_reader *reader);
@@ -47,5 +51,6 @@ enum line_status line_reader_align(struct line_reader *reader);
 /* NULL if the status is not an error, or is LINE_NO_MEMORY. */
 const char *line_problem(enum line_status status);
 
-/* (file, name, first, end, is_first) Returns what a generic `for` takes, for a part of a file. */
+/* (file, name, first, end, is_aligned, is_csv) Returns what a generic `for` takes, for a part of a
+ * file. */
 int lines_of_part(lua_State *L);

@@ -5,6 +5,7 @@
 #include "base/platform.h"
 #include "base/refcount.h"
 #include "names/module_index.h"
+#include "parcel/output_file.h"
 #include "value/error.h"
 #include "value/handle.h"
 
@@ -280,6 +281,7 @@ int moved_move(lua_State *L)
     const char *type = is_named ? lua_tostring(L, -1) : "";
     if (stream) {
         check_file(L, stream);
+        output_file_unshare(L, 1);
     }
     const char *module = stream ? NULL : check_socket(L, type);
     size_t size = (size_t)lua_rawlen(L, 1);

@@ -1,6 +1,8 @@
 #include "stdlib/replace.h"
 
 #include "guard/guard.h"
+#include "names/identity.h"
+#include "parcel/output_file.h"
 #include "stdlib/library.h"
 
 #include <lualib.h>
@@ -46,7 +48,25 @@ static int io_lines(lua_State *L)
 static int io_output(lua_State *L)
 {
     library_current()->has_written_files |= lua_isstring(L, 1);
-    return open_file(L);
+    if (lua_isnoneornil(L, 1)) {
+        output_file_push_default(L);
+        return 1;
+    }
+    bool is_other = handle_test(L, 1, output_file_type.name);
+    lua_settop(L, 1);
+    int results = is_other ? 1 : open_file(L);
+    is_other ? lua_pushvalue(L, 1) : lua_pushnil(L);
+    state_slot_set(L, DEFAULT_OUTPUT);
+    return results;
+}
+
+static int io_close(lua_State *L)
+{
+    if (lua_isnone(L, 1)) {
+        output_file_push_default(L);
+    }
+    return handle_test(L, 1, output_file_type.name) ? output_file_refuse(L)
+                                                    : library_call_replaced(L);
 }
 
 static int io_open(lua_State *L)
@@ -59,8 +79,8 @@ static int io_open(lua_State *L)
 void late_files_install(lua_State *L)
 {
     static const luaL_Reg io[] = {
-        {"open", io_open},   {"popen", open_file},   {"input", open_file}, {"output", io_output},
-        {"lines", io_lines}, {"tmpfile", open_file}, {NULL, NULL}};
+        {"open", io_open},   {"popen", open_file}, {"input", open_file},   {"output", io_output},
+        {"lines", io_lines}, {"close", io_close},  {"tmpfile", open_file}, {NULL, NULL}};
     library_replace(L, LUA_IOLIBNAME, io, true);
 }
 

@@ -4,6 +4,7 @@
 #include "guard/guard.h"
 #include "names/identity.h"
 #include "names/standard.h"
+#include "parcel/output_file.h"
 #include "parcel/placeholder.h"
 #include "stdlib/load_inputs.h"
 #include "stdlib/load_report.h"
@@ -93,6 +94,10 @@ static int io_type(lua_State *L)
 {
     if (placeholder_at(L, 1) && placeholder_at(L, 1)->type == LUA_TUSERDATA) {
         placeholder_fail(L, 1);
+    }
+    if (handle_test(L, 1, output_file_type.name)) {
+        lua_pushliteral(L, "file");
+        return 1;
     }
     return library_call_replaced(L);
 }

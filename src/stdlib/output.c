@@ -2,36 +2,22 @@
 
 #include "base/append.h"
 #include "base/console.h"
+#include "names/identity.h"
+#include "parcel/output_file.h"
 #include "stdlib/library.h"
 #include "value/lua_versions.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <lualib.h>
-#include <unistd.h>
-
-static void (*on_broken_pipe)(void); /* set before any thread starts */
-
-void output_on_broken_pipe(void (*action)(void))
-{
-    on_broken_pipe = action;
-}
-
-void output_note_broken_pipe(void)
-{
-    if (on_broken_pipe) {
-        on_broken_pipe();
-    }
-}
+#include <string.h>
 
 /* Workers block SIGPIPE, and few programs check what print or write returns. A task that does check
  * gets to see the first failure. */
-static void check_stdout(lua_State *L, bool returns_errors)
+static void check_stdout(lua_State *L, int error, bool returns_errors)
 {
-    if (errno != EPIPE || !guard_current) {
+    if (error != EPIPE || !guard_current) {
         return;
     }
-    output_note_broken_pipe();
     if (!returns_errors || library_current()->saw_broken_pipe) {
         luaL_error(L, "cannot write to stdout: %s", strerror(EPIPE));
     }
@@ -51,53 +37,9 @@ static int base_print(lua_State *L)
         luaL_addvalue(&line);
     }
     luaL_addchar(&line, '\n');
-    if (!console_write(stdout, luaL_buffaddr(&line), luaL_bufflen(&line)) || fflush(stdout) != 0) {
-        check_stdout(L, false);
-    }
-    luaL_pushresultsize(&line, 0);
+    check_stdout(L, sink_write(&stdout_sink, luaL_buffaddr(&line), luaL_bufflen(&line), true),
+                 false);
     return 0;
-}
-
-/* Makes the arguments from `first` on one string. False if Lua would complain of one. */
-static bool join_arguments(lua_State *L, int first)
-{
-    int last = lua_gettop(L);
-    for (int i = first; i <= last; i++) {
-        if (!lua_isstring(L, i)) {
-            return false;
-        }
-    }
-    if (last == first && lua_type(L, first) == LUA_TSTRING) {
-        return true;
-    }
-    luaL_Buffer text;
-    luaL_buffinit(L, &text);
-    for (int i = first; i <= last; i++) {
-        if (lua_type(L, i) == LUA_TNUMBER && !lua_isinteger(L, i)) {
-            push_float_as_written(L, i);
-        } else {
-            lua_pushvalue(L, i);
-        }
-        luaL_addvalue(&text);
-    }
-    luaL_pushresult(&text);
-    lua_insert(L, first);
-    lua_settop(L, first);
-    return true;
-}
-
-/* Returns how many bytes were written. */
-static size_t write_text(FILE *file, const char *text, size_t size)
-{
-    if (file == stdout || file == stderr) {
-        return console_write(file, text, size) ? size : 0;
-    }
-    int flags = size > LONGEST_WHOLE_LINE / 2 ? fcntl(fileno(file), F_GETFL) : -1;
-    /* stdio would split it at the end of its buffer. */
-    ssize_t done =
-        flags >= 0 && flags & O_APPEND && fflush(file) == 0 ? write(fileno(file), text, size) : 0;
-    size_t rest = size - (size_t)(done > 0 ? done : 0);
-    return size - rest + fwrite(text + size - rest, 1, rest, file);
 }
 
 static FILE *open_stream_at(lua_State *L, int index)
@@ -106,40 +48,75 @@ static FILE *open_stream_at(lua_State *L, int index)
     return stream && stream->closef ? stream->f : NULL;
 }
 
-/* The stack holds the file and the text. */
-static int write_joined(lua_State *L, FILE *file)
+/* Without `joined`, it flushes stdout. */
+static int push_written(lua_State *L, FILE *file, int file_index, const struct joined *joined)
 {
-    size_t size;
-    const char *text = lua_tolstring(L, 2, &size);
-    size_t written = write_text(file, text, size);
-    if (written == size) {
-        lua_settop(L, 1);
-        return 1;
-    }
+    const char *text = joined ? joined->text : "";
+    size_t size = joined ? joined->size : 0;
+    size_t written = 0;
+    int error;
     if (file == stdout) {
-        check_stdout(L, true);
+        check_stdout(L, error = sink_write(&stdout_sink, text, size, !joined), true);
+    } else if (file == stderr) {
+        error = console_write(file, text, size) ? 0 : errno;
+    } else {
+        error = (written = append_write(file, text, size)) == size ? 0 : errno;
     }
-    return push_write_failure(L, written);
-}
-
-static int io_write(lua_State *L)
-{
-    if (join_arguments(L, 1)) {
-        lua_getfield(L, LUA_REGISTRYINDEX, "_IO_output");
-        FILE *file = open_stream_at(L, 2);
-        if (file) {
-            lua_insert(L, 1);
-            return write_joined(L, file);
-        }
-        lua_pop(L, 1);
+    if (joined) {
+        check_joined(L, joined);
     }
-    return library_call_replaced(L);
+    errno = error;
+    return error ? push_write_failure(L, written) : (lua_pushvalue(L, file_index), 1);
 }
 
 static int file_write(lua_State *L)
 {
-    FILE *file = open_stream_at(L, 1) && join_arguments(L, 2) ? open_stream_at(L, 1) : NULL;
-    return file ? write_joined(L, file) : library_call_replaced(L);
+    if (!open_stream_at(L, 1)) {
+        return handle_at(L, 1) ? output_file_write(L) : library_call_replaced(L);
+    }
+    struct joined joined;
+    join_written(L, 2, &joined);
+    FILE *file = open_stream_at(L, 1); /* a finalizer may have closed it */
+    return file ? push_written(L, file, 1, &joined) : library_call_replaced(L);
+}
+
+static int file_flush(lua_State *L)
+{
+    if (open_stream_at(L, 1) == stdout) {
+        return push_written(L, stdout, 1, NULL);
+    }
+    return handle_at(L, 1) ? output_file_flush(L) : library_call_replaced(L);
+}
+
+/* True, with it as the first argument, if the default output is not this state's own. */
+static bool takes_other_output(lua_State *L)
+{
+    bool is_other = state_slot_push(L, DEFAULT_OUTPUT) != LUA_TNIL;
+    lua_insert(L, is_other ? 1 : -1);
+    lua_pop(L, !is_other);
+    return is_other;
+}
+
+static int io_write(lua_State *L)
+{
+    if (takes_other_output(L)) {
+        return output_file_write(L);
+    }
+    struct joined joined;
+    join_written(L, 1, &joined);
+    lua_getfield(L, LUA_REGISTRYINDEX, "_IO_output");
+    FILE *file = open_stream_at(L, -1);
+    return file ? push_written(L, file, lua_gettop(L), &joined) : library_call_replaced(L);
+}
+
+static int io_flush(lua_State *L)
+{
+    if (takes_other_output(L)) {
+        return output_file_flush(L);
+    }
+    lua_getfield(L, LUA_REGISTRYINDEX, "_IO_output");
+    return open_stream_at(L, -1) == stdout ? push_written(L, stdout, lua_gettop(L), NULL)
+                                           : library_call_replaced(L);
 }
 
 static int close_appended(lua_State *L)
@@ -178,7 +155,10 @@ void output_install(lua_State *L)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     library_replace(L, LUA_GNAME, (const luaL_Reg[]){{"print", base_print}, {NULL, NULL}}, false);
-    library_replace(L, LUA_IOLIBNAME, (const luaL_Reg[]){{"write", io_write}, {NULL, NULL}}, true);
-    library_replace(L, LUA_FILEHANDLE, (const luaL_Reg[]){{"write", file_write}, {NULL, NULL}},
+    library_replace(L, LUA_IOLIBNAME,
+                    (const luaL_Reg[]){{"write", io_write}, {"flush", io_flush}, {NULL, NULL}},
+                    true);
+    library_replace(L, LUA_FILEHANDLE,
+                    (const luaL_Reg[]){{"write", file_write}, {"flush", file_flush}, {NULL, NULL}},
                     true);
 }

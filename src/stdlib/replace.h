@@ -28,10 +28,6 @@ void output_install(lua_State *L);
  * other tasks may have it open too. */
 int output_open(lua_State *L);
 
-/* For a program that is ours: what it does when a task finds that nobody reads stdout. */
-void output_on_broken_pipe(void (*action)(void));
-void output_note_broken_pipe(void);
-
 /* thread_safety.c: takes the place of those functions of known modules that cannot run on two
  * threads at once, or that start something which a stop must end. */
 /* The module's name is at 2, and the module at 3 and on top of the stack. */

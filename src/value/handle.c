@@ -4,6 +4,7 @@
 #include "value/error.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum { NOTABLE_GROWTH = 4 << 20, NOTABLE_DESCRIPTORS = 64 };
 
@@ -110,8 +111,10 @@ static void push_metatable(lua_State *L, const struct handle_type *type)
         if (type->unlisted) {
             lua_createtable(L, 0, 2);
             luaL_setfuncs(L, type->unlisted, 0);
-            lua_pushvalue(L, -1);
-            lua_setfield(L, -2, "__index");
+            if (strcmp(type->unlisted->name, "__index") != 0) {
+                lua_pushvalue(L, -1);
+                lua_setfield(L, -2, "__index");
+            }
             lua_setmetatable(L, -2);
         }
         lua_setfield(L, -2, "__index");

@@ -13,6 +13,7 @@ enum crossing {
     CROSSES_AS_SHARED,
     CROSSES_AS_REGION,
     CROSSES_AS_DESCRIPTION,
+    CROSSES_AS_OUTPUT,
     CROSSES_AS_MOVED
 };
 
@@ -20,7 +21,7 @@ struct handle_type {
     const char *name; /* as "tidepool.channel"; a type is known by this very pointer */
     const luaL_Reg *methods;
     const luaL_Reg *metamethods;
-    const luaL_Reg *unlisted; /* methods that are there only to explain a mistake */
+    const luaL_Reg *unlisted; /* methods that are there only to explain a mistake, or an __index */
     void (*retain)(void *object);
     void (*release)(void *object);
     void (*push_proxy)(lua_State *L, void *object, bool borrows); /* if its handles are proxies */

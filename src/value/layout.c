@@ -117,6 +117,16 @@ static struct raw_value item_of(const struct raw_table *table, size_t place)
 {
     return ((const struct raw_value *)table->array)[place];
 }
+
+static size_t array_bytes(size_t size)
+{
+    return size * sizeof(struct raw_value);
+}
+
+static const void *array_start(const struct raw_table *table)
+{
+    return table->array;
+}
 #else
 static size_t array_size(const struct raw_table *table)
 {
@@ -128,6 +138,16 @@ static struct raw_value item_of(const struct raw_table *table, size_t place)
 {
     return (struct raw_value){((const union raw_bits *)table->array)[-1 - (ptrdiff_t)place],
                               ((const unsigned char *)table->array)[sizeof(unsigned) + place]};
+}
+
+static size_t array_bytes(size_t size)
+{
+    return size > 0 ? size * (sizeof(union raw_bits) + 1) + sizeof(unsigned) : 0;
+}
+
+static const void *array_start(const struct raw_table *table)
+{
+    return (const union raw_bits *)table->array - table->limit;
 }
 #endif
 
@@ -203,13 +223,118 @@ bool table_holds_tables(const void *object)
     return found;
 }
 
+bool table_has_metatable(const void *table)
+{
+    return ((const struct raw_table *)table)->metatable != NULL;
+}
+
+bool table_has_key(const void *object, const void *other_table)
+{
+    const struct raw_table *table = object;
+    const struct raw_node *node =
+        table->nodes + (unsigned)(uintptr_t)other_table % (((1U << table->log_nodes) - 1) | 1);
+    while (node->next && !(node->key_tag == RAW_TABLE && node->key.pointer == other_table)) {
+        node += node->next;
+    }
+    return node->key_tag == RAW_TABLE && node->key.pointer == other_table && node->tag & TYPE_BITS;
+}
+
+static inline void read_slot(struct slot *slot, unsigned tag, union raw_bits bits)
+{
+    slot->type = tag == RAW_INTEGER ? SLOT_INTEGER : (int)(tag & TYPE_BITS);
+    slot->integer = slot->type == LUA_TBOOLEAN ? tag != LUA_TBOOLEAN : bits.integer;
+    if (slot->type == LUA_TSTRING) {
+        const struct raw_string *string = bits.pointer;
+        bool is_short = tag == RAW_SHORT_STRING;
+        slot->size = is_short ? string->length : string->long_length;
+        slot->text = string->short_text;
+        if (LUA_VERSION_NUM >= 505 && !is_short) {
+            memcpy(&slot->text, string->short_text, sizeof slot->text);
+        }
+    }
+}
+
+bool table_next(const void *object, size_t *place, struct slot *key, struct slot *value)
+{
+    const struct raw_table *table = object;
+    size_t items = array_size(table);
+    while (*place < items) {
+        struct raw_value item = item_of(table, (*place)++);
+        if (item.tag & TYPE_BITS) {
+            read_slot(key, RAW_INTEGER, (union raw_bits){.integer = (lua_Integer)*place});
+            read_slot(value, item.tag, item.bits);
+            return true;
+        }
+    }
+    while (*place - items < (size_t)1 << table->log_nodes) {
+        const struct raw_node *node = &table->nodes[(*place)++ - items];
+        if (node->tag & TYPE_BITS) {
+            read_slot(key, node->key_tag, node->key);
+            read_slot(value, node->tag, node->bits);
+            return true;
+        }
+    }
+    return false;
+}
+
+struct snapshot {
+    uint64_t digest;
+    const void *metatable;
+    size_t items, nodes;
+    _Alignas(uint64_t) char bytes[];
+};
+
+size_t snapshot_size(const void *object)
+{
+    enum { LEAST_SLOTS = 1024 };
+    const struct raw_table *table = object;
+    size_t nodes = (size_t)1 << table->log_nodes;
+    return array_size(table) + nodes < LEAST_SLOTS
+               ? 0
+               : sizeof(struct snapshot) + array_bytes(array_size(table)) +
+                     nodes * sizeof *table->nodes;
+}
+
+/* Real digests are odd. */
+uint64_t snapshot_take(const void *object, uint64_t digest, void *memory)
+{
+    const struct raw_table *table = object;
+    struct snapshot *snapshot = memory;
+    *snapshot = (struct snapshot){digest, table->metatable, array_size(table),
+                                  (size_t)1 << table->log_nodes};
+    size_t size = snapshot->nodes * sizeof *table->nodes;
+    memcpy(snapshot->bytes, table->nodes, size);
+    if (snapshot->items > 0) {
+        memcpy(snapshot->bytes + size, array_start(table), array_bytes(snapshot->items));
+    }
+    return (uintptr_t)snapshot;
+}
+
+static bool is_as_before(const void *object, uint64_t digest)
+{
+    enum { LEAST_ADDRESS = 256 };
+    if (digest & 1 || digest < LEAST_ADDRESS) {
+        return digest == digest_of(object);
+    }
+    const struct snapshot *snapshot =
+        (const void *)(uintptr_t)digest; // NOLINT(performance-no-int-to-ptr)
+    const struct raw_table *table = object;
+    size_t size = snapshot->nodes * sizeof *table->nodes;
+    return (snapshot->metatable == table->metatable && snapshot->items == array_size(table) &&
+            snapshot->nodes == (size_t)1 << table->log_nodes &&
+            memcmp(snapshot->bytes, table->nodes, size) == 0 &&
+            (snapshot->items == 0 || memcmp(snapshot->bytes + size, array_start(table),
+                                            array_bytes(snapshot->items)) == 0)) ||
+           snapshot->digest == digest_of(object);
+}
+
 size_t list_find_change(const void *list, const uint64_t *digests, size_t start, size_t count)
 {
     for (; start < count; start++) {
         struct raw_value item = item_of(list, start);
         if (!(item.tag & TYPE_BITS) ||
             (digests && digests[start] &&
-             (item.tag == RAW_USERDATA || digests[start] != digest_of(item.bits.pointer)))) {
+             (item.tag == RAW_USERDATA || !is_as_before(item.bits.pointer, digests[start])))) {
             break;
         }
     }
@@ -337,6 +462,26 @@ static void add_mention(void *text, enum mention mention, const char *name)
     luaL_addstring(text, name);
 }
 
+static bool are_keys_as_known(lua_State *L)
+{
+    enum { KEYS = 20, LONG = 50 };
+    static const char text[LONG] = "x";
+    bool is_known = true;
+    lua_newtable(L);
+    const void *table = lua_topointer(L, -1);
+    for (int i = 0; i < KEYS; i++) {
+        lua_newtable(L);
+        const void *key = lua_topointer(L, -1);
+        lua_pushlstring(L, text, LONG);
+        lua_rawset(L, -3);
+        is_known &= table_has_key(table, key);
+    }
+    struct slot key;
+    struct slot value;
+    return is_known && table_next(table, &(size_t){0}, &key, &value) && value.size == LONG &&
+           *value.text == 'x';
+}
+
 /* Each step reads only through what the ones before it have confirmed. */
 bool layout_is_as_known(lua_State *L)
 {
@@ -361,7 +506,8 @@ bool layout_is_as_known(lua_State *L)
         closure->prototype->inner_count == 1 &&
         code_scan(closure, (bool[]){true, false}, add_mention, &text) == CODE_MAKES_STRINGS;
     luaL_pushresult(&text);
-    is_known = is_known && strcmp(lua_tostring(L, -1), "1a0require2m0b") == 0;
+    is_known =
+        is_known && strcmp(lua_tostring(L, -1), "1a0require2m0b") == 0 && are_keys_as_known(L);
     lua_settop(L, top);
     return is_known;
 }

@@ -32,8 +32,33 @@ uint64_t digest_of(const void *object);
 /* Whether a table has a key or a value that is a table. */
 bool table_holds_tables(const void *table);
 
+bool table_has_metatable(const void *table);
+bool table_has_key(const void *table, const void *other_table);
+
+enum { SLOT_INTEGER = LUA_NUMTYPES };
+struct slot {
+    int type; /* LUA_TNUMBER is only for floats */
+    union {
+        lua_Integer integer; /* or a boolean */
+        lua_Number real;
+        const void *address;
+    };
+    const char *text;
+    size_t size;
+};
+
+/* As lua_next. `place` starts at 0. */
+bool table_next(const void *table, size_t *place, struct slot *key, struct slot *value);
+
 /* Lua lists its objects from the newest to the oldest. */
 size_t count_older_objects(const void *object);
+
+/* A copy of a large table's memory, which is compared far sooner than a digest is taken. It holds
+ * only while the table's strings live. The first gives 0 for a table that is too small to need one.
+ */
+size_t snapshot_size(const void *table);
+uint64_t snapshot_take(const void *table, uint64_t digest,
+                       void *snapshot); /* stands for the digest */
 
 /* These two take a table that was made with room for `count` items. The first gives the place of
  * the first item from `start` on that is gone, or whose digest is not the one in `digests`, unless

@@ -88,9 +88,10 @@ static bool drop_one_unused(struct images *images)
 /* By a search, since two keys that shared a slot would reset each other's count for ever. */
 static struct tally *tally_of(struct images *images, const struct image_key *key)
 {
-    uint64_t function = (uintptr_t)key->code + (uintptr_t)key->map + key->is_for_task;
+    uint64_t function =
+        (uintptr_t)key->code + (key->map ? (uint64_t)key->map->serial << 1 : 0) + key->is_for_task;
     uint64_t hash =
-        hash_seeded(hash_pair(function, (uintptr_t)key->description),
+        hash_seeded(hash_pair(function, key->description ? key->description->serial : 0),
                     key->module ? key->module : "", key->module ? strlen(key->module) : 0);
     for (size_t i = 0; i < MOST_TALLIES; i++) {
         if (images->tallies[i].hash == hash) {

@@ -1,9 +1,9 @@
 /* Parcels, and what is attached to them, into a frame and out of one.
  *
- * Channels and stores stay in the pool's process, and a worker knows them by number. Shared tables
- * are copied, and a worker keeps its copy until it is told to forget it. Code is sent each time,
- * and so is the descriptor of an array. A parcel that cannot cross is replaced by one that raises
- * `transfer` when it is unpacked. */
+ * Channels, stores and the files that tasks write to stay in the pool's process, and a worker knows
+ * them by number. Shared tables are copied, and a worker keeps its copy until it is told to forget
+ * it. Code is sent each time, and so is the descriptor of an array. A parcel that cannot cross is
+ * replaced by one that raises `transfer` when it is unpacked. */
 #pragma once
 
 #include "base/blob.h"
@@ -92,6 +92,7 @@ enum refusal {
     REFUSED_NO_DESCRIPTOR,
     REFUSED_FROM_SANDBOX,
     REFUSED_DESCRIPTION,
+    REFUSED_OUTPUT,
     REFUSALS
 };
 

@@ -153,6 +153,10 @@ static void put_attachment(struct codec *codec, struct frame *frame, struct atta
         put_refusal(frame, refusal_of(it) ? refusal_of(it)
                            : crossing     ? REFUSED_IN_SANDBOX
                                           : REFUSED_HANDLE);
+    } else if (crossing == CROSSES_AS_OUTPUT &&
+               (codec->trust == TRUST_PLAIN_DATA ||
+                (codec->publish && !objects_by_address(&codec->objects, it.object)))) {
+        put_refusal(frame, REFUSED_OUTPUT);
     } else if (crossing == CROSSES_AS_REGION) {
         put_region(codec, frame, it.object);
     } else if (crossing == CROSSES_AS_MOVED) {

@@ -20,6 +20,9 @@ static const char *const reasons[REFUSALS] = {
                              "since the script sees what was written to it anyway",
     [REFUSED_DESCRIPTION] = "a class or a module's value cannot go from a task to a sandboxed "
                             "worker process: send plain data",
+    [REFUSED_OUTPUT] =
+        "a file that tasks write to cannot enter a sandbox, or leave the worker process "
+        "that opened it: send the text",
     [REFUSED_MANY_FILES] = "at most 250 arrays and moved files can cross to another process at "
                            "once: send them in several tasks"};
 

@@ -1,4 +1,5 @@
 /* The reading half of codec.h. Nothing that it reads is believed. */
+#include "parcel/output_file.h"
 #include "shared/frozen.h"
 #include "shared/moved.h"
 #include "value/code.h"
@@ -35,8 +36,8 @@ static struct blob *take_blob(struct frame *frame)
 
 static const struct handle_type *type_of(const struct codec *codec, enum crossing crossing)
 {
-    if (crossing == CROSSES_AS_SHARED) {
-        return &shared_type;
+    if (crossing == CROSSES_AS_SHARED || crossing == CROSSES_AS_OUTPUT) {
+        return crossing == CROSSES_AS_SHARED ? &shared_type : &output_file_type;
     }
     return crossing == CROSSES_AS_CHANNEL ? codec->types->channel : codec->types->store;
 }

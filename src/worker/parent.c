@@ -81,6 +81,9 @@ static bool is_in_use(const struct known_object *known)
     if (known->it.type->crossing == CROSSES_AS_SHARED) {
         return known->number < FIRST_WORKER_NUMBER || objects_is_shared_in_use(known);
     }
+    if (known->it.type->crossing == CROSSES_AS_OUTPUT) {
+        return ((const struct sink *)known->it.object)->references > 1;
+    }
     return known->it.type->crossing == CROSSES_AS_CHANNEL
                ? channel_is_shared(known->it.object)
                : ((const struct store *)known->it.object)->references > 1;

@@ -10,6 +10,8 @@
 #include <errno.h>
 #include <stdlib.h>
 
+struct text_log *parent_texts;
+
 static const struct channel_ops remote_channel;
 static const struct store_ops remote_store;
 
@@ -328,6 +330,9 @@ static struct known_object *publish(struct attachment it)
 
 static void *make_proxy(enum crossing crossing)
 {
+    if (crossing == CROSSES_AS_OUTPUT) {
+        return or_exit(sink_create(NULL));
+    }
     if (crossing == CROSSES_AS_STORE) {
         struct store *store = or_exit(store_create());
         store->ops = &remote_store;
@@ -360,8 +365,24 @@ static void tell_of_broken_pipe(void)
     }
 }
 
+static int forward_text(const struct text *text)
+{
+    const struct known_object *known = objects_by_address(&parent_codec.objects, text->sink);
+    struct text_record record = {known ? known->number : 0, text->item, text->size, text->flushes};
+    /* A task that flushes is owed the outcome. */
+    if (parent_texts && text->size > 0 && text_log_append(parent_texts, &record, text->bytes)) {
+        return 0;
+    }
+    struct frame frame;
+    parent_open(&frame, REQUEST_WRITE);
+    frame_put_bytes(&frame, &record, sizeof record);
+    frame_put_bytes(&frame, text->bytes, text->size);
+    return (int)ask_for_number(&frame);
+}
+
 void proxies_install(void)
 {
+    or_exit(output_create_root(forward_text, parent_is_reachable));
     parent_codec.publish = publish;
     parent_codec.make_proxy = make_proxy;
     module_write_metrics = write_metrics;

@@ -159,6 +159,7 @@ static void set_up(struct frame *order, bool is_sandboxed)
         shared_notes = or_exit(codec_take_region(order));
         region_drop_descriptor(shared_notes);
         notes = (struct worker_notes *)shared_notes->bytes;
+        parent_texts = &notes->texts;
         profile_show_unrecorded(&notes->unrecorded_samples);
         lookout_start(notes, is_sandboxed);
         config->on_running = lookout_follow;
@@ -241,6 +242,7 @@ static void take_task(struct frame *order, struct job *job, struct task_plan *pl
     memcpy(&fields, bytes, size == sizeof fields ? size : 0);
     attempt_number = (unsigned)fields.attempt;
     parent_spin_in_waits(fields.may_spin);
+    output_forward_stdout(fields.is_in_a_map);
     body = (enum job_body)fields.body;
     *request = (struct task_request){
         {.timeout = fields.timeout, .memory_limit = (size_t)fields.memory_limit},
@@ -347,6 +349,7 @@ static void run_task(struct frame *order)
     if (plan.request.gate) {
         plan.request.gate->destroy(plan.request.gate);
     }
+    writer_catch_up(false);
     report_end(&job, outcome, is_spent);
     parent_codec.of_task = NULL;
     job_clear(&job);

@@ -21,6 +21,7 @@ void *or_exit(void *made);
 
 /* proxies.c */
 void proxies_install(void);
+extern struct text_log *parent_texts; /* NULL if no memory is shared */
 
 /* surroundings.c: the directory, the environment and the locale that each task starts with. */
 void surroundings_take(struct frame *order, bool is_sandboxed); /* if it has new ones */
