@@ -48,6 +48,106 @@ describe("a map's output", function()
     assert.equal("2ab\n1ab\n", written())
   end)
 
+  it("follows the line that its task has begun, as a subtask's does", function()
+    local file = out
+    local function row()
+      local inner <close> = tidepool.new()
+      file:write "["
+      inner:map(function(item) file:write(item) end, { 1, 2 })
+      file:write "]<"
+      inner:submit(function() file:write "sub" end):get()
+      file:write ">\n"
+    end
+    pool:submit(row):get()
+    pool:with({ ordered = false }):map(row, { 1 })
+    assert.equal(("[12]<sub>\n"):rep(2), written())
+  end)
+
+  it("waits for the loop's turn when an item of a batch goes to on_error", function()
+    local file, handled <close> = out, tidepool.new { on_error = function() end }
+    for index in
+      handled:with({ batch = 4 }):imap(function(item)
+        file:write(item)
+        assert(item ~= "b")
+      end, { "a", "b", "c", "d" })
+    do
+      file:write(index)
+    end
+    assert.equal("a1b2c3d4", written())
+  end)
+
+  it("includes that of delayed subtasks, and of those in processes #needs_own_executor", function()
+    for _, isolation in ipairs { "state", "process" } do
+      local file, done = out, tidepool.channel()
+      local inner <close> = tidepool.new { isolation = isolation }
+      for index in
+        pool:imap(function(item)
+          if item == "a" then done:receive() end
+          inner:after(0.001, function() file:write(item) end):get()
+          done:send(true)
+        end, { "a", "b" })
+      do
+        file:write(index)
+      end
+    end
+    assert.equal("a1b2a1b2", written())
+  end)
+
+  it("is in order when an actor makes the map, for an item's file #needs_one_process", function()
+    local inner <close> = tidepool.fixed(3)
+    local actor <close> = inner:actor(function()
+      return {
+        fill = function(_, file)
+          local done = tidepool.channel()
+          inner:map(function(item)
+            if item == 1 then done:receive() end
+            done:send(file:write(item) and true)
+          end, { 1, 2 })
+        end,
+      }
+    end)
+    local function fill_and_read()
+      local file <close> = io.tmpfile()
+      actor:call("fill", file):get()
+      return file:seek "set" and file:read "a"
+    end
+    assert.same({ "12" }, pool:map(fill_and_read, { 1 }))
+  end)
+
+  it("raises for a full disk under any of its files", function()
+    local file, full = out, assert(io.open("/dev/full", "w"))
+    refuses(
+      "No space",
+      pool.map,
+      pool,
+      function(item) file:write(full:write(item) and item) end,
+      { 1 }
+    )
+    full:close()
+  end)
+
+  it("keeps what a worker process's finalizers write #needs_own_executor", function()
+    local result = helpers.script [[
+      local file = io.tmpfile()
+      local pool = tidepool.new { isolation = "process", reuse_state = true, init = function()
+        kept = setmetatable({}, { __gc = function() print "bye"; file:write "bye\n" end })
+      end }
+      pool:map(print, { 1 })
+      pool:close()
+      io.write(file:seek "set" and file:read "a")]]
+    assert.same({ status = 0, out = "1\nbye\nbye\n", err = "" }, result)
+  end)
+
+  it("keeps an inner map's when the item's process is killed #needs_own_executor", function()
+    local file, processes <close> = out, tidepool.new { isolation = "process" }
+    refuses("signal", processes.map, processes, function()
+      local inner <close> = tidepool.new()
+      inner:map(function(item) file:write(item) end, { 1, 2 })
+      require("jobs").crash()
+    end, { 1 })
+    assert.equal("12", written())
+  end)
+
   it("is not lost when the map fails, or its loop is left", function()
     local file, done = out, tidepool.channel()
     local function item(number)

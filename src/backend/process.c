@@ -282,12 +282,19 @@ static void dismiss(void *local)
     struct frame order;
     open_order(child, &order, ORDER_QUIT);
     child->link.deadline = deadline_after(QUITTING_LIMIT);
+    struct writer writer; /* for what its finalizers write, which is no task's */
+    writer_enter(&writer, NULL, 0);
     if (converse(child, NULL, child_send(child, &order)).status == LINK_GAVE_UP) {
         char message[256];
         snprintf(message, sizeof message,
                  "a worker process of pool '%s' was killed, since it took more than %d s to end",
                  pool_label(child->pool), (int)(QUITTING_LIMIT / SECOND));
         pool_warn(child->pool, message);
+    }
+    child_read_text(child, false);
+    int error = writer_leave(&writer);
+    if (error) {
+        pool_warn(child->pool, write_problem(error));
     }
     child_end(child, running == child ? &running : &unused);
 }

@@ -11,7 +11,7 @@ static int write_record(struct child *child, const struct text_record *record, c
     if (record->file && (!known || known->it.type->crossing != CROSSES_AS_OUTPUT)) {
         return EBADF;
     }
-    if (writer_current) {
+    if (writer_current && record->item) { /* a subtask has its item's */
         writer_current->item = record->item;
     }
     return sink_write(known ? known->it.object : &stdout_sink, bytes, (size_t)record->size,

@@ -80,6 +80,7 @@ void wait_for_task(lua_State *L, struct task *task, int64_t deadline, bool raise
             wait_forget(&wait);
         }
     } while (must_wait_again(L, result, NULL));
+    writer_catch_up(false);
 }
 
 static int forget_wait(lua_State *L)

@@ -15,7 +15,7 @@ struct batches {
     lua_Integer asked_window;
     size_t most_in_flight;
     struct task_request request;
-    bool is_adaptive, has_retries, has_second_chances, ends_at_failure, has_objects, is_cut_off;
+    bool is_adaptive, has_second_chances, ends_at_failure, has_objects, is_cut_off;
     int64_t target, preparing; /* the time that a batch should take, and the least that one costs */
 
     struct job *filling;

@@ -50,7 +50,6 @@ void batches_open(struct map *map, lua_Integer size, lua_Integer asked_window, b
         .asked_window = asked_window,
         .most_in_flight = ample,
         .target = SHORTEST_BATCH,
-        .has_retries = settings.retries > 0,
         .has_second_chances = settings.retries > 0 || pool_config(map->pool)->on_error,
         .ends_at_failure = fails_fast && settings.retries == 0,
         .request = map->request ? *map->request : (struct task_request){.name = NULL}};
@@ -96,10 +95,10 @@ static void submit_batch(lua_State *L, struct map *map, struct job **owner, bool
     }
     batch->terms.time_limit =
         may_hand_back && batches->is_adaptive ? OVERRUN * batches->target : FOREVER;
-    /* An item's retry writes before the next item does. */
+    /* A failed item becomes a task of its own, which writes before the next item does. */
     batch->terms.ends_at_failure =
         batches->ends_at_failure ||
-        (batches->has_retries && may_hand_back && map->ordering != AS_WRITTEN);
+        (batches->has_second_chances && may_hand_back && map->ordering != AS_WRITTEN);
     /* Its items were accepted before, or its room has gone to items that are being retried. */
     batches->request.is_from_inside =
         is_handed_back || (!batches->asked_window && map->in_flight >= batches->most_in_flight);

@@ -16,7 +16,8 @@ enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
         return REFUSED_NO_MEMORY;
     }
     if (!job->map_function && writer_current &&
-        !(request && (request->delayed || request->is_independent))) {
+        !(request && (request->repeats || request->is_independent))) {
+        writer_hand_over();
         job->output = output_retain(writer_current->output);
         job->outer_item = writer_current->item;
     }

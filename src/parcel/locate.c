@@ -218,8 +218,9 @@ static bool is_socket(lua_State *L, int index)
 static const char *cure_for_file(const luaL_Stream *stream, size_t size,
                                  const struct sending *sending)
 {
-    return size != sizeof *stream ? "send the command and run it there, or send what it has given"
-           : !sending             ? "open it in the pool's `init`"
+    return !stream->closef          ? "it has been closed, so open it again first"
+           : size != sizeof *stream ? "send the command and run it there, or send what it has given"
+           : !sending               ? "open it in the pool's `init`"
            : sending->route == AS_MAP_FUNCTION
                ? "send its path and open it there"
                : "send its path and open it there, or give tidepool.move(file) as an argument, a "

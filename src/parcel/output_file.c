@@ -37,7 +37,7 @@ static int close_shared(lua_State *L)
                       fflush(stream->f) == 0;
     stream->closef = NULL;
     sink_disown(sink, hands_over);
-    return hands_over ? 0 : own_close(L);
+    return hands_over ? luaL_fileresult(L, true, NULL) : own_close(L);
 }
 
 struct sink *output_file_share(lua_State *L, int index)

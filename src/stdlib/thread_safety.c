@@ -62,7 +62,8 @@ static void fill_attributes(lua_State *L, const struct stat *file)
     lua_rawset(L, -3);
 }
 
-/* Tasks never write that buffer, so the script's own calls are safe too. */
+/* A lock would not do: a script that loaded lfs before tidepool calls it without one. So tasks
+ * never write that buffer. */
 static int attributes_by(lua_State *L, int (*look)(const char *, struct stat *))
 {
     const char *path = luaL_checkstring(L, 1);

@@ -15,13 +15,17 @@
 struct output_order {
     atomic_uint references;
     enum ordering ordering;
-    unsigned depth, generation;
+    unsigned generation;
+    uint64_t serial;
     struct output *outer; /* of the item that made the map; a reference, or NULL */
     int64_t outer_item;
     atomic_bool has_held; /* until then, no runner needs the lock */
     atomic_int error;
-    struct sink *_Atomic last_file; /* a reference */
     struct text_store store;
+
+    struct lock files_lock;         /* taken last */
+    struct buffer files;            /* references to those that it has written to */
+    struct sink *_Atomic last_file; /* one of them, which spares the lock */
 
     char apart[CACHE_LINE];
     _Atomic int64_t turn;
@@ -57,6 +61,7 @@ static int (*forward)(const struct text *text);
 static bool (*can_forward)(void);
 
 static atomic_bool forwards_stdout;
+static _Atomic uint64_t orders_made;
 
 void output_on_broken_pipe(void (*action)(void))
 {
@@ -88,7 +93,7 @@ struct sink *sink_create(FILE *file)
     struct sink *sink = calloc(1, sizeof *sink);
     if (sink) {
         const struct output *output = current_output();
-        *sink = (struct sink){1, file && output ? output->order->depth : 0, !file, .file = file};
+        *sink = (struct sink){1, file && output ? output->order->serial : 0, !file, .file = file};
     }
     return sink;
 }
@@ -154,11 +159,28 @@ static int note_error(struct output_order *order, int error)
 
 static int write_to_output(struct output *output, struct text *text);
 
+/* False if it cannot be kept for the flush at the map's end. */
+static bool note_file(struct output_order *order, struct sink *file)
+{
+    lock_acquire(&order->files_lock);
+    struct sink **files = (struct sink **)order->files.data;
+    bool is_kept = false;
+    for (size_t i = 0; i < order->files.size / sizeof(struct sink *) && !is_kept; i++) {
+        is_kept = files[i] == file;
+    }
+    if (!is_kept && (is_kept = buffer_reserve(&order->files, sizeof(struct sink *)))) {
+        sink_retain(file);
+        buffer_append(&order->files, &file, sizeof(struct sink *));
+    }
+    order->last_file = is_kept ? file : NULL;
+    lock_release(&order->files_lock);
+    return is_kept;
+}
+
 static int pass_on(struct output_order *order, struct text text)
 {
     if (text.sink != &stdout_sink && text.sink != order->last_file) {
-        sink_retain(text.sink);
-        sink_release(atomic_exchange(&order->last_file, text.sink));
+        text.flushes |= !note_file(order, text.sink);
     }
     text.item = order->outer_item;
     return note_error(order, write_to_output(order->outer, &text));
@@ -269,12 +291,12 @@ static int write_to_root(const struct text *text)
 
 static int write_to_output(struct output *output, struct text *text)
 {
-    if (!output || output->order->depth <= text->sink->depth ||
+    if (!output || output->order->serial == text->sink->owners_order ||
         process_inherited(output->order->generation)) {
         return write_to_sink(text);
     }
     if (output == root) {
-        bool is_own = text->sink == &stdout_sink && !forwards_stdout;
+        bool is_own = text->sink == &stdout_sink ? !forwards_stdout : !text->sink->is_remote;
         return is_own ? write_to_sink(text) : write_to_root(text);
     }
     struct output_order *order = output->order;
@@ -304,6 +326,15 @@ int writer_end_line(struct writer *writer)
     buffer_free(&writer->line);
     writer->line = (struct buffer){0};
     return output && output != root ? 0 : error; /* a map reports its own */
+}
+
+void writer_hand_over(void)
+{
+    struct writer *writer = writer_current;
+    int error = writer && writer->line_sink ? writer_end_line(writer) : 0;
+    if (error) {
+        writer->unreported = error;
+    }
 }
 
 static bool writes_whole_lines(const struct writer *writer, const struct sink *sink)
@@ -358,13 +389,14 @@ void writer_catch_up(bool waits)
 
 struct output_order *order_create(enum ordering ordering, void (*notify)(void *data), void *data)
 {
+    writer_hand_over();
     struct output_order *order = malloc(sizeof *order);
     if (order) {
         struct output *outer = output_retain(current_output());
         *order = (struct output_order){1,
                                        ordering,
-                                       outer ? outer->order->depth + 1 : 1,
                                        process_generation(),
+                                       ++orders_made,
                                        outer,
                                        writer_current ? writer_current->item : 0,
                                        .notify = notify,
@@ -374,11 +406,31 @@ struct output_order *order_create(enum ordering ordering, void (*notify)(void *d
     return order;
 }
 
+/* A full disk shows only in a flush. */
+static void let_go_of_files(struct output_order *order, bool flushes)
+{
+    lock_acquire(&order->files_lock);
+    struct buffer list = order->files;
+    order->files = (struct buffer){0};
+    order->last_file = NULL;
+    lock_release(&order->files_lock);
+    struct sink **files = (struct sink **)list.data;
+    for (size_t i = 0; i < list.size / sizeof(struct sink *); i++) {
+        struct text flush = {files[i], "", 0, order->outer_item, true};
+        int error = flushes ? write_to_output(order->outer, &flush) : 0;
+        note_error(order, error == SINK_CLOSED ? 0 : error);
+        sink_release(files[i]);
+    }
+    buffer_free(&list);
+}
+
 void order_release(struct output_order *order)
 {
     if (order && refcount_drop(&order->references)) {
+        if (!process_inherited(order->generation)) {
+            let_go_of_files(order, false);
+        }
         output_release(order->outer);
-        sink_release(order->last_file);
         text_store_free(&order->store);
         free(order);
     }
@@ -416,12 +468,8 @@ int order_finish(struct output_order *order)
     order->turn = EVERY_ITEM;
     advance(order);
     lock_release(&order->lock);
-    struct sink *file = atomic_exchange(&order->last_file, NULL);
-    int error =
-        file ? write_to_output(order->outer, &(struct text){file, "", 0, order->outer_item, true})
-             : 0;
-    sink_release(file);
-    note_error(order, error == SINK_CLOSED ? 0 : error);
+    let_go_of_files(order, true);
+    writer_catch_up(false);
     return order->error;
 }
 

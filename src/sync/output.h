@@ -24,7 +24,7 @@ enum { SINK_CLOSED = -1 };
 
 struct sink {
     atomic_uint references;
-    unsigned depth;           /* of its owner's output, which therefore never holds its text */
+    uint64_t owners_order;    /* which never holds its text, since the owner may read it back */
     bool is_remote;           /* in a worker process, it stands for one of the pool's */
     atomic_bool always_flush; /* since a task has called setvbuf */
     void (*owners_close)(void);
@@ -113,6 +113,9 @@ static inline void writer_enter(struct writer *writer, struct output *output, in
 }
 
 int writer_end_line(struct writer *writer);
+
+/* Before the task starts other work, whose text must follow the line that it has begun. */
+void writer_hand_over(void);
 
 /* Gives an error that nobody else will report. */
 static inline int writer_leave(struct writer *writer)

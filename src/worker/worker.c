@@ -351,6 +351,7 @@ static void run_task(struct frame *order)
     }
     writer_catch_up(false);
     report_end(&job, outcome, is_spent);
+    output_forward_stdout(false);
     parent_codec.of_task = NULL;
     job_clear(&job);
     surroundings_restore();
