@@ -22,14 +22,12 @@ describe("options", function()
       priority = 0,
       retries = 0,
       retry_delay = 0,
+      isolation = "state",
+      rate = math.huge,
+      max_tasks = math.huge,
+      max_retry_delay = math.huge,
+      retry_jitter = 0,
     }, options)
-    assert.same({ "state", math.huge, math.huge, math.huge, 0 }, {
-      options.isolation,
-      options.rate,
-      options.max_tasks,
-      options.max_retry_delay,
-      options.retry_jitter,
-    })
   end)
 
   it("read back as given, and make a like pool", function()

@@ -2,8 +2,6 @@
  */
 #include "bind/bind.h"
 
-#include "base/text.h"
-
 #include <math.h>
 
 /* How those of exec/options.h are kept. read_value and push_value go by this order. */
@@ -173,36 +171,18 @@ int core_configure(lua_State *L)
     return 0;
 }
 
-/* Programs compare the whole table, so an option that 0.1.0 lacked is listed only if it is not at
- * its default. It can be read all the same. Pops the value; the table is beneath its __index. */
-static void set_option(lua_State *L, const char *name, bool is_default)
-{
-    static const char *const later[] = {"rate",         "max_tasks", "max_retry_delay",
-                                        "retry_jitter", "isolation", NULL};
-    lua_setfield(L, is_default && is_among(name, later) ? -2 : -3, name);
-}
-
 int pool_options(lua_State *L)
 {
     struct pool *pool = check_pool(L, 1);
     const struct state_config *config = state_config_of(pool);
     struct pool_settings settings = pool_settings(pool);
-    const struct pool_settings defaults = {{LIMIT_OPTIONS(OPTION_DEFAULT)}, PLAIN_SETTINGS};
-    lua_newtable(L);
-    lua_newtable(L);
+    lua_createtable(L, 0, sizeof options / sizeof *options + 6);
     for (const struct option *option = options; option->name; option++) {
         push_value(L, option->rule, (const char *)&settings + option->offset);
-        push_value(L, option->rule, (const char *)&defaults + option->offset);
-        bool is_default = lua_rawequal(L, -1, -2);
-        lua_pop(L, 1);
-        set_option(L, option->name, is_default);
+        lua_setfield(L, -2, option->name);
     }
     lua_pushstring(L, isolation_names[backend_of(pool)->isolation]);
-    set_option(L, "isolation", backend_of(pool)->isolation == ISOLATION_STATE);
-    lua_createtable(L, 0, 1);
-    lua_insert(L, -2);
-    lua_setfield(L, -2, "__index");
-    lua_setmetatable(L, -2);
+    lua_setfield(L, -2, "isolation");
     lua_pushstring(L, pool_config(pool)->name);
     lua_setfield(L, -2, "name");
     if (config->discards_on_error) {
