@@ -1,22 +1,22 @@
 #include "parcel/locate.h"
 
+#include "names/identity.h"
 #include "value/error.h"
+#include "value/parts.h"
 
 #include <ctype.h>
 
 enum { SHOWN_AT_EACH_END = 8, SHOWN_OF_A_KEY = 40 };
 
-enum step { STEP_ROOT, STEP_FIELD, STEP_KEY, STEP_METATABLE, STEP_UPVALUE, STEP_REBUILD };
-
-/* A breadth-first search. `trail` is the set of objects reached, and `visits` has four entries
- * for each, in order. */
-enum { VISIT_OBJECT = 1, VISIT_PARENT, VISIT_STEP, VISIT_LABEL, VISIT_SIZE = VISIT_LABEL };
-
+/* A breadth-first search. `parents` has, for each object that it has reached, the one that holds
+ * it, or the words for a root. */
 struct search {
     lua_State *L;
     const struct walk *walk;
-    int target, trail, visits;
-    lua_Integer count, current, found;
+    int target, parents, queue;
+    int object; /* whose parts are being visited */
+    lua_Integer queued;
+    int step; /* to the target, once visit_parts has stopped there */
 };
 
 static bool was_entered(const struct search *search, int index)
@@ -27,84 +27,42 @@ static bool was_entered(const struct search *search, int index)
            (described && seen_mark(described, address) >= MARK_COPIED);
 }
 
-/* Pops a value and, above it, the label of the step that leads to it. */
-static void visit(struct search *search, enum step step)
+static bool enqueue(void *data, int step)
 {
+    (void)step;
+    struct search *search = data;
     lua_State *L = search->L;
-    bool is_target = lua_rawequal(L, -2, search->target);
-    lua_pushvalue(L, -2);
-    if (search->found || !(is_target || was_entered(search, -1))) {
-        lua_pop(L, 3);
-        return;
+    int part = lua_gettop(L);
+    bool is_target = lua_rawequal(L, part, search->target);
+    if ((is_target || was_entered(search, part)) &&
+        raw_lookup(L, search->parents, part) == LUA_TNIL) {
+        lua_pushvalue(L, search->object);
+        raw_store(L, search->parents, part);
+        lua_pushvalue(L, part);
+        lua_rawseti(L, search->queue, ++search->queued);
     }
-    if (lua_rawget(L, search->trail) != LUA_TNIL) {
-        lua_pop(L, 3);
-        return;
-    }
-    lua_Integer base = search->count++ * VISIT_SIZE;
-    lua_copy(L, -3, -1);
-    lua_pushboolean(L, true);
-    lua_rawset(L, search->trail);
-    lua_rawseti(L, search->visits, base + VISIT_LABEL);
-    lua_rawseti(L, search->visits, base + VISIT_OBJECT);
-    lua_pushinteger(L, search->current);
-    lua_rawseti(L, search->visits, base + VISIT_PARENT);
-    lua_pushinteger(L, step);
-    lua_rawseti(L, search->visits, base + VISIT_STEP);
-    search->found = is_target ? search->count : 0;
+    lua_settop(L, part - 1);
+    return !is_target;
 }
 
-static int push_of_visit(const struct search *search, lua_Integer number, int what)
+static bool stop_at_target(void *data, int step)
 {
-    return lua_rawgeti(search->L, search->visits, (number - 1) * VISIT_SIZE + what);
-}
-
-static lua_Integer integer_of_visit(const struct search *search, lua_Integer number, int what)
-{
-    push_of_visit(search, number, what);
-    lua_Integer integer = lua_tointeger(search->L, -1);
+    struct search *search = data;
+    bool is_target = lua_rawequal(search->L, -1, search->target);
+    search->step = step;
     lua_pop(search->L, 1);
-    return integer;
+    return !is_target;
 }
 
-static void visit_table(struct search *search, int table)
+/* An object with __transfer has the results of that for its parts. */
+static bool push_parts_holder(const struct search *search, int object)
 {
-    lua_State *L = search->L;
-    for (lua_pushnil(L); lua_next(L, table);) {
-        lua_pushvalue(L, -2);
-        visit(search, STEP_FIELD);
-        lua_pushvalue(L, -1);
-        lua_pushboolean(L, true);
-        visit(search, STEP_KEY);
+    int rebuilt = search->walk->rebuilt;
+    bool is_rebuilt = rebuilt && raw_lookup(search->L, rebuilt, object) == LUA_TTABLE;
+    if (!is_rebuilt) {
+        lua_pushvalue(search->L, object);
     }
-    if (lua_getmetatable(L, table)) {
-        lua_pushboolean(L, true);
-        visit(search, STEP_METATABLE);
-    }
-}
-
-static void visit_parts(struct search *search)
-{
-    lua_State *L = search->L;
-    int type = push_of_visit(search, search->current, VISIT_OBJECT);
-    int object = lua_gettop(L);
-    lua_pushvalue(L, object);
-    if (search->walk->rebuilt && lua_rawget(L, search->walk->rebuilt) == LUA_TTABLE) {
-        lua_pushboolean(L, true);
-        for (lua_pushnil(L); lua_next(L, object + 1);) {
-            lua_pushvalue(L, -2);
-            visit(search, STEP_REBUILD);
-        }
-    } else if (type == LUA_TTABLE) {
-        visit_table(search, object);
-    } else if (type == LUA_TFUNCTION) {
-        const char *name;
-        for (int i = 1; (name = lua_getupvalue(L, object, i)); i++) {
-            lua_pushstring(L, name);
-            visit(search, STEP_UPVALUE);
-        }
-    }
-    lua_settop(L, object - 1);
+    return is_rebuilt;
 }
 
 static void push_field_step(lua_State *L, int key)
@@ -127,61 +85,78 @@ static void push_field_step(lua_State *L, int key)
     }
 }
 
-static void push_step(const struct search *search, lua_Integer number)
+/* From the search's object to its target. */
+static void push_step(struct search *search)
 {
     lua_State *L = search->L;
-    enum step step = (enum step)integer_of_visit(search, number, VISIT_STEP);
-    push_of_visit(search, number, VISIT_LABEL);
-    int label = lua_gettop(L);
-    if (step == STEP_FIELD) {
-        push_field_step(L, label);
-    } else if (step == STEP_UPVALUE) {
-        lua_pushfstring(L, ", upvalue '%s'", lua_tostring(L, label));
-    } else if (step == STEP_REBUILD) {
-        lua_pushfstring(L, ", result %I of __transfer", lua_tointeger(L, label));
-    } else if (step != STEP_ROOT) {
-        lua_pushstring(L, step == STEP_KEY ? ", a key" : ", its metatable");
+    int result = lua_gettop(L) + 1;
+    bool is_rebuilt = push_parts_holder(search, search->object);
+    visit_parts(L, lua_gettop(L), stop_at_target, search);
+    if (is_rebuilt) {
+        lua_pushfstring(L, ", result %I of __transfer", lua_tointeger(L, -1));
+    } else if (search->step == PART_VALUE) {
+        push_field_step(L, lua_gettop(L));
+    } else if (search->step > PART_VALUE) {
+        lua_pushfstring(L, ", upvalue '%s'", lua_getupvalue(L, search->object, search->step));
+    } else {
+        lua_pushstring(L, search->step == PART_KEY ? ", a key" : ", its metatable");
     }
-    lua_copy(L, -1, label);
-    lua_settop(L, label);
+    lua_copy(L, -1, result);
+    lua_settop(L, result);
 }
 
-static const char *push_path(const struct search *search)
+/* Pushes the chain from the target up to the words for its root, and then the path. */
+static const char *push_path(struct search search)
 {
-    lua_State *L = search->L;
+    lua_State *L = search.L;
+    lua_newtable(L);
+    int chain = lua_gettop(L);
     lua_Integer length = 0;
-    for (lua_Integer at = search->found; at; at = integer_of_visit(search, at, VISIT_PARENT)) {
-        length++;
-    }
-    lua_pushliteral(L, "");
-    lua_Integer taken = 0;
-    for (lua_Integer at = search->found; at; at = integer_of_visit(search, at, VISIT_PARENT)) {
-        if (taken < SHOWN_AT_EACH_END || length - taken <= SHOWN_AT_EACH_END) {
-            push_step(search, at);
-        } else {
-            lua_pushstring(L, taken == SHOWN_AT_EACH_END ? " ... " : "");
-        }
+    lua_pushvalue(L, search.target);
+    do {
+        raw_lookup(L, search.parents, chain + 1);
         lua_insert(L, -2);
+        lua_rawseti(L, chain, ++length);
+    } while (lua_type(L, -1) != LUA_TSTRING);
+    search.object = chain + 2;
+    search.target = chain + 3;
+    for (lua_Integer at = length - 1; at > 0; at--, lua_settop(L, chain + 1)) {
+        lua_rawgeti(L, chain, at + 1);
+        lua_rawgeti(L, chain, at);
+        lua_pushvalue(L, chain + 1);
+        if (at <= SHOWN_AT_EACH_END || length - at < SHOWN_AT_EACH_END) {
+            push_step(&search);
+        } else {
+            lua_pushstring(L, at == SHOWN_AT_EACH_END + 1 ? " ... " : "");
+        }
         lua_concat(L, 2);
-        taken++;
+        lua_replace(L, chain + 1);
     }
     const char *path = lua_tostring(L, -1);
     return *path == ',' ? path + 2 : *path ? path : "the function";
 }
 
-static void visit_roots(struct search *search)
+static bool find_target(struct search *search)
 {
+    lua_State *L = search->L;
     const struct sending *sending = search->walk->sending;
-    for (int i = 0; i < search->walk->count; i++) {
+    bool is_found = false;
+    for (int i = 0; i < search->walk->count && !is_found; i++, lua_settop(L, search->queue)) {
         int number = i + !sending->leads_with_function;
-        lua_pushvalue(search->L, search->walk->first + i);
-        if (number == 0) {
-            lua_pushliteral(search->L, "");
-        } else {
-            lua_pushfstring(search->L, sending->numbered ? "%s %d" : "%s", sending->role, number);
-        }
-        visit(search, STEP_ROOT);
+        lua_pushfstring(L,
+                        number == 0         ? ""
+                        : sending->numbered ? "%s %d"
+                                            : "%s",
+                        sending->role, number);
+        lua_pushvalue(L, search->walk->first + i);
+        is_found = !enqueue(search, PART_VALUE);
     }
+    for (lua_Integer i = 1; i <= search->queued && !is_found; i++, lua_settop(L, search->queue)) {
+        lua_rawgeti(L, search->queue, i);
+        push_parts_holder(search, search->object);
+        is_found = !visit_parts(L, lua_gettop(L), enqueue, search);
+    }
+    return is_found;
 }
 
 const char *refusal_push_kind(lua_State *L, int index)
@@ -264,14 +239,9 @@ void refuse_value(lua_State *L, const struct walk *walk, int index, const char *
     error_need_stack(L, 2 * LUA_MINSTACK);
     lua_newtable(L);
     lua_newtable(L);
-    struct search search = {
-        .L = L, .walk = walk, .target = index, .trail = lua_gettop(L) - 1, .visits = lua_gettop(L)};
-    visit_roots(&search);
-    while (!search.found && search.current < search.count) {
-        search.current++;
-        visit_parts(&search);
-    }
-    const char *path = search.found ? push_path(&search) : walk->sending->role;
+    int queue = lua_gettop(L);
+    struct search search = {L, walk, index, queue - 1, queue, queue + 1};
+    const char *path = find_target(&search) ? push_path(search) : walk->sending->role;
     what = !what && hint && *hint && lua_isfunction(L, index) ? "a function" : what;
     hint = hint && *hint ? hint : lua_pushfstring(L, "; %s", refusal_cure(L, index, walk->sending));
     error_raise(L, OUTCOME_TRANSFER, "%s: %s cannot be %s%s", path,

@@ -5,6 +5,7 @@
 #include "parcel/output_file.h"
 #include "parcel/packer.h"
 #include "value/layout.h"
+#include "value/parts.h"
 
 /* The marks of `packer->surveyed`. While an object is in question, its place is its parent's. */
 #define UNCHANGED MARK_OPAQUE
@@ -29,8 +30,10 @@ static struct seen_entry *surveyed(struct survey *survey, int object)
 }
 
 /* Pops a value. False if it is known to have changed. */
-static bool add_part(struct survey *survey)
+static bool add_part(void *data, int part)
 {
+    (void)part;
+    struct survey *survey = data;
     lua_State *L = survey->packer->L;
     bool has_parts = lua_istable(L, -1) || (lua_isfunction(L, -1) && !lua_iscfunction(L, -1));
     struct seen_entry *entry = has_parts ? surveyed(survey, lua_gettop(L)) : NULL;
@@ -72,14 +75,7 @@ static bool check_object(struct survey *survey, int object)
     }
     bool is_same = record == copied_from ? copy_is_unchanged(L, object)
                                          : record->digest == digest_of(lua_topointer(L, object));
-    for (int i = 1; is_same && lua_isfunction(L, object) && lua_getupvalue(L, object, i); i++) {
-        is_same = add_part(survey);
-    }
-    bool is_table = is_same && lua_istable(L, object);
-    for (lua_pushnil(L); is_table && is_same && lua_next(L, object);) {
-        is_same = add_part(survey) && (lua_pushvalue(L, -1), add_part(survey));
-    }
-    return is_same && !(is_table && lua_getmetatable(L, object) && !add_part(survey));
+    return is_same && visit_parts(L, object, add_part, survey);
 }
 
 bool pack_is_unchanged(struct packer *packer, int object, bool is_of_base)
@@ -90,7 +86,7 @@ bool pack_is_unchanged(struct packer *packer, int object, bool is_of_base)
     ensure_table(L, packer->survey_list, 8, 0);
     struct survey survey = {packer, is_of_base, packer->survey_list};
     lua_pushvalue(L, object);
-    bool is_unchanged = add_part(&survey);
+    bool is_unchanged = add_part(&survey, PART_VALUE);
     for (; is_unchanged && survey.present < survey.length; lua_settop(L, top)) {
         lua_rawgeti(L, survey.list, ++survey.present);
         is_unchanged = check_object(&survey, top + 1);

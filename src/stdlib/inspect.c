@@ -5,6 +5,7 @@
 #include "value/error.h"
 #include "value/handle.h"
 #include "value/lua_versions.h"
+#include "value/parts.h"
 
 struct walk {
     lua_State *L;
@@ -25,8 +26,10 @@ static bool is_foreign_string(lua_State *L)
 }
 
 /* Pops a value, and queues it if it is new. */
-static void meet(struct walk *walk)
+static bool meet(void *data, int part)
 {
+    (void)part;
+    struct walk *walk = data;
     lua_State *L = walk->L;
     if (HAS_EXTERNAL_STRINGS && lua_type(L, -1) == LUA_TSTRING) {
         walk->has_foreign_string |= is_foreign_string(L);
@@ -43,29 +46,7 @@ static void meet(struct walk *walk)
         lua_pop(L, 1);
     }
     lua_pop(L, 1);
-}
-
-static void meet_parts(struct walk *walk, int object)
-{
-    lua_State *L = walk->L;
-    if (lua_getmetatable(L, object)) {
-        meet(walk);
-    }
-    if (lua_istable(L, object)) {
-        for (lua_pushnil(L); lua_next(L, object);) {
-            meet(walk);
-            lua_pushvalue(L, -1);
-            meet(walk);
-        }
-    }
-    for (int i = 1; lua_isfunction(L, object) && lua_getupvalue(L, object, i); i++) {
-        meet(walk);
-    }
-    for (int i = 1;
-         lua_type(L, object) == LUA_TUSERDATA && lua_getiuservalue(L, object, i) != LUA_TNONE;
-         i++) {
-        meet(walk);
-    }
+    return true;
 }
 
 /* Leaves the next object just above the walk's own tables. */
@@ -100,18 +81,18 @@ bool inspect_is_self_contained(lua_State *L)
     lua_pushboolean(L, true);
     lua_rawset(L, walk.met);
     lua_pushvalue(L, LUA_REGISTRYINDEX);
-    meet(&walk);
+    meet(&walk, PART_VALUE);
     lua_pushliteral(L, "");
     lua_pushnil(L);
     lua_pushboolean(L, true);
     lua_pushinteger(L, 0);
     lua_pushlightuserdata(L, NULL);
     for (; lua_gettop(L) >= object; lua_pop(L, 1)) {
-        meet_parts(&walk, lua_gettop(L)); /* the metatables of whole types */
+        visit_parts(L, lua_gettop(L), meet, &walk); /* the metatables of whole types */
     }
     bool is_self_contained = true;
     while (is_self_contained && take_next(&walk)) {
-        meet_parts(&walk, object);
+        visit_parts(L, object, meet, &walk);
         if (known_modules_own(L, object)) {
             lua_pushvalue(L, object);
             lua_rawseti(L, known, (lua_Integer)lua_rawlen(L, known) + 1);
