@@ -97,19 +97,6 @@ local function decline(self, err)
   end
 end
 
----@param self tidepool.redis.Job
----@param err table
----@return boolean
-local function is_fault_of_this_worker(self, err)
-  local module, field = self.name:match "^(.+)%.([^.]+)$"
-  if err.kind == "rejected" then return err.message:find "worker pro" ~= nil end
-  return err.kind == "error"
-    and (
-      err.message:find(("module '%s' has no function '%s'"):format(module, field), 1, true) ~= nil
-      or err.message:find(("module '%s' cannot be loaded"):format(module), 1, true) ~= nil
-    )
-end
-
 ---Ctrl-C is meant for the worker, and not for the job at hand.
 ---@param err any
 local function raise_if_interrupt(err)
@@ -250,14 +237,15 @@ local function encode_results(self, ok, ...)
     end
     return nil, { kind = "error", message = tostring(message), value = reason }
   end
-  local bytes, place, problem
+  local bytes, place, problem, cause
   if self.settings.is_item then
-    bytes, place, problem = outcomes.encode(first)
+    bytes, place, problem, cause = outcomes.encode(first)
   else
-    bytes, place, problem = outcomes.encode(...)
+    bytes, place, problem, cause = outcomes.encode(...)
   end
   return bytes,
-    not bytes and select(2, pcall(outcomes.check_encoded, "result", nil, place, problem)) or nil
+    not bytes and select(2, pcall(outcomes.check_encoded, "result", nil, place, problem, cause))
+      or nil
 end
 
 ---A batch's outcome is the seconds that it took, and a list. That has each item's result in a list of
@@ -282,10 +270,11 @@ local function encode_batch(self, future)
   if bytes then return bytes end
   -- Something cannot be stored, so each result is tried by itself, with its share of the room.
   for place, result in ipairs(list) do
-    local alone, _, problem = outcomes.encode(nil, { result })
+    local alone, _, problem, cause = outcomes.encode(nil, { result })
     if type(result) == "table" and (not alone or #alone > native.most_bytes // #list - 256) then
       problem = problem or "past its share of a batch's 16 MiB: use a smaller batch"
-      local err = select(2, pcall(outcomes.check_encoded, "result", nil, 1, problem))
+      local err =
+        select(2, pcall(outcomes.check_encoded, "result", nil, 1, problem, cause or "size"))
       list[place] = outcomes.encode_failure { kind = "transfer", message = tostring(err) }
     end
   end
@@ -316,7 +305,7 @@ function job.conclude(self)
     self.action, self.detail = "done", bytes
   elseif future:status() == "cancelled" then
     self.action, self.detail = "release", 0
-  elseif is_fault_of_this_worker(self, err) then
+  elseif core.could_not_begin(future) then
     decline(self, err)
   elseif outcomes.RETRIED[err.kind] and self.retries_used < (self.settings.retries or 0) then
     retry_if_wanted(self, err)

@@ -27,12 +27,12 @@ return function(jobs, retry, shape)
 
   ---Halves the items for as long as they cannot be stored together.
   local function submit(first, items)
-    local bytes, _, problem = outcomes.encode(is_adaptive and TIME_LIMIT or math.huge, items)
+    local bytes, _, problem, cause = outcomes.encode(is_adaptive and TIME_LIMIT or math.huge, items)
     if bytes then
       items_of[first] = items
       return jobs:add_encoded(first, bytes)
     elseif #items == 1 then
-      return add_ready(first, pcall(outcomes.check_encoded, "argument", nil, 1, problem))
+      return add_ready(first, pcall(outcomes.check_encoded, "argument", nil, 1, problem, cause))
     end
     local half = #items // 2
     submit(first, table.move(items, 1, half, 1, {}))

@@ -95,12 +95,13 @@ end
 ---@param bytes? string
 ---@param place? integer
 ---@param problem? string
+---@param cause? string
 ---@return string
-function outcomes.check_encoded(what, bytes, place, problem)
+function outcomes.check_encoded(what, bytes, place, problem, cause)
   if bytes then return bytes end
   local message = "%s %d cannot be stored: it is, or holds, %s. "
     .. "A job takes and gives only plain data: send what it is made from"
-  if (problem or ""):find "^[pt]" then
+  if cause == "size" then
     message = "%s %d cannot be stored: it is %s. Put it in a file, and send that file's name"
   end
   error(core.make_error("transfer", message:format(what, place, problem)))

@@ -67,9 +67,10 @@ end
 ---@return string? bytes
 ---@return integer? place
 ---@return string? problem
+---@return string? cause
 return function(...)
-  local bytes, place, problem = native.encode(...)
-  if bytes or not (problem or ""):find "metatable" then return bytes, place, problem end
+  local bytes, place, problem, cause = native.encode(...)
+  if cause ~= "metatable" then return bytes, place, problem, cause end
   local values, copies = table.pack(...), {}
   for at = 1, values.n do
     local plain, path = strip(values[at], 0, copies)

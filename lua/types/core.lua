@@ -77,6 +77,7 @@
 ---@field submit_by_name fun(pool: tidepool.Pool, request: userdata?, kind: "run"|"batch"|nil, id: string, earlier_attempts: integer, index: integer, module: string, name: string, ...): tidepool.Future
 ---@field finished_items fun(batch: tidepool.Future): integer, number how many, and in how many seconds
 ---@field item_result fun(batch: tidepool.Future, place: integer): boolean, any
+---@field could_not_begin fun(future: tidepool.Future): boolean it failed since this worker lacks its function, or a process
 ---@field submit_apart fun(pool: tidepool.Pool, fn: function, ...): tidepool.Future not as a subtask
 ---@field add_metrics fun(give: fun(): string) for the end of tidepool.metrics
 ---@field field_of fun(fn: function): string?, string? its module, and its name there

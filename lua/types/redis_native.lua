@@ -11,7 +11,7 @@
 ---@class tidepool.redis.Native
 ---@field connect fun(host: string, port: integer?, tls: table?, seconds: number): tidepool.redis.Socket?, string?
 ---@field await fun(seconds: number, ...: integer|false|nil) until one of the descriptors is readable
----@field encode fun(...): string?, integer?, string? or the place of a bad value, and what it is
+---@field encode fun(...): string?, integer?, string?, ("size"|"metatable"|"type")? or the place of a bad value, what it is, and the cause
 ---@field decode fun(bytes: string): table?, string? a list with a field `n`, or what is wrong
 ---@field sort_keys fun(bytes: string): string the same values, in bytes that are the same for equal tables
 ---@field random_name fun(): string

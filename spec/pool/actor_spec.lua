@@ -47,6 +47,13 @@ for _, isolation in ipairs { "state", "process", "none" } do
       assert.equal(2, account:call("deposit", 1):get())
     end)
 
+    it("leaves a method's own error as it is, whatever its words", function()
+      local odd <close> = pool:actor(function()
+        return { go = function() error("has no method 'x'", 0) end }
+      end)
+      assert.equal("has no method 'x'", failure(odd:call "go").message)
+    end)
+
     it("has ended if it could not be made, and is not made again", function()
       local tries = tidepool.store()
       local account <close> = pool:with({ name = "savings", retries = 3 }):actor(

@@ -232,8 +232,7 @@ static enum outcome run_in_turn(struct call *call)
         return outcome;
     }
     actor->is_made = true;
-    if (outcome == OUTCOME_ERROR && job->failure &&
-        strncmp(job->failure->message, NO_SUCH_METHOD, sizeof NO_SUCH_METHOD - 1) == 0) {
+    if (outcome == OUTCOME_ERROR && job->failure && job->could_not_begin) {
         job->task.plan->is_final = true;
         blame_caller(call, outcome, actor->name, job->failure);
     }

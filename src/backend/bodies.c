@@ -202,10 +202,11 @@ static void compile_source(lua_State *L, const char *name)
 }
 
 /* A queue's worker must be able to tell its own broken module from a job that fails. */
-static void find_function(lua_State *L, const struct job *job)
+static void find_function(lua_State *L, struct job *job)
 {
     const char *module = lua_tostring(L, 1);
     const char *function = lua_tostring(L, 2);
+    job->could_not_begin = true;
     if (state_slot_push(L, MODULE_ERROR) != LUA_TNIL ||
         (lua_pop(L, 1), !module_try_require(L, module, NULL, NULL))) {
         if (job->id) {
@@ -216,6 +217,7 @@ static void find_function(lua_State *L, const struct job *job)
     if (!lua_istable(L, -1) || lua_getfield(L, -1, function) == LUA_TNIL) {
         luaL_error(L, "module '%s' has no function '%s'", module, function);
     }
+    job->could_not_begin = false;
     lua_replace(L, 2);
     lua_pop(L, 1);
     lua_remove(L, 1);
@@ -288,7 +290,8 @@ static int call_method(lua_State *L)
     int count = parcel_unpack(L, &job->input, in_sandbox());
     lua_pushvalue(L, 2);
     if (lua_gettable(L, 1) != LUA_TFUNCTION && luaL_getmetafield(L, -1, "__call") == LUA_TNIL) {
-        lua_pushfstring(L, NO_SUCH_METHOD "%s'", label_of(lua_tostring(L, 2)).text);
+        job->could_not_begin = true;
+        lua_pushfstring(L, "has no method '%s'", label_of(lua_tostring(L, 2)).text);
         return lua_error(L);
     }
     lua_settop(L, count + 2);

@@ -137,6 +137,7 @@ enum outcome job_run(struct job *job, void **local, enum job_body body)
         failure_release(job->failure);
         job->failure = NULL;
         job->position = 0;
+        job->could_not_begin = false;
         job->seed = job->seed && task_repeats(&job->task) ? hash_mix(job->seed) | 1 : job->seed;
     }
     struct writer writer;

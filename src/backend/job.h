@@ -37,6 +37,7 @@ struct job {
     struct batch *batch;        /* if set, it has the items and their results */
     uint8_t body;               /* an enum job_body */
     bool has_lost_state;        /* of its actor */
+    bool could_not_begin;       /* its worker lacks the function or the method, or has no process */
     int64_t index;              /* in its map, of its item or its batch's first */
     int64_t outer_item;         /* of a subtask: the item whose output it has */
     struct blob *id;            /* of a queue's job */
@@ -87,7 +88,6 @@ static inline unsigned input_flags(void)
     return UNPACK_AS_INPUT | in_sandbox();
 }
 
-#define NO_SUCH_METHOD "has no method '"
 void check_actor_object(lua_State *L, int index);
 size_t most_arguments_of(lua_State *L, int function); /* SIZE_MAX if it takes any number */
 void keep_item_result(lua_State *L); /* of the top two values; raises for `nil, reason` */

@@ -413,6 +413,7 @@ static enum outcome run_in_child(struct job *job, struct child **child, enum job
         buffer_format(&problem, "no worker process lived to take the task; the last ");
         describe_status(&problem, status);
     }
+    job->could_not_begin = true;
     return fail(job, OUTCOME_REJECTED, &problem);
 }
 

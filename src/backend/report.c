@@ -118,6 +118,7 @@ enum outcome report_take(struct child *child, struct frame *report, struct job *
         job->failure = NULL;
     }
     child->is_spent = frame_take_below(report, 2);
+    job->could_not_begin = frame_take_below(report, 2);
     if (config->host.profiles) {
         profile_add_lines(frame_take_text(report));
     }

@@ -204,6 +204,15 @@ static int item_result(lua_State *L)
     return 2;
 }
 
+static int could_not_begin(lua_State *L)
+{
+    const struct job *job = check_job(L);
+    enum outcome outcome = task_finished(&job->task) ? job->task.outcome : OUTCOME_OK;
+    lua_pushboolean(L, (outcome == OUTCOME_ERROR || outcome == OUTCOME_REJECTED) &&
+                           job->could_not_begin);
+    return 1;
+}
+
 static int submit_apart(lua_State *L)
 {
     struct task_request request = {.is_independent = true};
@@ -254,6 +263,7 @@ const luaL_Reg remote_functions[] = {{"remote_future", remote_future},
                                      {"submit_apart", submit_apart},
                                      {"finished_items", finished_items},
                                      {"item_result", item_result},
+                                     {"could_not_begin", could_not_begin},
                                      {"field_of", field_of},
                                      {"add_metrics", add_metrics},
                                      {"is_open", is_open},

@@ -15,7 +15,7 @@ struct encoder {
     lua_State *L;
     msgpack_packer packer;
     msgpack_sbuffer out;
-    bool is_too_large, is_out_of_memory;
+    bool is_too_large, is_out_of_memory, met_metatable;
 };
 
 static int write_bytes(void *data, const char *bytes, size_t size)
@@ -51,6 +51,7 @@ static const char *encode_table(struct encoder *encoder, int depth)
     int table = lua_gettop(L);
     bool is_object = lua_getmetatable(L, table);
     if (is_object && !(lua_rawgetp(L, LUA_REGISTRYINDEX, &object_key) && lua_rawequal(L, -1, -2))) {
+        encoder->met_metatable = true;
         return "a table with a metatable";
     }
     lua_settop(L, table);
@@ -150,7 +151,11 @@ int values_encode(lua_State *L)
     lua_pushnil(L);
     lua_pushinteger(L, place);
     lua_pushstring(L, problem);
-    return 3;
+    lua_pushstring(L, encoder.is_too_large || encoder.is_out_of_memory || count > MOST_VALUES
+                          ? "size"
+                      : encoder.met_metatable ? "metatable"
+                                              : "type");
+    return 4;
 }
 
 static void push_object(lua_State *L, const msgpack_object *object, int depth);

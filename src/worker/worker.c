@@ -295,6 +295,7 @@ static void report_end(struct job *job, enum outcome outcome, bool is_spent)
         put_failure(&report, failure);
     }
     frame_put(&report, is_spent);
+    frame_put(&report, job->could_not_begin);
     if (config->host.profiles) {
         struct buffer lines = {0};
         profile_take_lines(&lines);
