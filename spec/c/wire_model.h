@@ -2,7 +2,7 @@
  * Nothing may crash, leak or hang. Shared by the fuzzer and by its seeded twin in parts.c. */
 #pragma once
 
-#include "api/values.h"
+#include "api/api.h"
 #include "backend/child.h"
 #include "bind/bind.h"
 #include "c/check.h"

@@ -1,6 +1,5 @@
 /* Between the C API and an application's own lua_State. Nothing here raises. */
 #include "api/api.h"
-#include "api/values.h"
 
 #include "bind/bind.h"
 #include "shared/region.h"

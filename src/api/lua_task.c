@@ -1,7 +1,6 @@
 /* Lua tasks as C sees them. The input of one that C submits starts with the source, or with the
  * module and the function. */
 #include "api/api.h"
-#include "api/values.h"
 
 #include "backend/actor.h"
 #include "backend/listing.h"

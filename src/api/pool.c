@@ -1,11 +1,11 @@
 #include "api/api.h"
 
 #include "backend/backend.h"
-#include "bind/wire_types.h"
+#include "bind/bind.h"
 
 #include <stdlib.h>
 
-static tidepool_status check_pool(const tidepool_pool *pool)
+static tidepool_status check_usable(const tidepool_pool *pool)
 {
     if (!pool) {
         return api_invalid("pool is NULL");
@@ -73,7 +73,7 @@ tidepool_status tidepool_create(tidepool_pool **pool, const tidepool_options *op
 tidepool_status tidepool_configure(tidepool_pool *pool, const tidepool_options *options)
 {
     struct pool_options read;
-    tidepool_status status = options ? check_pool(pool) : api_invalid("options is NULL");
+    tidepool_status status = options ? check_usable(pool) : api_invalid("options is NULL");
     if (status != TIDEPOOL_OK || (status = read_options(options, &read, pool)) != TIDEPOOL_OK) {
         return status;
     }
@@ -98,7 +98,7 @@ static tidepool_latency in_seconds(struct latency latency)
 
 tidepool_status tidepool_get_stats(tidepool_pool *pool, tidepool_stats *stats, size_t size)
 {
-    tidepool_status status = stats ? check_pool(pool) : api_invalid("stats is NULL");
+    tidepool_status status = stats ? check_usable(pool) : api_invalid("stats is NULL");
     if (status == TIDEPOOL_OK) {
         struct pool_stats now;
         pool_stats(pool->pool, &now);
@@ -125,7 +125,7 @@ static tidepool_status wait_for_pool(tidepool_pool *pool, double timeout,
                                      enum wait_result (*wait)(struct pool *, int64_t))
 {
     int64_t deadline;
-    tidepool_status status = check_pool(pool);
+    tidepool_status status = check_usable(pool);
     if (status != TIDEPOOL_OK || (status = check_may_wait(pool)) != TIDEPOOL_OK ||
         (status = read_deadline(timeout, &deadline)) != TIDEPOOL_OK) {
         return status;
@@ -148,7 +148,7 @@ tidepool_status tidepool_join(tidepool_pool *pool, double timeout)
 
 tidepool_status tidepool_shutdown(tidepool_pool *pool, bool cancel)
 {
-    tidepool_status status = check_pool(pool);
+    tidepool_status status = check_usable(pool);
     if (status == TIDEPOOL_OK && cancel) {
         pool_shutdown_now(pool->pool);
     } else if (status == TIDEPOOL_OK) {

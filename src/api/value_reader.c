@@ -1,6 +1,6 @@
 /* Two passes. The first follows parcel/format.h and builds every table, since a part of something
  * that C cannot hold may be referred to later. The second turns that graph into trees. */
-#include "api/values.h"
+#include "api/api.h"
 
 #include "bind/bind.h"
 #include "parcel/description.h"

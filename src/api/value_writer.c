@@ -1,5 +1,4 @@
 #include "api/api.h"
-#include "api/values.h"
 
 #include "bind/bind.h"
 #include "parcel/format.h"

@@ -51,7 +51,7 @@ bool actor_submit(struct job *job, struct task_request request, const char *meth
 /* NULL for any other task. */
 struct actor *actor_of(const struct task *task);
 
-/* ---- circles.c: waits that can never end, since actors wait for each other ---- */
+/* ---- Waits that can never end, since actors wait for each other ---- */
 
 extern atomic_uint actors_alive;
 

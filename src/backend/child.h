@@ -63,12 +63,9 @@ int child_end(struct child *child, struct child *_Atomic *running);
 
 void describe_status(struct buffer *text, int status);
 
-/* text_log.c: these write as the current writer. The log `empties` only while the worker waits. */
+/* serve.c: these write as the current writer. The log `empties` only while the worker waits. */
 void child_read_text(struct child *child, bool empties);
 bool child_has_unread_text(void *child);
-int child_serve_write(struct child *child, struct frame *request); /* gives an error, or 0 */
-
-/* serve.c */
 
 /* Reads a request's start, and lets go of the objects that it lists. */
 enum request request_open(struct child *child, struct frame *request);
@@ -76,6 +73,5 @@ enum request request_open(struct child *child, struct frame *request);
 /* For one about a channel, a store or the metrics. */
 enum link_status request_serve(struct child *child, enum request kind, struct frame *request);
 
-/* report.c: these read REQUEST_DONE and REQUEST_ITEM into the job. */
+/* process.c: reads REQUEST_DONE into the job. It is here for the fuzzer. */
 enum outcome report_take(struct child *child, struct frame *report, struct job *job);
-void report_take_item(struct child *child, struct frame *report, struct job *job);

@@ -107,7 +107,7 @@ const char *job_label(const struct task *task);
 void job_report(const struct task *task, enum outcome outcome, struct buffer *text);
 void job_clear(struct job *job);
 
-/* job_error.c: a task's failure as the error table that scripts see. */
-/* `failure` is what job_failure gave for the failure's source, and may be NULL. */
+/* A task's failure as the error table that scripts see.
+ * `failure` is what job_failure gave for the failure's source, and may be NULL. */
 void job_push_error(lua_State *L, struct task *task, enum outcome outcome,
                     const struct failure *failure);

@@ -38,9 +38,3 @@ void blob_release(struct blob *blob)
         free(blob);
     }
 }
-
-bool blob_holds(const struct blob *blob, const char *label, const void *bytes, size_t size)
-{
-    return blob && blob->size == size && memcmp(blob->bytes, bytes, size) == 0 &&
-           strcmp(blob->label, label) == 0;
-}

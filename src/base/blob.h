@@ -21,5 +21,3 @@ struct blob *blob_create(const char *label, const void *bytes, size_t size);
 /* These accept NULL. */
 struct blob *blob_retain(struct blob *blob);
 void blob_release(struct blob *blob);
-
-bool blob_holds(const struct blob *blob, const char *label, const void *bytes, size_t size);

@@ -1,6 +1,9 @@
 /* The part that is the same on every system. */
 #define _GNU_SOURCE /* glibc declares dladdr only so */
+
 #include "base/platform_inside.h"
+
+#include "base/text.h"
 
 #include <dirent.h>
 #include <dlfcn.h>
@@ -222,4 +225,40 @@ const char *platform_file_of(const void *address, uintptr_t *offset)
     bool found = dladdr(address, &info) != 0;
     *offset = (uintptr_t)address - (uintptr_t)info.dli_fbase;
     return found ? info.dli_fname : NULL;
+}
+
+/* ---- Names of signals ---- */
+
+#define NAMED(signal) [signal] = #signal
+static const char *const names[] = {
+    NAMED(SIGHUP),  NAMED(SIGINT),   NAMED(SIGQUIT), NAMED(SIGILL),  NAMED(SIGTRAP),
+    NAMED(SIGABRT), NAMED(SIGBUS),   NAMED(SIGFPE),  NAMED(SIGKILL), NAMED(SIGUSR1),
+    NAMED(SIGSEGV), NAMED(SIGUSR2),  NAMED(SIGPIPE), NAMED(SIGALRM), NAMED(SIGTERM),
+    NAMED(SIGXCPU), NAMED(SIGXFSZ),  NAMED(SIGSYS),  NAMED(SIGURG),  NAMED(SIGWINCH),
+    NAMED(SIGPROF), NAMED(SIGVTALRM)};
+enum { NAME_COUNT = sizeof names / sizeof *names };
+
+const char *signal_name(int number)
+{
+    return number > 0 && number < NAME_COUNT ? names[number] : NULL;
+}
+
+int signal_named(const char *name)
+{
+    name += strncmp(name, "SIG", 3) == 0 ? 3 : 0;
+    for (int number = 1; number < NAME_COUNT; number++) {
+        if (names[number] && strcmp(names[number] + 3, name) == 0) {
+            return number;
+        }
+    }
+    int base = 0;
+#ifdef SIGRTMIN
+    if (strncmp(name, "RTMIN", 5) == 0) {
+        base = SIGRTMIN;
+        name += 5;
+    }
+#endif
+    char *end;
+    long number = strtol(name, &end, 10);
+    return *end == '\0' && number >= 0 && number < 128 ? base + (int)number : 0;
 }

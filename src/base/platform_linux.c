@@ -1,8 +1,10 @@
 /* Linux's own calls. platform_posix.c does without them. */
 #define _GNU_SOURCE
+
 #include "base/platform_inside.h"
 
 #include "base/clock.h"
+#include "base/platform.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -12,6 +14,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -454,4 +457,162 @@ void platform_kill_descendants(pid_t id)
 const char *platform_own_program(void)
 {
     return access("/proc/self/exe", F_OK) == 0 ? "/proc/self/exe" : NULL;
+}
+
+/* ---- Starting a program by posix_spawn, which is quick however large this process is ---- */
+
+static int add_closes_from(posix_spawn_file_actions_t *actions, int first)
+{
+#if GLIBC_MINOR >= 34
+    return posix_spawn_file_actions_addclosefrom_np(actions, first);
+#else
+    int error = 0;
+    for (int next = first, end = descriptors_end(); next < end && !error; next++) {
+        error = posix_spawn_file_actions_addclose(actions, next);
+    }
+    return error;
+#endif
+}
+
+static int add_descriptors(posix_spawn_file_actions_t *actions, const struct spawn *spawn)
+{
+    int error = 0;
+    for (size_t i = 0; i < sizeof spawn->copies / sizeof *spawn->copies && !error; i++) {
+        if (spawn->copies[i].from >= 0) {
+            error = posix_spawn_file_actions_adddup2(actions, spawn->copies[i].from,
+                                                     spawn->copies[i].to);
+        }
+    }
+    for (int next = STDERR_FILENO + 1; next < spawn->asked_below && !error; next++) {
+        error = spawn->is_kept(next) ? 0 : posix_spawn_file_actions_addclose(actions, next);
+    }
+    return error ? error : add_closes_from(actions, spawn->closed_from);
+}
+
+static int spawn_in_folder(pid_t *id, const struct spawn *spawn,
+                           posix_spawn_file_actions_t *actions, const posix_spawnattr_t *attributes)
+{
+    const char *path = spawn->path;
+#if GLIBC_MINOR >= 29 || !defined(__GLIBC__)
+    int error = posix_spawn_file_actions_addchdir_np(actions, spawn->folder);
+    return error ? error
+                 : posix_spawn(id, path, actions, attributes, spawn->arguments, spawn->environment);
+#else
+    /* A shell changes the folder, and there "/proc/self" would mean the shell. */
+    char resolved[PATH_MAX];
+    if ((strncmp(path, "/proc/self/", 11) == 0 && !(path = realpath(path, resolved))) ||
+        access(spawn->folder, X_OK) != 0 || (*path == '/' && access(path, X_OK) != 0)) {
+        return errno;
+    }
+    const char *start[] = {"sh", "-c", "CDPATH= cd -P -- \"$0\" && exec \"$@\"", spawn->folder,
+                           path};
+    size_t count = 1;
+    while (spawn->arguments[count]) {
+        count++;
+    }
+    char **all = malloc(sizeof start + count * sizeof *all);
+    if (!all) {
+        return ENOMEM;
+    }
+    memcpy(all, start, sizeof start);
+    memcpy((char *)all + sizeof start, spawn->arguments + 1, count * sizeof *all);
+    int error = posix_spawn(id, "/bin/sh", actions, attributes, all, spawn->environment);
+    free(all);
+    return error;
+#endif
+}
+
+int platform_spawn(pid_t *id, const struct spawn *spawn)
+{
+    static const short groupings[] = {0, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETPGROUP,
+                                      POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSID};
+    posix_spawnattr_t attributes;
+    posix_spawn_file_actions_t actions;
+    int error = posix_spawnattr_init(&attributes);
+    if (error) {
+        return error;
+    }
+    sigset_t none;
+    sigemptyset(&none);
+    posix_spawnattr_setsigmask(&attributes, &none);
+    posix_spawnattr_setsigdefault(&attributes, &spawn->default_signals);
+    posix_spawnattr_setflags(&attributes,
+                             (short)(groupings[spawn->grouping] | POSIX_SPAWN_SETSIGDEF));
+    if ((error = posix_spawn_file_actions_init(&actions)) == 0) {
+        if ((error = add_descriptors(&actions, spawn)) == 0) {
+            error = spawn->folder ? spawn_in_folder(id, spawn, &actions, &attributes)
+                                  : posix_spawn(id, spawn->path, &actions, &attributes,
+                                                spawn->arguments, spawn->environment);
+        }
+        posix_spawn_file_actions_destroy(&actions);
+    }
+    posix_spawnattr_destroy(&attributes);
+    return error;
+}
+
+/* ---- Written pages ---- */
+
+int platform_open_page_map(void)
+{
+    return platform_open("/proc/self/pagemap", O_RDONLY);
+}
+
+bool platform_find_copied_pages(int map, const char *start, size_t size, unsigned char *flags)
+{
+    enum { AT_ONCE = 1024, OF_FILE = 1, SWAPPED = 2, PRESENT = 4, FIRST_FLAG = 61 };
+    size_t page_size = (size_t)sysconf(_SC_PAGESIZE);
+    uint64_t entries[AT_ONCE];
+    for (size_t done = 0, count; done < size / page_size; done += count) {
+        count = size / page_size - done < AT_ONCE ? size / page_size - done : AT_ONCE;
+        off_t offset = (off_t)(((uintptr_t)start / page_size + done) * sizeof *entries);
+        if (pread(map, entries, count * sizeof *entries, offset) !=
+            (ssize_t)(count * sizeof *entries)) {
+            return false;
+        }
+        for (size_t i = 0; i < count; i++) {
+            uint64_t state = entries[i] >> FIRST_FLAG;
+            flags[done + i] = state & (PRESENT | SWAPPED) && !(state & OF_FILE);
+        }
+    }
+    return true;
+}
+
+/* One fault maps several pages, so this spares the tasks many. */
+static void read_each_page(const volatile char *start, size_t size)
+{
+    for (size_t at = 0, step = (size_t)sysconf(_SC_PAGESIZE); at < size; at += step) {
+        (void)start[at];
+    }
+}
+
+bool platform_map_privately(char *start, size_t size, int file, size_t offset)
+{
+    bool is_mapped = mmap(start, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, file,
+                          (off_t)offset) != MAP_FAILED;
+    read_each_page(start, is_mapped ? size : 0);
+    return is_mapped;
+}
+
+bool platform_drop_copied_pages(char *start, size_t size)
+{
+    bool is_done = madvise(start, size, MADV_DONTNEED) == 0;
+    read_each_page(start, size);
+    return is_done;
+}
+
+/* If it fails, the private mapping serves as well. */
+void platform_make_anonymous(char *start, size_t size)
+{
+    char *copy = platform_map(size);
+    if (copy && mremap(memcpy(copy, start, size), size, size, MREMAP_MAYMOVE | MREMAP_FIXED,
+                       start) == MAP_FAILED) {
+        platform_unmap(copy, size);
+    }
+}
+
+long platform_page_faults(void)
+{
+    struct rusage usage = {0};
+    getrusage(RUSAGE_THREAD, &usage);
+    return usage.ru_minflt + usage.ru_majflt;
 }

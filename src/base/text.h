@@ -24,7 +24,7 @@ static inline bool is_among(const char *word, const char *const *words)
     return *words != NULL;
 }
 
-/* signal_names.c: signals as people write them. */
+/* platform.c: signals as people write them. */
 /* As "SIGTERM". NULL for one that has no name. */
 const char *signal_name(int number);
 

@@ -1,12 +1,13 @@
-/* What Lua sees. Shared by the files of src/bind, and by the command and the C API above them. Each
- * file uses only those before it here, but for pool.c and built_in.c, which use each other. */
+/* What Lua sees. Shared by the files of src/bind, and by the command and the C API above them. */
 #pragma once
 
 #include "backend/backend.h"
 #include "backend/callbacks.h"
-#include "bind/wire_types.h"
 #include "parcel/reach.h"
 #include "value/key.h"
+#include "wire/codec.h"
+
+extern const struct wire_types bind_wire_types;
 
 struct channel;
 struct message;
@@ -32,7 +33,6 @@ struct host_context *host_context_get(lua_State *L); /* NULL in a task's state, 
 /* Where a pool made in L belongs: to L if that is a host state, else with the current task's. */
 struct pool_group *group_for_state(lua_State *L, struct host_config *config);
 
-/* foreign_lua.c */
 bool is_foreign_state(lua_State *L); /* never raises; false if nothing tells */
 int refuse_foreign_state(lua_State *L);
 extern const char foreign_state_problem[];
@@ -64,11 +64,10 @@ bool must_wait_again(lua_State *L, enum wait_result result, struct message *owne
 /* For a thread's `wait_long` to return, in an inline task: must_wait_again then raises. */
 enum park_result give_up_wait(void);
 
-/* pack.c */
+/* submit.c: functions and values on their way to a task. */
 
 /* The pool's handle is at the absolute `pool`. Pushes its init, or nil. */
 struct hand_over hand_over_to(lua_State *L, int pool);
-uint64_t hand_over_key(const struct pool *pool);
 
 /* Draws one number. A sandbox must learn nothing from it, and gets 0. */
 uint64_t hand_over_seed(lua_State *L, struct transfer_cache *cache, const struct pool *pool);
@@ -93,7 +92,7 @@ int core_settings(lua_State *L);
 int core_configure(lua_State *L);
 int pool_options(lua_State *L);
 
-/* request.c */
+/* submit.c: a view's task options. */
 struct keyed_request {
     struct task_request request;
     struct key key;
@@ -125,7 +124,7 @@ int channel_new(lua_State *L);
 int channel_select(lua_State *L);
 int core_channel_of(lua_State *L);
 
-/* store.c, signals.c and run.c */
+/* store.c, channel.c and run.c */
 extern const struct handle_type store_type;
 int store_new(lua_State *L);
 int signals_new(lua_State *L);
@@ -134,8 +133,7 @@ int core_run(lua_State *L);
 /* actor.c */
 int core_actor(lua_State *L);
 
-/* inspect.c */
-int pool_method_tasks(lua_State *L);
+/* pool.c */
 int module_current(lua_State *L);
 
 /* lines.c */
@@ -161,7 +159,6 @@ int pool_method_prestart(lua_State *L);
  * of a list that check_futures has passed, or 0. */
 void submit_future(lua_State *L, struct handle *future, struct pool *pool,
                    const struct task_request *request, int futures);
-size_t check_futures(lua_State *L, int futures);
 int pool_method_submit(lua_State *L);
 enum admission submit_job(lua_State *L, struct pool *pool, struct job *job,
                           const struct task_request *request);
@@ -191,7 +188,7 @@ struct job *inline_submit(lua_State *L, int pool, struct inline_task task);
 #define MORE_METRICS "tidepool.metrics" /* in the registry: a function that gives them */
 extern const luaL_Reg remote_functions[];
 
-/* inbox.c and map.c */
+/* future.c and map.c */
 int core_inbox(lua_State *L);
 int core_open_map(lua_State *L);
 

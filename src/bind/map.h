@@ -52,7 +52,7 @@ struct map {
 /* What adding an item comes to. The last two push an error. */
 enum addition { ITEM_ADDED, ITEM_REFUSED, MAP_CUT_OFF };
 
-/* map_items.c */
+/* map.c */
 
 size_t map_default_window(struct pool *pool);
 void map_let_go(struct map *map); /* of `held` */
@@ -69,10 +69,6 @@ enum admission map_submit(lua_State *L, struct map *map, struct job *job, lua_In
 
 /* Pushes the refusal, or raises it if the map cannot go on. */
 enum addition map_refuse(lua_State *L, const struct map *map, enum admission admission);
-
-/* Pops the item, and makes it a task. */
-enum addition map_add_item(lua_State *L, struct map *map, lua_Integer index,
-                           const struct task_request *request);
 
 /* For a job that has come back, once any that go on with its items have been submitted. */
 static inline void map_end_output(struct job *job)

@@ -1,7 +1,7 @@
 /* The C half of tidepool.run. lua/tidepool/run.lua has checked the arguments. */
 #include "bind/bind.h"
 
-#include "guard/capture.h"
+#include "guard/commands.h"
 #include "guard/guard.h"
 #include "value/error.h"
 

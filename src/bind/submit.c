@@ -2,9 +2,156 @@
 #include "bind/bind.h"
 
 #include "monitor/dependencies.h"
+#include "stdlib/random.h"
 #include "value/code.h"
 #include "value/error.h"
 #include "value/lua_versions.h"
+
+/* ---- A view's task options, read once into the struct that a pool takes ---- */
+
+enum { OPTIONS = 1, RETRY_IF }; /* its user values */
+
+int core_check_key(lua_State *L)
+{
+    struct keyed_request unused;
+    lua_settop(L, 1);
+    if (lua_isboolean(L, 1) || !read_key(L, 1, &unused.key_bytes, &unused.key)) {
+        raise_at_caller(L, "the function of option 'key' must return a string or a number (got %s)",
+                        lua_type(L, 1) == LUA_TNUMBER ? "NaN" : luaL_typename(L, 1));
+    }
+    return 1;
+}
+
+const struct task_request *request_with_key(lua_State *L, const struct task_request *request,
+                                            int key, struct keyed_request *keyed)
+{
+    read_key(L, key, &keyed->key_bytes, &keyed->key);
+    keyed->request = *request;
+    keyed->request.key = &keyed->key;
+    return &keyed->request;
+}
+
+/* (pool, options) Returns nothing if the tasks are plain ones. */
+int core_request(lua_State *L)
+{
+    const struct pool *pool = check_pool(L, 1);
+    struct pool_settings settings = {0};
+    read_settings(L, 2, &settings, false);
+    struct task_request request = {settings.defaults, .fixed_delay = read_flag(L, 2, "fixed_delay"),
+                                   .keep_going = read_flag(L, 2, "keep_going")};
+    if (!request.settings.given && !request.fixed_delay && !request.keep_going &&
+        !read_flag(L, 2, "name") && !read_flag(L, 2, "key") && !read_flag(L, 2, "retry_if")) {
+        return 0;
+    }
+    struct keyed_request *kept = lua_newuserdatauv(L, sizeof *kept, 2);
+    lua_pushvalue(L, 2);
+    lua_setiuservalue(L, -2, OPTIONS);
+    lua_getfield(L, 2, "name");
+    request.name = lua_tostring(L, -1);
+    lua_getfield(L, 2, "key");
+    request.key = read_key(L, -1, &kept->key_bytes, &kept->key) ? &kept->key : NULL;
+    lua_pop(L, 2);
+    if (!is_inline(pool)) {
+        lua_getfield(L, 2, "retry_if");
+        request.retry_if = pack_callback(L, CALLBACK_RETRY_IF);
+        lua_setiuservalue(L, -2, RETRY_IF);
+    }
+    kept->request = request;
+    return 1;
+}
+
+const struct task_request *to_request(lua_State *L, int index)
+{
+    return lua_touserdata(L, index);
+}
+
+int push_request_option(lua_State *L, int request, const char *name)
+{
+    if (!to_request(L, request)) {
+        lua_pushnil(L);
+        return LUA_TNIL;
+    }
+    lua_getiuservalue(L, request, OPTIONS);
+    int type = lua_getfield(L, -1, name);
+    lua_remove(L, -2);
+    return type;
+}
+
+/* ---- Functions and values on their way to a task ---- */
+
+static uint64_t hand_over_key(const struct pool *pool)
+{
+    const struct backend *backend = backend_of(pool);
+    return (backend->config.init.count ? backend->config.serial << 2 : 0) |
+           (backend->isolation == ISOLATION_PROCESS ? 2 : 0);
+}
+
+struct hand_over hand_over_to(lua_State *L, int pool)
+{
+    lua_getiuservalue(L, pool, 1);
+    return (struct hand_over){hand_over_key(check_pool(L, pool)), lua_gettop(L)};
+}
+
+uint64_t hand_over_seed(lua_State *L, struct transfer_cache *cache, const struct pool *pool)
+{
+    uint64_t seed = seed_draw(L, cache);
+    return state_config_of(pool)->sandbox ? 0 : seed;
+}
+
+void pack_for_task(lua_State *L, struct pool *pool, int count, struct sending sending,
+                   struct parcel *parcel, struct blob **origin)
+{
+    NOTE_STACK(L);
+    int first = lua_gettop(L) - count + 1;
+    sending.destination = "sent to a task";
+    sending.numbered = sending.leads_with_function = origin != NULL;
+    sending.to_sandbox = state_config_of(pool)->sandbox;
+    sending.to_process = backend_of(pool)->isolation == ISOLATION_PROCESS;
+    if (sending.to_sandbox) {
+        sending.route = AS_COPY;
+        sending.hand_over = NULL;
+    }
+    if (origin) {
+        lua_pushvalue(L, first); /* a function that travels by name brings no label */
+        lua_insert(L, first);
+    }
+    parcel_pack(L, count, &sending, parcel);
+    if (origin) {
+        struct blob *code = parcel_leading_code(parcel);
+        *origin = code && !code_is_large(code) ? blob_retain(code) : code_label_only(L, first);
+        if (!*origin) {
+            error_raise_memory(L);
+        }
+        lua_pop(L, 1);
+    }
+    ASSERT_STACK(L, -count);
+}
+
+static void release_callback(void *callback)
+{
+    failure_handler_release(&((struct callback *)callback)->handler);
+}
+
+struct failure_handler *pack_callback(lua_State *L, enum callback_role role)
+{
+    static const struct handle_type type = {"tidepool.callback", .release = release_callback};
+    if (lua_isnil(L, -1)) {
+        return NULL;
+    }
+    struct handle *handle = handle_new(L, &type);
+    struct callback *callback = handle_hold(L, handle, callback_create(role));
+    struct map_function *function = callback->function;
+    struct sending sending = {callback_role_names[role], "sent to a task", .route = AS_INIT,
+                              .hand_over = &(struct hand_over){0}};
+    if (!(function->origin = code_label_only(L, lua_gettop(L) - 1))) {
+        error_raise_memory(L);
+    }
+    lua_insert(L, -2);
+    parcel_pack(L, 1, &sending, &function->function);
+    return &callback->handler;
+}
+
+/* ---- Jobs ---- */
 
 /* Lua's stack holds a million values, and a function that takes `...` may copy them once. */
 enum { MOST_INPUTS = MOST_STACK_SLOTS / 2 - 1000 };
@@ -45,7 +192,7 @@ static struct task *check_input(lua_State *L, int futures, size_t index)
     return &job->task;
 }
 
-size_t check_futures(lua_State *L, int futures)
+static size_t check_futures(lua_State *L, int futures)
 {
     if (!lua_istable(L, futures)) {
         raise_at_caller(L, "pool:when takes a list of futures (got %s)", luaL_typename(L, futures));

@@ -1,5 +1,6 @@
 /* Cancels and timeouts, and giving up on a task that does not stop. */
 #include "exec/pool_state.h"
+
 #include "exec/scheduler.h"
 #include "sync/interrupt.h"
 

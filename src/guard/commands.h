@@ -5,6 +5,9 @@
  * signal that ends the host has to be passed on to it. */
 #pragma once
 
+#include "base/buffer.h"
+#include "base/clock.h"
+
 #include <stdbool.h>
 #include <sys/types.h>
 
@@ -60,8 +63,32 @@ void commands_spare_signal(int signal_number, bool spares);
 /* The host's own handler for this signal sees to the commands. */
 void commands_leave_signal(int signal_number);
 
-/* descriptors.c: the descriptors that the process was started with, which are all that a command
+/* The descriptors that the process was started with, which are all that a command
  * inherits. Lua and most modules open theirs without close-on-exec, and a command would hold those
  * of other tasks. */
-bool descriptor_is_original(int descriptor); /* safe in a signal handler */
-int descriptors_first_free(void);            /* the number after the highest of them */
+int descriptors_first_free(void); /* the number after the highest of them */
+
+/* ---- A command whose input and output are in memory ---- */
+
+#define TERMINATION_TIME (250 * MILLISECOND) /* from SIGTERM to SIGKILL; well within STOP_GRACE */
+
+struct capture {
+    struct buffer output[2]; /* its stdout and stderr */
+    int status;              /* as from waitpid, or -1 if that was lost */
+
+    struct command *command; /* NULL once reaped */
+    const char *input;
+    size_t input_left;
+    int pipes[3][2];
+    int process;
+};
+
+/* Fills in the spec's streams and owner. Returns 0 or an errno value. `input` must outlive it. */
+int capture_start(struct capture *capture, struct command_spec *spec, const char *input,
+                  size_t input_size);
+
+/* Waits briefly, and moves what can be moved. False once the command and its output have ended. */
+bool capture_step(struct capture *capture);
+
+/* Ends the command's process group, unless capture_step has seen its end. */
+void capture_close(struct capture *capture);

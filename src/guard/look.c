@@ -49,7 +49,9 @@ void hook_pass_on(const struct borrowed_hook *was, lua_State *L, lua_Debug *even
     }
 }
 
-void look_write_traceback(lua_State *L, int level, struct buffer *text)
+/* The frames from `level` up, without tidepool's own. It allocates nothing in L, and if `text` has
+ * TRACEBACK_SIZE bytes, nothing at all. */
+static void look_write_traceback(lua_State *L, int level, struct buffer *text)
 {
     lua_Debug frame;
     buffer_format(text, "stack traceback:");

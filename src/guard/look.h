@@ -27,10 +27,6 @@ bool hook_borrow_to_look(struct borrowed_hook *borrowed, lua_State *L, lua_Hook 
 void hook_give_back(struct borrowed_hook *borrowed, lua_State *L);
 void hook_pass_on(const struct borrowed_hook *was, lua_State *L, lua_Debug *event);
 
-/* The frames from `level` up, without tidepool's own. It allocates nothing in L, and if `text` has
- * TRACEBACK_SIZE bytes, nothing at all. */
-void look_write_traceback(lua_State *L, int level, struct buffer *text);
-
 /* What another thread needs to look at one that may end meanwhile. */
 struct subject {
     lua_State *_Atomic const *running;

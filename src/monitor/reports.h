@@ -9,8 +9,7 @@
 void metrics_write(struct buffer *out);
 
 /* trace.c: streams every pool's tasks, workers and queue length to one file, as Trace Event JSON.
- */
-/* trace_file.c. These return 0 or an errno value. A trace already under way is finished first. */
+ * These return 0 or an errno value. A trace already under way is finished first. */
 int trace_start(const char *path, const struct pool_group *owner);
 int trace_finish(void);
 const char *trace_strerror(int error);
@@ -21,23 +20,12 @@ void trace_finish_for(const struct pool_group *owner, int64_t deadline);
 
 extern atomic_uint trace_epoch; /* odd while a trace is being written */
 
-/* Locks the trace, and gives the text to add to and the time at which it began. NULL, with nothing
- * locked, if there is none. */
-struct buffer *trace_lock(int64_t *began);
-void trace_unlock(void);
-
 /* trace.c: a pool's observer. */
 void trace_counts(const struct pool *pool, const struct pool_counts *before,
                   const struct pool_counts *now, int64_t time);
 void trace_begin_attempt(struct attempt *attempt, uint64_t worker);
-void trace_put_unfinished(struct buffer *out, int64_t began); /* under the lock */
 void trace_attempt(const struct attempt *attempt, uint64_t worker);
 
-/* unread.c: failures that nobody has read. Each is reported once: when its task is freed, or at
- * exit. */
-void unread_add(struct task *task);
-void unread_report_run(struct task *task, enum outcome outcome); /* one that keeps going */
-void unread_drop(struct task *task);
-
-/* Reports those of a group now; with NULL, those of every group. */
+/* group.c: a failure that nobody has read is reported once, when its task is freed, or at exit.
+ * This reports those of a group now; with NULL, those of every group. */
 void unread_report(const struct pool_group *group);

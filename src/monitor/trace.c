@@ -1,10 +1,286 @@
-/* The trace's events. A pool is shown as a process, and a worker as a thread of it. */
+/* A trace that Perfetto opens. A pool is shown as a process, and a worker as a thread of it. */
 #include "monitor/reports.h"
 
+#include "base/console.h"
 #include "base/process.h"
+#include "sync/spawn.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
+#include <poll.h>
+#include <signal.h>
 #include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static void trace_put_unfinished(struct buffer *out, int64_t began); /* under the lock */
+
+/* ---- The file ---- */
+
+/* The trace's file. Events gather in memory under the lock; one thread at a time takes the file and
+ * writes them, with no lock held and without blocking. No FILE is used, since the child of a fork
+ * would flush it a second time.
+ *
+ * A regular file is always whole, in case the process is killed: each write ends with the
+ * unfinished tasks and the closing brackets, and the next one writes over those. */
+
+enum { WRITE_FROM = 32 << 10, MOST_UNWRITTEN = 64 << 20 };
+#define REFRESH_EVERY (200 * MILLISECOND)
+#define READER_PATIENCE (5 * SECOND) /* once that much is unwritten */
+
+atomic_uint trace_epoch;
+
+static struct {
+    /* Under LOCK_TRACE. */
+    struct buffer events;
+    int64_t began;
+    const struct pool_group *owner;
+    unsigned generation;
+    bool file_is_taken;
+    atomic_int error;
+
+    /* For whoever has taken the file. */
+    int file;
+    struct buffer outgoing;
+    size_t written;
+    bool is_regular;
+    size_t ending_size; /* at the end of `outgoing` */
+} trace;
+
+static bool is_open(void)
+{
+    return trace_epoch & 1;
+}
+
+static bool take_file(int64_t deadline)
+{
+    for (;;) {
+        process_lock(LOCK_TRACE);
+        bool taken = !trace.file_is_taken || process_inherited(trace.generation);
+        if (process_inherited(trace.generation)) {
+            trace_epoch += is_open(); /* the parent's */
+            trace.events = trace.outgoing = (struct buffer){0};
+            trace.generation = process_generation();
+        }
+        trace.file_is_taken = true;
+        process_unlock(LOCK_TRACE);
+        if (taken || clock_now() >= deadline) {
+            return taken;
+        }
+        poll(NULL, 0, 1);
+    }
+}
+
+static void give_back_file(void)
+{
+    process_lock(LOCK_TRACE);
+    trace.file_is_taken = false;
+    process_unlock(LOCK_TRACE);
+}
+
+/* False if the deadline came first. */
+static bool write_outgoing(int64_t deadline)
+{
+    while (trace.written < trace.outgoing.size && !trace.error) {
+        ssize_t count = write(trace.file, trace.outgoing.data + trace.written,
+                              trace.outgoing.size - trace.written);
+        if (count >= 0) {
+            trace.written += (size_t)count;
+        } else if (errno != EAGAIN && errno != EINTR) {
+            trace.error = errno;
+        } else if (clock_now() >= deadline) {
+            return false;
+        } else {
+            poll(&(struct pollfd){trace.file, POLLOUT}, 1, 10);
+        }
+    }
+    return true;
+}
+
+static void put_ending(struct buffer *out)
+{
+    trace_put_unfinished(out, trace.began);
+    buffer_format(out, "\n]}\n");
+}
+
+static bool write_events(int64_t deadline)
+{
+    if (!write_outgoing(deadline)) {
+        return false;
+    }
+    struct buffer spare = trace.outgoing;
+    spare.size = trace.written = 0;
+    process_lock(LOCK_TRACE);
+    trace.outgoing = trace.events;
+    trace.events = spare;
+    size_t lasting_size = trace.outgoing.size;
+    if (trace.is_regular && is_open()) {
+        put_ending(&trace.outgoing);
+    }
+    process_unlock(LOCK_TRACE);
+    if (trace.ending_size > 0) {
+        lseek(trace.file, -(off_t)trace.ending_size, SEEK_CUR);
+    }
+    /* Spaces cover what is left of a longer ending, in the same write. */
+    while (trace.outgoing.size < trace.ending_size && !trace.outgoing.failed) {
+        buffer_append(&trace.outgoing, " ", 1);
+    }
+    trace.ending_size = trace.outgoing.size - lasting_size;
+    if (trace.outgoing.failed) {
+        trace.error = ENOMEM;
+    }
+    return write_outgoing(deadline);
+}
+
+/* Locks the trace, and gives the text to add to and the time at which it began. NULL, with nothing
+ * locked, if there is none. */
+static struct buffer *trace_lock(int64_t *began)
+{
+    process_lock(LOCK_TRACE);
+    if (!is_open() || trace.error || process_inherited(trace.generation)) {
+        process_unlock(LOCK_TRACE);
+        return NULL;
+    }
+    *began = trace.began;
+    return &trace.events;
+}
+
+static void trace_unlock(void)
+{
+    size_t size = trace.events.size;
+    process_unlock(LOCK_TRACE);
+    if (size < WRITE_FROM) {
+        return;
+    }
+    int64_t deadline = size < MOST_UNWRITTEN ? 0 : deadline_after(READER_PATIENCE);
+    if (take_file(deadline)) {
+        if (is_open() && !write_events(deadline) && deadline != 0) {
+            trace.error = ETIMEDOUT;
+        }
+        give_back_file();
+    }
+}
+
+static atomic_uint refresher_bell = 2; /* 0 while it runs, 1 to end it, and 2 once it has ended */
+static struct exited_thread refresher;
+
+static void end_refresher(void)
+{
+    if (atomic_compare_exchange_strong(&refresher_bell, &(unsigned){0}, 1)) {
+        platform_wake(&refresher_bell);
+        while (refresher_bell != 2) {
+            platform_sleep(&refresher_bell, 1, FOREVER);
+        }
+        thread_join(refresher);
+    }
+}
+
+static int finish(int64_t deadline)
+{
+    if (!is_open()) {
+        return 0;
+    }
+    end_refresher();
+    process_lock(LOCK_TRACE);
+    trace_epoch++;
+    put_ending(&trace.events);
+    process_unlock(LOCK_TRACE);
+    int error = write_events(deadline) ? trace.error : ETIMEDOUT;
+    if (close(trace.file) != 0 && !error) {
+        error = errno;
+    }
+    buffer_free(&trace.outgoing);
+    buffer_free(&trace.events);
+    return error;
+}
+
+/* A task that hangs writes no event, so a thread keeps the file up to date. */
+static void *refresh(void *unused)
+{
+    platform_name_thread("tidepool-trace");
+    for (bool goes_on = true; goes_on;) {
+        platform_sleep(&refresher_bell, 0, deadline_after(REFRESH_EVERY));
+        goes_on = refresher_bell == 0;
+        if (goes_on && take_file(0)) {
+            write_events(0);
+            give_back_file();
+        }
+    }
+    refresher = thread_take_self();
+    refresher_bell = 2;
+    platform_wake(&refresher_bell);
+    return unused;
+}
+
+static int open_file(const char *path, const struct pool_group *owner)
+{
+    static char storage[2][256];
+    trace.file = platform_open(path, O_WRONLY | O_CREAT | O_TRUNC);
+    if (trace.file < 0) {
+        return errno;
+    }
+    fcntl(trace.file, F_SETFL, O_NONBLOCK);
+    struct stat about;
+    trace.is_regular = fstat(trace.file, &about) == 0 && S_ISREG(about.st_mode);
+    trace.written = trace.ending_size = 0;
+    trace.outgoing = BUFFER_OVER(storage[0]);
+    process_lock(LOCK_TRACE);
+    trace.events = BUFFER_OVER(storage[1]);
+    trace.error = 0;
+    trace.began = clock_now();
+    trace.owner = owner;
+    buffer_format(&trace.events, "{\"traceEvents\":[\n{\"ph\":\"M\",\"pid\":0,\"tid\":0,"
+                                 "\"name\":\"process_name\",\"args\":{\"name\":\"tidepool\"}}");
+    trace_epoch++;
+    process_unlock(LOCK_TRACE);
+    refresher_bell = trace.is_regular ? 0 : 2;
+    if (trace.is_regular && !thread_start(refresh, NULL, MIN_STACK_SIZE, SIGSEGV)) {
+        refresher_bell = 2;
+    }
+    if (trace.is_regular) {
+        write_events(0);
+    }
+    return 0;
+}
+
+int trace_start(const char *path, const struct pool_group *owner)
+{
+    take_file(FOREVER);
+    int error = finish(FOREVER);
+    error = error ? error : open_file(path, owner);
+    give_back_file();
+    return error;
+}
+
+int trace_finish(void)
+{
+    take_file(FOREVER);
+    int error = finish(FOREVER);
+    give_back_file();
+    return error;
+}
+
+void trace_finish_for(const struct pool_group *owner, int64_t deadline)
+{
+    int error = ETIMEDOUT;
+    if (take_file(deadline)) {
+        error = !owner || owner == trace.owner ? finish(deadline) : 0;
+        give_back_file();
+    }
+    if (error) {
+        char message[256];
+        snprintf(message, sizeof message, "the trace is incomplete: %s", trace_strerror(error));
+        console_warn(message);
+    }
+}
+
+const char *trace_strerror(int error)
+{
+    return error == ETIMEDOUT ? "nobody reads it" : strerror(error);
+}
+
+/* ---- The events ---- */
 
 /* A byte that is not UTF-8 is written as the Latin-1 character of that number. */
 static void put_string(struct buffer *out, const char *next)
@@ -130,7 +406,7 @@ void trace_begin_attempt(struct attempt *attempt, uint64_t worker)
     trace_unlock();
 }
 
-void trace_put_unfinished(struct buffer *out, int64_t began)
+static void trace_put_unfinished(struct buffer *out, int64_t began)
 {
     int64_t now = clock_now();
     LIST_EACH(link, &open_events) {

@@ -41,7 +41,7 @@ bool home_is_private(lua_State *L, int home, int table);
 /* Pushes HOME_VERSION for a file. */
 void home_push_version(lua_State *L, const char *file);
 
-/* ---- known_values.c: the userdata of cjson and LPeg, which can be made again ---- */
+/* ---- The userdata of cjson and LPeg, which can be made again ---- */
 
 enum known_value { UNKNOWN_VALUE, JSON_SETTINGS, LPEG_PATTERN };
 

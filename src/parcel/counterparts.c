@@ -243,7 +243,7 @@ static void note_opener(struct overlay *overlay, const struct record *home, cons
     lua_rawseti(L, overlay->objects, (lua_Integer)home->number);
 }
 
-void counterparts_load_home(struct overlay *overlay, const struct record *home)
+static void counterparts_load_home(struct overlay *overlay, const struct record *home)
 {
     lua_State *L = overlay->L;
     int top = lua_gettop(L);

@@ -72,7 +72,6 @@ void overlay_change(struct overlay *overlay, int object, const struct record *be
 
 /* counterparts.c: loads the homes of all that the object reaches and the state lacks. */
 void counterparts_load(struct overlay *overlay, uint64_t number);
-void counterparts_load_home(struct overlay *overlay, const struct record *home);
 
 /* Lets the state's own object, on top of the stack, stand for that number, and likewise whatever
  * the same paths lead to. With `as_of`, they stay as they are, but for what has changed since that.

@@ -70,7 +70,6 @@ struct packer {
 
 /* pack.c */
 void pack_object(struct packer *packer, int index, int type, enum position position);
-void pack_add_flags(struct packer *packer, size_t offset, unsigned flags);
 void pack_backlog(struct packer *packer, lua_Integer down_to);
 bool pack_described(struct packer *packer, int index, enum position position); /* gives true */
 _Noreturn void pack_refuse(struct packer *packer, int index, const char *what, const char *hint);
@@ -86,7 +85,7 @@ bool pack_as_original(struct packer *packer, int object, enum position position)
 /* If such a function has this cell, pushes it and gives the upvalue's number there. */
 int pack_push_original_with_cell(struct packer *packer, const void *cell);
 
-/* pack_rebuilt.c: pops the object's __transfer. */
+/* Pops the object's __transfer. */
 void pack_rebuilt(struct packer *packer, int index);
 
 static inline void pack_value(struct packer *packer, int index, enum position position)

@@ -1,6 +1,8 @@
 #include "base/blob.h"
+
 #include "base/external.h"
 #include "parcel/format.h"
+#include "parcel/parcel.h"
 #include "value/code.h"
 #include "value/error.h"
 
@@ -133,4 +135,24 @@ bool parcel_seal(struct parcel *parcel, struct buffer *bytes, int count, size_t 
     }
     buffer_free(bytes);
     return sealed;
+}
+
+/* ---- A parcel as a channel's message ---- */
+
+static void destroy(struct message *message)
+{
+    parcel_clear(message_parcel(message));
+    external_add(-(ptrdiff_t)sizeof(struct parcel_message));
+    free(CONTAINER_OF(message, struct parcel_message, message));
+}
+
+struct message *message_create(const struct parcel *parcel)
+{
+    struct parcel_message *made = malloc(sizeof *made);
+    if (!made) {
+        return NULL;
+    }
+    external_add(sizeof *made);
+    *made = (struct parcel_message){.message.destroy = destroy, .parcel = *parcel};
+    return &made->message;
 }

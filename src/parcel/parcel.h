@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "sync/channel.h"
 #include "value/handle.h"
 
 #include <stdint.h>
@@ -115,3 +116,20 @@ static inline const char *parcel_bytes(const struct parcel *parcel)
 /* Makes a parcel of `count` values written to `bytes` (see format.h), and frees the buffer. False
  * when out of memory. */
 bool parcel_seal(struct parcel *parcel, struct buffer *bytes, int count, size_t attachments);
+
+/* ---- A parcel as a channel's message ---- */
+
+#define CLOSED_BY_ERROR "the channel was closed by an error: %s"
+
+struct parcel_message {
+    struct message message;
+    struct parcel parcel; /* one value; for a channel's error, its text and perhaps its value */
+};
+
+/* Takes the parcel over. NULL, and it is left alone, when out of memory. */
+struct message *message_create(const struct parcel *parcel);
+
+static inline struct parcel *message_parcel(const struct message *message)
+{
+    return &CONTAINER_OF(message, struct parcel_message, message)->parcel;
+}

@@ -209,7 +209,9 @@ enum line_status line_reader_peek(struct line_reader *reader, const char **bytes
 }
 
 /* Block by block, since the line that it is in may be longer than the whole part. */
-enum line_status line_reader_align(struct line_reader *reader)
+/* For a reader that has read nothing: moves to the first line that begins at or after its offset.
+ */
+static enum line_status line_reader_align(struct line_reader *reader)
 {
     for (reader->offset--; reader->offset < reader->end;) {
         reader->next = reader->size;

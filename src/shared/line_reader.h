@@ -44,10 +44,6 @@ enum line_status line_reader_next(struct line_reader *reader, const char **line,
 /* As line_reader_next, but gives all that has been read of what is left, and consumes nothing. */
 enum line_status line_reader_peek(struct line_reader *reader, const char **bytes, size_t *size);
 
-/* For a reader that has read nothing: moves to the first line that begins at or after its offset.
- */
-enum line_status line_reader_align(struct line_reader *reader);
-
 /* NULL if the status is not an error, or is LINE_NO_MEMORY. */
 const char *line_problem(enum line_status status);
 

@@ -16,11 +16,11 @@ static inline int library_call_replaced(lua_State *L)
     return lua_tocfunction(L, lua_upvalueindex(1))(L);
 }
 
-/* shell.c: os.execute and io.popen, for tasks and for the script, by way of guard/commands.h. */
+/* os.execute and io.popen, for tasks and for the script, by way of guard/commands.h. */
 void shell_install(lua_State *L);
 const struct command *shell_command_of(const luaL_Stream *stream); /* or NULL */
 
-/* output.c: print and write whose text other threads cannot cut into, and that stay above a
+/* print and write whose text other threads cannot cut into, and that stay above a
  * progress bar. */
 void output_install(lua_State *L);
 
@@ -28,7 +28,7 @@ void output_install(lua_State *L);
  * other tasks may have it open too. */
 int output_open(lua_State *L);
 
-/* thread_safety.c: takes the place of those functions of known modules that cannot run on two
+/* known_modules.c: takes the place of those functions of known modules that cannot run on two
  * threads at once, or that start something which a stop must end. */
 /* The module's name is at 2, and the module at 3 and on top of the stack. */
 int thread_safety_adapt(lua_State *L);

@@ -23,7 +23,7 @@ struct blob *code_recall(lua_State *L, const struct transfer_cache *cache, int i
 /* A blob that only says where the function at `index` was defined. NULL when out of memory. */
 struct blob *code_label_only(lua_State *L, int index);
 
-/* code_cache.c: the process's one cache of bytecode: compiled modules, and functions that were
+/* The process's one cache of bytecode: compiled modules, and functions that were
  * handed over. Equal code is then one blob, so a worker can tell by its address that a function
  * keeps coming. */
 enum { LARGE_CODE = 32 << 10 };

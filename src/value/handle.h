@@ -119,6 +119,5 @@ void *handle_test(lua_State *L, int index, const char *name);
 void *handle_check(lua_State *L, int index, const char *name);
 
 void handle_drop(struct handle *handle);
-void claim_release(struct claim *claim);
 int handle_close(lua_State *L); /* drops its argument */
 int handle_equal(lua_State *L);

@@ -63,9 +63,3 @@ enum outcome state_start(struct state *state, struct image *image);
 
 /* Runs the finalizers, and drops the contents. */
 void state_close(struct state *state);
-
-/* prepare.c: makes the state ready for the request's body, and says if it has the function. */
-enum outcome state_prepare(struct state *state, bool *has_function);
-
-/* Once the state is closed: lets the task's image have the chunks that its tasks keep needing. */
-void state_learn_chunks(struct state *state);

@@ -66,13 +66,12 @@ void codec_end_frame(struct codec *codec, bool has_crossed);
 void codec_take_parcel(struct codec *codec, struct frame *frame, struct parcel *empty);
 void *codec_take_object(struct codec *codec, struct frame *frame,
                         enum crossing crossing); /* borrowed */
-void codec_take_unchecked(struct codec *codec, struct frame *frame, struct parcel *empty);
 struct region *codec_take_region(struct frame *frame);
 struct key codec_take_key(struct frame *frame);
 struct number codec_take_number(struct frame *frame);
 struct store_item *codec_take_item(struct codec *codec, struct frame *frame);
 
-/* descriptions.c. A description may be NULL; the one that is taken is a reference. */
+/* A description may be NULL; the one that is taken is a reference. */
 void codec_put_description(struct codec *codec, struct frame *frame,
                            const struct description *description);
 struct description *codec_take_description(struct codec *codec, struct frame *frame);
@@ -81,7 +80,7 @@ struct description *codec_take_description(struct codec *codec, struct frame *fr
 unsigned codec_drop_spent(struct codec *codec);
 void codec_drop_slots(struct codec *codec, unsigned slots);
 
-/* refusal.c: what arrives in place of something that could not cross to another process. */
+/* objects.c: what arrives in place of something that could not cross to another process. */
 enum refusal {
     REFUSED_NOTHING,
     REFUSED_HANDLE,
@@ -102,7 +101,7 @@ struct attachment refusal_attachment(enum refusal refusal);
 /* REFUSED_NOTHING for any other attachment. */
 enum refusal refusal_of(struct attachment attachment);
 
-/* shared_copy.c: a whole frozen graph as a parcel of plain tables, and back. Each table keeps its
+/* objects.c: a whole frozen graph as a parcel of plain tables, and back. Each table keeps its
  * number. */
 /* False when out of memory. */
 bool shared_to_parcel(const struct frozen *frozen, struct parcel *empty);

@@ -1,6 +1,10 @@
+/* The objects that cross a link, beside plain data. */
 #include "wire/objects.h"
 
 #include "shared/frozen.h"
+#include "shared/moved.h"
+#include "value/error.h"
+#include "wire/codec.h"
 
 #include <stdlib.h>
 
@@ -76,4 +80,106 @@ void objects_remove(struct known_objects *objects, struct known_object *known)
 bool objects_is_shared_in_use(const struct known_object *known)
 {
     return frozen_of(known)->references > frozen_of(known)->exports;
+}
+
+/* ---- Refusals ---- */
+
+static const char *const reasons[REFUSALS] = {
+    [REFUSED_HANDLE] =
+        "a pool, a future, an actor or a shared userdata cannot cross to another process: let the "
+        "script use it, with `when` or a channel, or use a pool of threads",
+    [REFUSED_POINTER] = "a light userdata cannot cross to another process: send what it points to, "
+                        "or use a pool of threads",
+    [REFUSED_GONE] =
+        "a moved file or socket can be delivered only once, and this one is gone: " CURE_FOR_GONE,
+    [REFUSED_IN_SANDBOX] =
+        "a moved file or socket cannot enter a sandbox: read it in the script, and send the text",
+    [REFUSED_NO_DESCRIPTOR] = "this array cannot cross to another process, since it was made when "
+                              "descriptors were short, or is larger than a file may be: make fewer "
+                              "arrays, or raise `ulimit -n` or `-f`",
+    [REFUSED_FROM_SANDBOX] = "an array cannot leave a sandboxed worker process: leave it out, "
+                             "since the script sees what was written to it anyway",
+    [REFUSED_DESCRIPTION] = "a class or a module's value cannot go from a task to a sandboxed "
+                            "worker process: send plain data",
+    [REFUSED_OUTPUT] =
+        "a file that tasks write to cannot enter a sandbox, or leave the worker process "
+        "that opened it: send the text",
+    [REFUSED_MANY_FILES] = "at most 250 arrays and moved files can cross to another process at "
+                           "once: send them in several tasks"};
+
+static void deliver(lua_State *L, void *reason)
+{
+    error_raise(L, OUTCOME_TRANSFER, "%s", *(const char **)reason);
+}
+
+static void keep(void *reason)
+{
+    (void)reason;
+}
+
+static const struct handle_type refusal_type = {"tidepool.refusal", .retain = keep, .release = keep,
+                                                .deliver = deliver, .enters_sandbox = true};
+
+struct attachment refusal_attachment(enum refusal refusal)
+{
+    return (struct attachment){&refusal_type, (void *)&reasons[refusal]};
+}
+
+enum refusal refusal_of(struct attachment attachment)
+{
+    return attachment.type == &refusal_type
+               ? (enum refusal)((const char *const *)attachment.object - reasons)
+               : REFUSED_NOTHING;
+}
+
+/* ---- Copies of shared tables ---- */
+
+/* Both ways go through a Lua state of their own, so that there is one builder of frozen tables. */
+
+static int pack_table(lua_State *L)
+{
+    struct parcel *parcel = lua_touserdata(L, 2);
+    lua_pushcfunction(L, shared_copy_all);
+    lua_pushvalue(L, 1);
+    lua_call(L, 1, 1);
+    parcel_pack(L, 1, &(struct sending){"table", "shared", .from_sandbox = true}, parcel);
+    return 0;
+}
+
+static int freeze_parcel(lua_State *L)
+{
+    const struct frozen_table **table = lua_touserdata(L, 2);
+    parcel_unpack(L, lua_touserdata(L, 1), 0);
+    luaL_checktype(L, -1, LUA_TTABLE);
+    lua_replace(L, 1);
+    lua_settop(L, 1);
+    *table = frozen_create(L, true);
+    return 0;
+}
+
+static bool run(lua_CFunction function, const void *from, void *to)
+{
+    lua_State *L = luaL_newstate();
+    if (!L) {
+        return false;
+    }
+    lua_gc(L, LUA_GCSTOP);
+    lua_pushcfunction(L, function);
+    lua_pushlightuserdata(L, (void *)from);
+    lua_pushlightuserdata(L, to);
+    bool succeeded = lua_pcall(L, 2, 0, 0) == LUA_OK;
+    lua_close(L);
+    return succeeded;
+}
+
+bool shared_to_parcel(const struct frozen *frozen, struct parcel *empty)
+{
+    return run(pack_table, frozen, empty);
+}
+
+const struct frozen_table *shared_from_parcel(const struct parcel *parcel)
+{
+    const struct frozen_table *table = NULL;
+    run(freeze_parcel, parcel, &table);
+    return table;
 }

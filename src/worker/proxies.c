@@ -4,7 +4,7 @@
 #include "worker/worker.h"
 
 #include "bind/bind.h"
-#include "parcel/message.h"
+#include "parcel/parcel.h"
 #include "stdlib/replace.h"
 
 #include <errno.h>
