@@ -76,10 +76,10 @@ WHOLE_LUA = -Wl,-E,--whole-archive $(LUA_ARCHIVE) -Wl,--no-whole-archive
 endif
 
 OTHER_ARENA := $(if $(filter reference,$(VARIANT)),%/arena.c %/slabs.c,%/arena_reference.c)
-OTHER_PLATFORM := src/base/%_$(if $(filter linux,$(PLATFORM)),posix,linux).c
-SOURCES := $(filter-out src/cli/% src/worker/% src/redis/% $(OTHER_ARENA) $(OTHER_PLATFORM),$(wildcard src/*/*.c))
+OTHER_PLATFORM := src/os/%_$(if $(filter linux,$(PLATFORM)),posix,linux).c
+SOURCES := $(filter-out src/cli/% src/process/child_% src/redis/% $(OTHER_ARENA) $(OTHER_PLATFORM),$(wildcard src/*/*.c))
 OBJECTS := $(SOURCES:%.c=$(BUILD)/obj/%.o) $(BUILD)/obj/built_ins.o
-HOST_SOURCES := $(filter-out %/in_interpreter.c,$(wildcard src/cli/*.c src/worker/*.c))
+HOST_SOURCES := $(filter-out %/in_interpreter.c,$(wildcard src/cli/*.c src/process/child_*.c))
 HOST_OBJECTS := $(HOST_SOURCES:%.c=$(BUILD)/obj/%.o)
 MODULE_OBJECTS := $(filter-out $(BUILD)/obj/src/api/%,$(OBJECTS))
 
@@ -138,7 +138,7 @@ $(BUILD)/built_ins.c: $(sort $(wildcard lua/tidepool/*.lua))
 $(BUILD)/redis_parts.c: $(sort $(wildcard lua/redis/*.lua))
 $(BUILD)/built_ins.c $(BUILD)/redis_parts.c: Makefile
 	$(call say,EMBED,$@)
-	@{ echo '#include "stdlib/module_search.h"'; echo 'const struct built_in built_ins[] = {'; \
+	@{ echo '#include "state/module_search.h"'; echo 'const struct built_in built_ins[] = {'; \
 	  for file in $(filter %.lua,$^); do \
 	    echo "{\"$$(basename $$file .lua)\", (const char *)(const unsigned char[]){"; \
 	    od -An -v -tu1 $$file | sed 's/[0-9][0-9]*/&,/g'; echo '0}},'; \
@@ -160,7 +160,7 @@ $(MODULE): $(MODULE_OBJECTS)
 # script for that Lua's interpreter starts it.
 rock: $(BUILD)/rock/tidepool $(BUILD)/rock/tidepool.so $(REDIS_MODULE)
 
-$(BUILD)/rock/tidepool.so: $(MODULE_OBJECTS) $(filter-out %/native.o,$(HOST_OBJECTS)) $(BUILD)/obj/src/cli/in_interpreter.o
+$(BUILD)/rock/tidepool.so: $(MODULE_OBJECTS) $(filter-out %/program.o,$(HOST_OBJECTS)) $(BUILD)/obj/src/cli/in_interpreter.o
 	$(call say,LINK,$@)
 	$(LINK) $(AS_MODULE) $^ $(SECCOMP_LIBS) $(SYSTEM_LIBS) -o $@
 
@@ -172,7 +172,7 @@ $(BUILD)/rock/tidepool: src/cli/in_interpreter.lua always
 $(REDIS_MODULE): $(wildcard src/redis/*) src/tidepool.h $(BUILD)/redis_parts.c $(FLAGS_FILE) | $(AFTER_DEPS)
 	$(call say,CC,$@)
 	$(filter-out -MMD -MP,$(COMPILE)) $(REDIS_FLAGS) $(LDFLAGS) $(AS_MODULE) \
-	  $(if $(REDIS_PC),$(filter %.c,$^) src/base/text.c,src/redis/module.c) $(REDIS_LIBS) -o $@
+	  $(if $(REDIS_PC),$(filter %.c,$^) src/os/text.c,src/redis/open.c) $(REDIS_LIBS) -o $@
 
 $(SHARED): $(OBJECTS)
 	$(call say,LINK,$@)

@@ -31,9 +31,9 @@ $(BUILD)/examples/%: examples/%.c $(STATIC)
 # The schedule test, on a copy of the pool with a fault put in.
 $(BUILD)/spec/mutants/%: spec/c/mutants/%.sed spec/c/schedules.c $(TEST_HEADERS) $(OBJECTS)
 	$(call say,MUTANT,$*)
-	@rm -rf $@.src && mkdir -p $@.src && cp -r src/exec $@.src && sed -i -f $< $@.src/exec/*
-	$(TEST_COMPILE) -O0 -iquote $@.src spec/c/schedules.c $@.src/exec/*.c \
-	  $(filter-out $(BUILD)/obj/src/exec/%,$(OBJECTS)) \
+	@rm -rf $@.src && mkdir -p $@.src && cp -r src/pool $@.src && sed -i -f $< $@.src/pool/*
+	$(TEST_COMPILE) -O0 -iquote $@.src spec/c/schedules.c $@.src/pool/*.c \
+	  $(filter-out $(BUILD)/obj/src/pool/%,$(OBJECTS)) \
 	  $(foreach name,$(WRAP_schedules),-Wl,--wrap=$(name)) $(TEST_LIBS) -o $@
 
 $(BUILD)/examples/%.so: examples/modules/%.c $(FLAGS_FILE) | $(AFTER_DEPS)
@@ -88,7 +88,7 @@ build/fuzz/%: spec/c/fuzz_%.c $(TEST_HEADERS) $(OBJECTS)
 	@mkdir -p $@.corpus
 	$(TEST_COMPILE) -fsanitize=fuzzer $< $(OBJECTS) $(TEST_LIBS) -o $@
 
-build/fuzz/queue: spec/c/fuzz_queue.c src/redis/values.c src/base/text.c $(TEST_HEADERS)
+build/fuzz/queue: spec/c/fuzz_queue.c src/redis/values.c src/os/text.c $(TEST_HEADERS)
 	@mkdir -p $@.corpus
 	$(TEST_COMPILE) $(REDIS_FLAGS) -fsanitize=fuzzer $(filter %.c,$^) $(REDIS_LIBS) $(TEST_LIBS) -o $@
 
@@ -130,7 +130,7 @@ $(BUILD)/spec/bench/timed_lock: spec/bench/timed_lock.c $(HOST_OBJECTS) $(OBJECT
 
 $(BUILD)/spec/bench/counted_locks: spec/bench/counted_locks.c $(HOST_OBJECTS) $(OBJECTS)
 	$(call say,CC,$<)
-	$(TEST_COMPILE) $^ -Wl,--wrap=process_lock $(SECCOMP_LIBS) $(TEST_LIBS) -o $@
+	$(TEST_COMPILE) $^ -Wl,--wrap=global_lock $(SECCOMP_LIBS) $(TEST_LIBS) -o $@
 
 benchmarks: $(HOST) $(REDIS_MODULE) $(addprefix $(BUILD)/spec/bench/,native echo tbb timed_lock counted_locks)
 

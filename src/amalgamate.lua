@@ -24,7 +24,7 @@ local CONDITIONS = {
   ["_linux%.c$"] = "#ifndef TIDEPOOL_POSIX",
   ["_posix%.c$"] = "#ifdef TIDEPOOL_POSIX",
   ["^src/cli/"] = "#ifdef TIDEPOOL_COMMAND",
-  ["^src/worker/"] = "#ifdef TIDEPOOL_COMMAND",
+  ["^src/process/child_"] = "#ifdef TIDEPOOL_COMMAND",
 }
 
 ---@param words string

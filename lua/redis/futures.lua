@@ -1,4 +1,4 @@
--- The methods of an unfinished job's future that need its server. src/bind/future.c calls them.
+-- The methods of an unfinished job's future that need its server. src/bind/future_methods.c calls them.
 ---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
 local core, _, import = ...
 local Client = import "client"

@@ -50,7 +50,7 @@ end
 
 local ABOVE_ZERO, ANY = 5e-324, math.huge
 
----The first rules are those that src/exec/options.h names.
+---The first rules are those that src/pool/options.h names.
 ---@type table<string, tidepool.Rule>
 local RULES = {
   COUNT = between(is_whole, 0, ANY, "a whole number, 0 or more"),

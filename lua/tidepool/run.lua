@@ -1,4 +1,4 @@
--- tidepool.run: checks the arguments, for src/bind/run.c.
+-- tidepool.run: checks the arguments, for src/bind/run_command.c.
 ---@type tidepool.Core
 local core = ...
 

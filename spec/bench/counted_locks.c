@@ -1,6 +1,6 @@
 /* Linked into a copy of the command. At exit it prints how often a lock of the whole process was
  * taken. Those of the trees of subtasks are not: each worker has its own. */
-#include "base/process.h"
+#include "os/forks.h"
 
 #include <stdatomic.h>
 #include <stdio.h>
@@ -8,9 +8,9 @@
 static atomic_long taken;
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
-void __real_process_lock(enum process_lock lock);
+void __real_process_lock(enum global_lock lock);
 
-void __wrap_process_lock(enum process_lock lock)
+void __wrap_process_lock(enum global_lock lock)
 {
     taken += lock < LOCK_TREE || lock >= LOCK_TREE + TREE_LOCKS;
     __real_process_lock(lock);

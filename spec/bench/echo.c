@@ -1,7 +1,7 @@
 /* `echo COUNT BYTES`: the seconds for sending bytes to another process and back on a socket pair.
  */
-#include "base/clock.h"
 #include "c/check.h"
+#include "os/clock.h"
 
 #include <sys/socket.h>
 #include <sys/wait.h>

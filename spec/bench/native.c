@@ -1,5 +1,5 @@
 /* The comparisons that are made in C. Each case prints seconds for one unit of work. */
-#include "base/clock.h"
+#include "os/clock.h"
 #include "tidepool.h"
 
 #include <glib.h>

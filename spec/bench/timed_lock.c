@@ -1,7 +1,7 @@
 /* Linked into a copy of the command. At exit it prints the seconds for which locks were held, and
  * the processor time of the process, both without the cost of reading the clock. */
-#include "sync/lock.h"
-#include "sync/thread.h"
+#include "os/lock.h"
+#include "os/thread.h"
 
 #include <stdio.h>
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "c/check.h"
-#include "guard/arena.h"
+#include "state/arena.h"
 
 enum { MODEL_SLOTS = 256, MODEL_FLOOD = 1500, MODEL_IMAGES = 3 };
 

@@ -5,7 +5,7 @@ describe("the build #plain", function()
     local folder <close> = helpers.folder()
     local header = "#include_next <lauxlib.h>\n#undef LUA_VERSION_RELEASE_NUM\n"
     helpers.write(folder "lauxlib.h", header .. "#define LUA_VERSION_RELEASE_NUM " .. release)
-    local command = "cc -E -I%s $(pkg-config --cflags %s) src/value/lua_versions.h"
+    local command = "cc -E -I%s $(pkg-config --cflags %s) src/transfer/lua_versions.h"
     return helpers.shell(command:format(folder.path, os.getenv "TIDEPOOL_LUA_PC" or "lua5.4"))
   end
 

@@ -1,8 +1,8 @@
 /* Makes the Nth allocation, mapping or thread creation fail, for every N. The linker sends those
  * calls through the wrappers below, which also count what is still held. */
 #include "c/api.h"
-#include "sync/thread.h"
-#include "value/lua_versions.h"
+#include "os/thread.h"
+#include "transfer/lua_versions.h"
 
 #include <errno.h>
 #include <lauxlib.h>

@@ -1,7 +1,7 @@
 /* The input chooses a graph of Lua values, which must come back from a parcel alike. It must
  * also pass the check that a worker process's parcels get. */
 #include "c/check.h"
-#include "wire/check.h"
+#include "process/check.h"
 
 #include <lualib.h>
 

@@ -1,10 +1,10 @@
 /* Parts that have a contract of their own. */
-#include "base/external.h"
-#include "base/histogram.h"
-#include "base/platform.h"
 #include "c/arena_model.h"
 #include "c/wire_model.h"
-#include "vm/images.h"
+#include "os/external.h"
+#include "os/histogram.h"
+#include "os/platform.h"
+#include "state/images.h"
 
 #include <sys/stat.h>
 

@@ -4,8 +4,8 @@
 #include "api/api.h"
 #include "bind/bind.h"
 #include "c/api.h"
-#include "exec/pool_state.h"
-#include "monitor/dependencies.h"
+#include "pool/dependencies.h"
+#include "pool/pool_state.h"
 
 #include <lualib.h>
 #include <sched.h>

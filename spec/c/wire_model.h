@@ -3,11 +3,11 @@
 #pragma once
 
 #include "api/api.h"
-#include "backend/child.h"
 #include "bind/bind.h"
 #include "c/check.h"
-#include "parcel/format.h"
+#include "process/parent_side.h"
 #include "shared/frozen.h"
+#include "transfer/format.h"
 
 #include <lualib.h>
 #include <sys/socket.h>
@@ -172,7 +172,7 @@ static void try_stream(struct buffer *bytes)
     struct job job = {0};
     struct frame frame;
     codec_init(&child.codec, &bind_wire_types, TRUST_PLAIN_DATA);
-    static struct worker_notes notes;
+    static struct child_notes notes;
     child.notes = &(struct region){.bytes = (char *)&notes};
     frame_init(&frame);
     for (bool goes_on = true; goes_on && link_receive(&child.link, &frame) == LINK_OK;

@@ -1,12 +1,12 @@
 /* The inside of the C API, which adapts the layers below to tidepool.h. */
 #pragma once
 
-#include "backend/backend.h"
-#include "monitor/drain.h"
-#include "parcel/parcel.h"
-#include "sync/channel.h"
-#include "sync/lock.h"
+#include "job/backend.h"
+#include "os/channel.h"
+#include "os/lock.h"
+#include "pool/drain.h"
 #include "tidepool.h"
+#include "transfer/parcel.h"
 
 #include <stddef.h>
 
@@ -51,7 +51,7 @@ tidepool_status api_refused(enum admission admission);
 tidepool_status status_of_wait(enum wait_result result);
 tidepool_status read_deadline(double timeout, int64_t *deadline);
 
-/* options.c: `given` may be NULL, or from a caller compiled against another version. */
+/* option_structs.c: `given` may be NULL, or from a caller compiled against another version. */
 struct pool_options {
     struct pool_settings settings;
     struct pool_environment environment;
@@ -66,7 +66,7 @@ tidepool_status read_task_options(const tidepool_task_options *given, struct tas
                                   struct key *key, tidepool_task *task);
 void copy_out(void *to, size_t to_size, const void *from, size_t from_size);
 
-/* task.c: takes over `task`, whatever the result. */
+/* tasks.c: takes over `task`, whatever the result. */
 tidepool_status submit_task(tidepool_pool *pool, tidepool_task *task,
                             const tidepool_task_options *options, tidepool_task **handle);
 void call_done(tidepool_task *task);

@@ -1,10 +1,10 @@
 /* The objects that C shares with tasks. A handle to each is the object itself, but for an inbox. */
 #include "api/api.h"
-#include "backend/actor.h"
-#include "monitor/inbox.h"
-#include "parcel/parcel.h"
+#include "job/actor.h"
+#include "pool/inbox.h"
 #include "shared/region.h"
 #include "shared/userdata.h"
+#include "transfer/parcel.h"
 
 #include <stdlib.h>
 

@@ -4,7 +4,7 @@
 #include "bind/bind.h"
 #include "shared/region.h"
 #include "shared/userdata.h"
-#include "value/error.h"
+#include "transfer/error.h"
 
 #include <stdlib.h>
 

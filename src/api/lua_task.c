@@ -2,10 +2,10 @@
  * module and the function. */
 #include "api/api.h"
 
-#include "backend/actor.h"
-#include "backend/listing.h"
-#include "guard/guard.h"
-#include "names/standard.h"
+#include "job/actor.h"
+#include "job/listing.h"
+#include "state/guard.h"
+#include "transfer/standard.h"
 
 #include <stdlib.h>
 

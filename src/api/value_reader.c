@@ -1,10 +1,10 @@
-/* Two passes. The first follows parcel/format.h and builds every table, since a part of something
+/* Two passes. The first follows transfer/format.h and builds every table, since a part of something
  * that C cannot hold may be referred to later. The second turns that graph into trees. */
 #include "api/api.h"
 
 #include "bind/bind.h"
-#include "parcel/description.h"
-#include "parcel/seen.h"
+#include "transfer/description.h"
+#include "transfer/seen.h"
 
 #include <stdlib.h>
 

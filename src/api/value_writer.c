@@ -1,9 +1,9 @@
 #include "api/api.h"
 
 #include "bind/bind.h"
-#include "parcel/format.h"
 #include "shared/region.h"
 #include "shared/userdata.h"
+#include "transfer/format.h"
 
 #include <limits.h>
 #include <math.h>

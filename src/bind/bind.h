@@ -1,11 +1,11 @@
 /* What Lua sees. Shared by the files of src/bind, and by the command and the C API above them. */
 #pragma once
 
-#include "backend/backend.h"
-#include "backend/callbacks.h"
-#include "parcel/reach.h"
-#include "value/key.h"
-#include "wire/codec.h"
+#include "job/backend.h"
+#include "job/callbacks.h"
+#include "process/codec.h"
+#include "transfer/key.h"
+#include "transfer/reach.h"
 
 extern const struct wire_types bind_wire_types;
 
@@ -64,7 +64,7 @@ bool must_wait_again(lua_State *L, enum wait_result result, struct message *owne
 /* For a thread's `wait_long` to return, in an inline task: must_wait_again then raises. */
 enum park_result give_up_wait(void);
 
-/* submit.c: functions and values on their way to a task. */
+/* hand_over.c: functions and values on their way to a task. */
 
 /* The pool's handle is at the absolute `pool`. Pushes its init, or nil. */
 struct hand_over hand_over_to(lua_State *L, int pool);
@@ -83,7 +83,7 @@ void pack_for_task(lua_State *L, struct pool *pool, int count, struct sending se
  */
 struct failure_handler *pack_callback(lua_State *L, enum callback_role role);
 
-/* options.c. The table of checked options is at `index`. */
+/* option_tables.c. The table of checked options is at `index`. */
 void read_settings(lua_State *L, int index, struct pool_settings *settings, bool is_new);
 bool read_flag(lua_State *L, int index, const char *name);
 extern const char *const isolation_names[];
@@ -92,7 +92,7 @@ int core_settings(lua_State *L);
 int core_configure(lua_State *L);
 int pool_options(lua_State *L);
 
-/* submit.c: a view's task options. */
+/* hand_over.c: a view's task options. */
 struct keyed_request {
     struct task_request request;
     struct key key;
@@ -107,7 +107,7 @@ const struct task_request *request_with_key(lua_State *L, const struct task_requ
                                             int key, struct keyed_request *keyed);
 int core_check_key(lua_State *L);
 
-/* future.c */
+/* future_methods.c */
 extern const struct handle_type future_type;
 int push_outcome(lua_State *L, struct job *job); /* true and the results, or false and the error */
 void push_results(lua_State *L, const struct parcel *results); /* likewise */
@@ -118,22 +118,22 @@ int core_note_wait(lua_State *L);
 void wait_for_task(lua_State *L, struct task *task, int64_t deadline, bool raises);
 int core_mark_read(lua_State *L);
 
-/* channel.c */
+/* channel_methods.c */
 extern const struct handle_type channel_type;
 int channel_new(lua_State *L);
 int channel_select(lua_State *L);
 int core_channel_of(lua_State *L);
 
-/* store.c, channel.c and run.c */
+/* store_methods.c, channel_methods.c and run_command.c */
 extern const struct handle_type store_type;
 int store_new(lua_State *L);
 int signals_new(lua_State *L);
 int core_run(lua_State *L);
 
-/* actor.c */
+/* actor_methods.c */
 int core_actor(lua_State *L);
 
-/* pool.c */
+/* pool_methods.c */
 int module_current(lua_State *L);
 
 /* lines.c */
@@ -148,7 +148,7 @@ int core_line_of_record(lua_State *L);
 struct lines *lines_if_begun(lua_State *L, int index);
 bool lines_take(struct lines *lines, const char **line, size_t *size);
 
-/* submit.c */
+/* hand_over.c */
 int core_submit(lua_State *L);
 int core_after(lua_State *L);
 int core_every(lua_State *L);
@@ -188,11 +188,11 @@ struct job *inline_submit(lua_State *L, int pool, struct inline_task task);
 #define MORE_METRICS "tidepool.metrics" /* in the registry: a function that gives them */
 extern const luaL_Reg remote_functions[];
 
-/* future.c and map.c */
+/* future_methods.c and map.c */
 int core_inbox(lua_State *L);
 int core_open_map(lua_State *L);
 
-/* pool.c */
+/* pool_methods.c */
 extern const struct handle_type pool_type;
 int core_create(lua_State *L);
 int core_remote_pool(lua_State *L);

@@ -2,13 +2,13 @@
  * `core`, which lua/types/core.lua describes, as their chunk's argument. */
 #include "bind/bind.h"
 
-#include "base/console.h"
-#include "guard/guard.h"
+#include "os/console.h"
 #include "shared/frozen.h"
 #include "shared/line_reader.h"
-#include "stdlib/module_search.h"
-#include "stdlib/replace.h"
-#include "value/error.h"
+#include "state/guard.h"
+#include "state/module_search.h"
+#include "state/replace.h"
+#include "transfer/error.h"
 
 #include <limits.h>
 #include <unistd.h>

@@ -1,9 +1,9 @@
 /* Arguments, and the ways that a call ends in an error. */
 #include "bind/bind.h"
 
-#include "guard/guard.h"
-#include "sync/channel.h"
-#include "value/error.h"
+#include "os/channel.h"
+#include "state/guard.h"
+#include "transfer/error.h"
 
 #include <math.h>
 

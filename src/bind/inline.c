@@ -2,15 +2,15 @@
  * runs it, at once and in its own state. Functions are not copied, so that they may be spies. */
 #include "bind/bind.h"
 
-#include "backend/job.h"
-#include "base/text.h"
-#include "monitor/drain.h"
-#include "parcel/format.h"
+#include "job/job.h"
+#include "os/text.h"
+#include "pool/drain.h"
 #include "shared/moved.h"
-#include "stdlib/random.h"
-#include "value/code.h"
-#include "value/error.h"
-#include "value/weak_table.h"
+#include "state/random.h"
+#include "transfer/code.h"
+#include "transfer/error.h"
+#include "transfer/format.h"
+#include "transfer/weak_table.h"
 
 /* ---- The pool's own functions ---- */
 

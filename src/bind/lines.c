@@ -1,10 +1,10 @@
 /* tidepool.lines, and what lua/tidepool/parts.lua needs to give workers parts of a file. */
 #include "bind/bind.h"
 
-#include "guard/commands.h"
 #include "shared/line_reader.h"
-#include "stdlib/replace.h"
-#include "value/error.h"
+#include "state/commands.h"
+#include "state/replace.h"
+#include "transfer/error.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,6 +1,6 @@
 #include "bind/map.h"
 
-#include "value/error.h"
+#include "transfer/error.h"
 
 #include <limits.h>
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "bind/bind.h"
-#include "monitor/inbox.h"
+#include "pool/inbox.h"
 
 /* The stack of each method starts with the map's handle. These are its user values. */
 enum { MAP = 1 };

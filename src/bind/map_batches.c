@@ -2,9 +2,9 @@
  * item's outcome out of them again. */
 #include "bind/map.h"
 
-#include "backend/batch.h"
-#include "guard/guard.h"
-#include "value/error.h"
+#include "job/batch.h"
+#include "state/guard.h"
+#include "transfer/error.h"
 
 /* For batch = true. A batch should take long enough to hide its own cost. One that takes much
  * longer has met costlier items, and hands the rest back to be shared out. */

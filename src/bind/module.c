@@ -1,14 +1,14 @@
 /* The table that `require "tidepool"` gives. */
 #include "bind/bind.h"
 
-#include "base/process.h"
-#include "guard/guard.h"
-#include "monitor/reports.h"
+#include "os/forks.h"
+#include "pool/reports.h"
 #include "shared/frozen.h"
 #include "shared/moved.h"
 #include "shared/region.h"
+#include "state/guard.h"
 #include "tidepool.h"
-#include "value/error.h"
+#include "transfer/error.h"
 
 BUILT_IN(pools, new)
 BUILT_IN(pools, single)
@@ -83,7 +83,7 @@ static int push_text(lua_State *L)
 static int module_metrics(lua_State *L)
 {
     check_not_sandboxed(L, "reading metrics");
-    if (module_write_metrics && guard_current && process_inherited(guard_current->generation)) {
+    if (module_write_metrics && guard_current && is_from_before_fork(guard_current->generation)) {
         raise_inherited(L);
     }
     check_reachable(L, module_write_metrics != NULL);

@@ -2,9 +2,9 @@
  * given by name. lua/types/core.lua describes each function. */
 #include "bind/bind.h"
 
-#include "backend/batch.h"
-#include "names/module_index.h"
-#include "value/error.h"
+#include "job/batch.h"
+#include "transfer/error.h"
+#include "transfer/module_index.h"
 
 static struct job *check_job(lua_State *L)
 {

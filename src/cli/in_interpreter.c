@@ -1,5 +1,5 @@
 /* The command inside a Lua interpreter, which lends it only Lua's functions. A rock has this. */
-#include "cli/command.h"
+#include "cli/cli.h"
 
 #include "tidepool.h"
 

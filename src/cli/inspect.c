@@ -1,9 +1,9 @@
 /* SIGQUIT and --profile, which show the script as well as its tasks. */
-#include "cli/command.h"
+#include "cli/cli.h"
 
-#include "backend/listing.h"
-#include "base/console.h"
-#include "guard/profile.h"
+#include "job/listing.h"
+#include "os/console.h"
+#include "state/profile.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -1,15 +1,15 @@
 /* The tidepool command: runs a script as `lua` does, then finishes the work that it submitted. */
-#include "base/console.h"
 #include "bind/bind.h"
-#include "cli/command.h"
-#include "guard/commands.h"
-#include "monitor/drain.h"
-#include "monitor/reports.h"
-#include "stdlib/replace.h"
-#include "sync/output.h"
+#include "cli/cli.h"
+#include "os/console.h"
+#include "os/output.h"
+#include "pool/drain.h"
+#include "pool/reports.h"
+#include "process/child_side.h"
+#include "state/commands.h"
+#include "state/replace.h"
 #include "tidepool.h"
-#include "value/error.h"
-#include "worker/worker.h"
+#include "transfer/error.h"
 
 #include <errno.h>
 #include <lualib.h>
@@ -235,8 +235,8 @@ static int run(lua_State *L)
 int command_main(int count, char **words, const char *script)
 {
     launch_own_program(script);
-    if (count == 3 && strcmp(words[1], WORKER_FLAG) == 0) {
-        return worker_program_main((int)strtol(words[2], NULL, 10));
+    if (count == 3 && strcmp(words[1], CHILD_FLAG) == 0) {
+        return child_main((int)strtol(words[2], NULL, 10));
     }
     if (count == 2 && strcmp(words[1], REAPER_FLAG) == 0) {
         return reaper_main();

@@ -1,9 +1,9 @@
-#include "cli/command.h"
+#include "cli/cli.h"
 
-#include "guard/commands.h"
-#include "monitor/drain.h"
-#include "monitor/reports.h"
-#include "sync/spawn.h"
+#include "os/thread_start.h"
+#include "pool/drain.h"
+#include "pool/reports.h"
+#include "state/commands.h"
 
 #include <errno.h>
 #include <lauxlib.h>

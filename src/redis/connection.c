@@ -2,9 +2,9 @@
  * several things at once. After a failure it is closed. */
 #include "redis/native.h"
 
-#include "base/broken_pipe.h" /* hiredis writes with write(2) */
+#include "os/broken_pipe.h" /* hiredis writes with write(2) */
 
-#include "base/clock.h"
+#include "os/clock.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 /* Lists of plain Lua values as MessagePack arrays. docs/queue-format.md gives the rules. */
 #include "redis/native.h"
 
-#include "base/text.h"
+#include "os/text.h"
 
 #include <math.h>
 #include <msgpack.h>

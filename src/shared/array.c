@@ -1,7 +1,7 @@
 /* tidepool.array: numbers of one type, which every state reads and writes in place. */
 #include "shared/region.h"
 
-#include "value/error.h"
+#include "transfer/error.h"
 
 #include <float.h>
 #include <limits.h>

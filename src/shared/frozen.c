@@ -1,9 +1,9 @@
 /* Builds a frozen graph, breadth first. */
 #include "shared/frozen.h"
 
-#include "base/external.h"
-#include "parcel/locate.h"
-#include "value/error.h"
+#include "os/external.h"
+#include "transfer/error.h"
+#include "transfer/locate.h"
 
 #include <stdlib.h>
 

@@ -1,9 +1,9 @@
 /* An immutable copy of a graph of plain tables, which any thread reads in place. */
 #pragma once
 
-#include "base/buffer.h"
-#include "base/hash.h"
-#include "base/refcount.h"
+#include "os/buffer.h"
+#include "os/hash.h"
+#include "os/refcount.h"
 
 #include <lua.h>
 #include <stdbool.h>
@@ -118,7 +118,7 @@ static inline size_t frozen_first_slot(const struct frozen_table *table, const u
     return (size_t)((hash & UINT32_MAX) * table->slots >> 32);
 }
 
-/* shared.c: shared tables: the userdata through which Lua reads a frozen graph. */
+/* proxy.c: shared tables: the userdata through which Lua reads a frozen graph. */
 int shared_share(lua_State *L);
 int shared_copy(lua_State *L);
 int shared_copy_all(lua_State *L); /* (struct frozen) Gives a list of all its tables. */

@@ -1,6 +1,6 @@
 #include "shared/line_reader.h"
 
-#include "value/error.h"
+#include "transfer/error.h"
 
 #include <errno.h>
 #include <fcntl.h>

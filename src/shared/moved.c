@@ -1,13 +1,13 @@
 #include "shared/moved.h"
 
-#include "base/append.h"
-#include "base/external.h"
-#include "base/platform.h"
-#include "base/refcount.h"
-#include "names/module_index.h"
-#include "parcel/output_file.h"
-#include "value/error.h"
-#include "value/handle.h"
+#include "os/append.h"
+#include "os/external.h"
+#include "os/platform.h"
+#include "os/refcount.h"
+#include "transfer/error.h"
+#include "transfer/handle.h"
+#include "transfer/module_index.h"
+#include "transfer/output_file.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 /* tidepool.move: an open file or socket, on its way to one other state. */
 #pragma once
 
-#include "value/handle.h"
+#include "transfer/handle.h"
 
 int moved_move(lua_State *L);
 

@@ -1,9 +1,9 @@
 #include "shared/region.h"
 
-#include "base/external.h"
-#include "base/list.h"
-#include "base/process.h"
-#include "base/refcount.h"
+#include "os/external.h"
+#include "os/forks.h"
+#include "os/list.h"
+#include "os/refcount.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -43,9 +43,9 @@ static struct region *open_region(int descriptor, struct region_form form)
     if (descriptor >= 0) {
         external_add_descriptors(1);
         region->node.key = key_of(0, &region->form.identity, sizeof form.identity);
-        process_lock(LOCK_REGIONS);
+        global_lock(LOCK_REGIONS);
         hash_table_add(&by_identity, &region->node);
-        process_unlock(LOCK_REGIONS);
+        global_unlock(LOCK_REGIONS);
     }
     return region;
 }
@@ -80,11 +80,11 @@ struct region *region_of_file(int descriptor, uint64_t size)
 struct region *region_adopt(int descriptor, struct region_form form)
 {
     struct key key = key_of(0, &form.identity, sizeof form.identity);
-    process_lock(LOCK_REGIONS);
+    global_lock(LOCK_REGIONS);
     struct hash_node *node = hash_table_find(&by_identity, &key);
     struct region *known = node ? CONTAINER_OF(node, struct region, node) : NULL;
     known = known && refcount_add_if_alive(&known->references) ? known : NULL;
-    process_unlock(LOCK_REGIONS);
+    global_unlock(LOCK_REGIONS);
     if (known || form.kind > REGION_FILE || (form.kind != REGION_FILE && form.size > PTRDIFF_MAX)) {
         close(descriptor);
         return known;
@@ -95,9 +95,9 @@ struct region *region_adopt(int descriptor, struct region_form form)
 void region_drop_descriptor(struct region *region)
 {
     if (region->descriptor >= 0) {
-        process_lock(LOCK_REGIONS);
+        global_lock(LOCK_REGIONS);
         hash_table_remove(&by_identity, &region->node);
-        process_unlock(LOCK_REGIONS);
+        global_unlock(LOCK_REGIONS);
         close(region->descriptor);
         region->descriptor = -1;
         external_add_descriptors(-1);

@@ -2,8 +2,8 @@
  * crosses to another process as a descriptor. */
 #pragma once
 
-#include "base/hash_table.h"
-#include "value/handle.h"
+#include "os/hash_table.h"
+#include "transfer/handle.h"
 
 /* Memory is named for the numbers in it. */
 enum region_kind {

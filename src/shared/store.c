@@ -1,8 +1,8 @@
 #include "shared/store.h"
 
-#include "base/external.h"
-#include "base/process.h"
-#include "base/refcount.h"
+#include "os/external.h"
+#include "os/forks.h"
+#include "os/refcount.h"
 
 #include <stdlib.h>
 
@@ -151,14 +151,14 @@ struct store *store_create(void)
 {
     struct store *store = malloc(sizeof *store);
     if (store) {
-        *store = (struct store){1, process_generation(), &local_store};
+        *store = (struct store){1, fork_generation(), &local_store};
     }
     return store;
 }
 
 void store_release(struct store *store)
 {
-    if (!refcount_drop(&store->references) || process_inherited(store->generation)) {
+    if (!refcount_drop(&store->references) || is_from_before_fork(store->generation)) {
         return;
     }
     struct list items;

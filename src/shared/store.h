@@ -1,10 +1,10 @@
 /* A table of parcels and numbers that every thread may change. No Lua runs under its lock. */
 #pragma once
 
-#include "base/hash_table.h"
-#include "parcel/parcel.h"
-#include "sync/channel.h"
-#include "sync/lock.h"
+#include "os/channel.h"
+#include "os/hash_table.h"
+#include "os/lock.h"
+#include "transfer/parcel.h"
 
 enum number_kind { NUMBER_ABSENT, NUMBER_INTEGER, NUMBER_REAL, NUMBER_NOT };
 

@@ -2,9 +2,9 @@
  * proxy, whose user value is the handle that has one. */
 #include "shared/userdata.h"
 
-#include "base/external.h"
-#include "value/error.h"
-#include "value/weak_table.h"
+#include "os/external.h"
+#include "transfer/error.h"
+#include "transfer/weak_table.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* An application's own memory, which any number of states hold as a handle. */
 #pragma once
 
-#include "value/handle.h"
+#include "transfer/handle.h"
 
 struct userdata {
     atomic_uint references;

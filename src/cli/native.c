@@ -1,7 +1,0 @@
-/* The command as a program of its own. */
-#include "cli/command.h"
-
-int main(int count, char **words)
-{
-    return command_main(count, words, NULL);
-}
