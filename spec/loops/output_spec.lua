@@ -114,6 +114,38 @@ describe("a map's output", function()
     assert.same({ "12" }, pool:map(fill_and_read, { 1 }))
   end)
 
+  it("keeps a line whole while its task writes to another file", function()
+    local file, other, begun, done = out, io.tmpfile(), tidepool.channel(), tidepool.channel()
+    pool:with({ ordered = false }):map(function(item)
+      if item == 2 then begun:receive() end
+      other:write(file:write(item) and "x\n")
+      if item == 1 then done:receive(begun:send(true) and nil) end
+      done:send(file:write "\n" and true)
+    end, { 1, 2 })
+    assert.equal("2\n1\n", other:close() and written())
+  end)
+
+  it("that a full disk has lost is told by close, if the loop was left", function()
+    local full = assert(io.open("/dev/full", "w"))
+    for _ in pool:imap(function(item) full:write(item) end, { 1 }) do -- luacheck: ignore 512
+      break
+    end
+    contains(select(2, full:close()), "No space")
+  end)
+
+  it("raises when a file that is open for appending cannot grow", function()
+    helpers.write(
+      folder "fill.lua",
+      [[local file = io.open(..., "a")
+      require("tidepool").new():map(function() file:write(("x"):rep(99), "\n") end, require("tidepool").range(1, 5000))]]
+    )
+    local command = "trap '' XFSZ; ulimit -f 100; %s %s %s"
+    contains(
+      helpers.shell(command:format(helpers.host, folder "fill.lua", folder "log")).err,
+      "too large"
+    )
+  end)
+
   it("raises for a full disk under any of its files", function()
     local file, full = out, assert(io.open("/dev/full", "w"))
     refuses(

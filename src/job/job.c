@@ -146,8 +146,9 @@ enum outcome job_run(struct job *job, void **local, enum job_body body)
     enum outcome outcome = backend->run ? backend->run(job, local, body)
                                         : job_run_here(job, local, job_body_of(job, body));
     int error = writer_leave(&writer);
+    /* Passing on others' text may block, which must not count against a timeout. */
     if (outcome == OUTCOME_OK && job->output && job->map_function &&
-        has_only_successes(job->batch)) {
+        task_settings(&job->task).timeout == FOREVER && has_only_successes(job->batch)) {
         output_finish(job->output);
     }
     return error && outcome == OUTCOME_OK ? fail_to_write(job, error) : outcome;

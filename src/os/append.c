@@ -1,5 +1,6 @@
 #include "os/append.h"
 
+#include "os/console.h"
 #include "os/forks.h"
 #include "os/hash_table.h"
 #include "os/list.h"
@@ -37,7 +38,7 @@ size_t append_write(FILE *file, const char *text, size_t size)
     ssize_t done =
         flags >= 0 && flags & O_APPEND && fflush(file) == 0 ? write(fileno(file), text, size) : 0;
     size_t rest = size - (size_t)(done > 0 ? done : 0);
-    return size - rest + fwrite(text + size - rest, 1, rest, file);
+    return size - rest + write_checked(file, text + size - rest, rest);
 }
 
 int append_close(FILE *file)

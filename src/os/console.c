@@ -20,12 +20,18 @@ static void draw_bar(void)
     }
 }
 
+size_t write_checked(FILE *stream, const char *text, size_t size)
+{
+    errno = 0;
+    size_t written = fwrite(text, 1, size, stream);
+    return written == size && errno && ferror(stream) ? 0 : written;
+}
+
 bool console_write(FILE *stream, const char *text, size_t size)
 {
     if (!atomic_load_explicit(&has_bar, memory_order_relaxed) || size == 0 ||
         !isatty(fileno(stream))) {
-        errno = 0; /* glibc counts a line as written although its flush has failed */
-        return fwrite(text, 1, size, stream) == size && errno != EPIPE;
+        return write_checked(stream, text, size) == size;
     }
     global_lock(LOCK_CONSOLE);
     if (has_bar && !is_mid_line) {

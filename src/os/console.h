@@ -12,3 +12,6 @@ void console_warn(const char *message);
 
 /* Keeps `bar` on the last line of stderr. NULL leaves the last one standing, and moves on. */
 void console_set_bar(const char *bar);
+
+/* As fwrite, which in glibc counts a line as written although its flush has failed. */
+size_t write_checked(FILE *stream, const char *text, size_t size);

@@ -21,6 +21,7 @@ struct output_order {
     int64_t outer_item;
     atomic_bool has_held; /* until then, no runner needs the lock */
     atomic_int error;
+    const struct sink *_Atomic failed_sink; /* only compared */
     struct text_store store;
 
     struct lock files_lock;         /* taken last */
@@ -116,13 +117,15 @@ void sink_release(void *object)
     }
 }
 
-void sink_disown(struct sink *sink, bool hands_over)
+int sink_disown(struct sink *sink, bool hands_over)
 {
     lock_acquire(&sink->lock);
+    int error = sink->error;
     sink->owns_file = hands_over;
     sink->file = hands_over ? sink->file : NULL;
     lock_release(&sink->lock);
     sink_release(sink);
+    return error;
 }
 
 static int write_to_sink(const struct text *text)
@@ -143,6 +146,7 @@ static int write_to_sink(const struct text *text)
                         (text->flushes && fflush(sink->file) != 0)
                     ? errno
                     : 0;
+    sink->error = sink->error ? sink->error : error;
     lock_release(&sink->lock);
     return error;
 }
@@ -179,11 +183,15 @@ static bool note_file(struct output_order *order, struct sink *file)
 
 static int pass_on(struct output_order *order, struct text text)
 {
-    if (text.sink != &stdout_sink && text.sink != order->last_file) {
+    if (text.sink != order->last_file) {
         text.flushes |= !note_file(order, text.sink);
     }
     text.item = order->outer_item;
-    return note_error(order, write_to_output(order->outer, &text));
+    int error = note_error(order, write_to_output(order->outer, &text));
+    if (error && error == order->error) {
+        order->failed_sink = text.sink;
+    }
+    return error;
 }
 
 /* A flush serves all the text that is released together. */
@@ -311,27 +319,51 @@ static int write_to_output(struct output *output, struct text *text)
         order->has_held = true;
         lock_and_advance(order);
     }
-    return error ? error : order->error;
+    return error || order->failed_sink != text->sink ? error : order->error;
 }
 
 /* ---- Writers ---- */
 
-int writer_end_line(struct writer *writer)
+struct begun_line {
+    struct begun_line *next;
+    struct sink *sink; /* a reference */
+    struct buffer text;
+};
+
+int writer_end_lines(struct writer *writer)
 {
     struct output *output = writer->output ? writer->output : root;
-    struct text text = {writer->line_sink, writer->line.data, writer->line.size, writer->item};
-    int error = text.size > 0 ? write_to_output(output, &text) : 0;
-    sink_release(writer->line_sink);
-    writer->line_sink = NULL;
-    buffer_free(&writer->line);
-    writer->line = (struct buffer){0};
+    int error = 0;
+    for (struct begun_line *line; (line = writer->lines); free(line)) {
+        struct text text = {line->sink, line->text.data, line->text.size, writer->item};
+        int own = text.size > 0 ? write_to_output(output, &text) : 0;
+        error = error ? error : own;
+        writer->lines = line->next;
+        sink_release(line->sink);
+        buffer_free(&line->text);
+    }
     return output && output != root ? 0 : error; /* a map reports its own */
+}
+
+/* NULL when out of memory. */
+static struct buffer *line_for(struct writer *writer, struct sink *sink)
+{
+    struct begun_line *line = writer->lines;
+    while (line && line->sink != sink) {
+        line = line->next;
+    }
+    if (!line && (line = malloc(sizeof *line))) {
+        *line = (struct begun_line){writer->lines, sink};
+        sink_retain(sink);
+        writer->lines = line;
+    }
+    return line ? &line->text : NULL;
 }
 
 void writer_hand_over(void)
 {
     struct writer *writer = writer_current;
-    int error = writer && writer->line_sink ? writer_end_line(writer) : 0;
+    int error = writer && writer->lines ? writer_end_lines(writer) : 0;
     if (error) {
         writer->unreported = error;
     }
@@ -352,29 +384,28 @@ int sink_write(struct sink *sink, const char *bytes, size_t size, bool flushes)
     if (!writer || !writes_whole_lines(writer, sink)) {
         return write_to_output(current_output(), &text);
     }
-    int error = writer->line_sink && writer->line_sink != sink ? writer_end_line(writer) : 0;
+    struct buffer *line = line_for(writer, sink);
+    if (!line) {
+        return ENOMEM;
+    }
     size_t whole = size;
     while (whole > 0 && bytes[whole - 1] != '\n' && !flushes &&
-           writer->line.size + size < LONGEST_WHOLE_LINE) {
+           line->size + size < LONGEST_WHOLE_LINE) {
         whole--;
     }
-    struct buffer *line = &writer->line;
     if (!buffer_reserve(line, line->size > 0 ? size : size - whole)) {
         line->failed = false;
         return ENOMEM;
     }
+    int error = 0;
     if (whole > 0 || flushes) {
         buffer_append(line, bytes, line->size > 0 ? whole : 0);
         text.bytes = line->size > 0 ? line->data : bytes;
         text.size = line->size > 0 ? line->size : whole;
-        int own = write_to_output(writer->output, &text);
-        error = error ? error : own;
+        error = write_to_output(writer->output, &text);
         line->size = 0;
     }
     buffer_append(line, bytes + whole, size - whole);
-    if (line->data && !writer->line_sink) {
-        sink_retain(writer->line_sink = sink);
-    }
     return error;
 }
 

@@ -32,6 +32,7 @@ struct sink {
     struct lock lock; /* guards the rest */
     FILE *file;       /* NULL once closed */
     bool owns_file;   /* since its owner has been collected */
+    int error; /* the first; stdio drops what it could not write, so closing would not tell */
 };
 
 extern struct sink stdout_sink;
@@ -40,8 +41,9 @@ struct sink *sink_create(FILE *file); /* NULL when out of memory */
 void sink_retain(void *sink);
 void sink_release(void *sink); /* NULL is harmless */
 
-/* The owner's last use of its FILE. If it `hands_over`, the last reference closes the file. */
-void sink_disown(struct sink *sink, bool hands_over);
+/* The owner's last use of its FILE. If it `hands_over`, the last reference closes the file.
+ * Gives the first error that a write has met. */
+int sink_disown(struct sink *sink, bool hands_over);
 
 struct text {
     struct sink *sink;
@@ -98,9 +100,8 @@ void output_forward_stdout(bool forwards); /* or else this process writes it */
 struct writer {
     struct output *output; /* borrowed; may be NULL */
     int64_t item;
-    int unreported; /* an error that nobody has been given */
-    struct sink *line_sink;
-    struct buffer line; /* begun, and kept so that no other task cuts into it */
+    int unreported;           /* an error that nobody has been given */
+    struct begun_line *lines; /* one for each sink, kept so that no other task cuts into it */
     struct writer *outer;
 };
 
@@ -112,7 +113,7 @@ static inline void writer_enter(struct writer *writer, struct output *output, in
     writer_current = writer;
 }
 
-int writer_end_line(struct writer *writer);
+int writer_end_lines(struct writer *writer);
 
 /* Before the task starts other work, whose text must follow the line that it has begun. */
 void writer_hand_over(void);
@@ -121,7 +122,7 @@ void writer_hand_over(void);
 static inline int writer_leave(struct writer *writer)
 {
     writer_current = writer->outer;
-    int error = writer->line_sink ? writer_end_line(writer) : 0;
+    int error = writer->lines ? writer_end_lines(writer) : 0;
     return writer->unreported ? writer->unreported : error;
 }
 

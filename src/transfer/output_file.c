@@ -36,8 +36,10 @@ static int close_shared(lua_State *L)
                       fstat(fileno(stream->f), &about) == 0 && S_ISREG(about.st_mode) &&
                       fflush(stream->f) == 0;
     stream->closef = NULL;
-    sink_disown(sink, hands_over);
-    return hands_over ? luaL_fileresult(L, true, NULL) : own_close(L);
+    int error = sink_disown(sink, hands_over);
+    int results = hands_over ? luaL_fileresult(L, true, NULL) : own_close(L);
+    errno = error ? error : errno;
+    return error && lua_toboolean(L, -results) ? luaL_fileresult(L, false, NULL) : results;
 }
 
 struct sink *output_file_share(lua_State *L, int index)
