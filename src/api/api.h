@@ -1,4 +1,13 @@
-/* The inside of the C API, which adapts the layers below to tidepool.h. */
+/* src/api: adapts the folders below to tidepool.h. This header is its inside.
+ *
+ * Who owns what: each handle that the application has is one reference, which it releases. What it
+ * passes in is copied before the call returns.
+ *
+ * Invariants:
+ * - No call raises a Lua error, aborts or exits. A failure is a status, with a detail for this
+ * thread.
+ * - An option struct is read only as far as the size that the caller was compiled with.
+ * - Callbacks run with no lock held. */
 #pragma once
 
 #include "job/backend.h"

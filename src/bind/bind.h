@@ -1,4 +1,14 @@
-/* What Lua sees. Shared by the files of src/bind, and by the command and the C API above them. */
+/* src/bind: what Lua sees. What runs for each task or item is here in C. The rest is in
+ * lua/tidepool, which built_in.c loads when a state first needs it.
+ *
+ * Who owns what: a handle (transfer/handle.h) holds a reference to its object. A host state owns
+ * its group of pools, and its finalizer finishes their work.
+ *
+ * Invariants:
+ * - Any call of Lua may raise, so a handle exists before the object that it is to own.
+ * - No lock is held across a call of Lua.
+ * - Every wait loops on must_wait_again, which lets stops and Ctrl-C through.
+ * - An error that a script can cause names the script's line, and not ours. */
 #pragma once
 
 #include "job/backend.h"

@@ -1,4 +1,12 @@
-/* The tidepool command's arguments. */
+/* src/cli: the tidepool command, which runs a script as `lua` does and then finishes its work.
+ * Unlike the library, it takes over signals, and may exit.
+ *
+ * Who owns what: the main thread has the script's state. One other thread waits for signals.
+ *
+ * Invariants:
+ * - A signal handler only sets flags and hooks, and wakes that thread, unless it ends the process.
+ * - After a signal and its grace, the process ends within a second, whatever the script is doing.
+ */
 #pragma once
 
 #include "pool/group.h"

@@ -1,4 +1,15 @@
-/* A task that runs Lua. */
+/* src/job: joins pools and states. A *job* is a task that runs Lua: one call, a map's item, a batch
+ * of items (batch.h), or a call of an actor (actor.h). job_run runs it on this thread, unless its
+ * pool's backend has a `run` of src/process. For that, a job carries its submitter's directory
+ * (launch.h).
+ *
+ * Who owns what: a job owns its input until it ends, and its results or its failure until it is
+ * freed. A pool owns its backend.
+ *
+ * Invariants:
+ * - The submitter fills a job in before it submits it. From then on only the runner writes to it.
+ * - Others read its results only after it has finished, and never those of a job that was given up
+ * as stuck, whose runner may still be writing (job_failure). */
 #pragma once
 
 #include "job/backend.h"

@@ -1,4 +1,17 @@
-/* Everything that differs between systems. A port changes the platform files and nothing else. */
+/* src/os: what a pool needs of C and of the system: containers, time, locks, threads, waits,
+ * channels and ordered output. It knows neither Lua nor pools.
+ *
+ * Who owns what: an object that threads share has a count of references (refcount.h). Containers
+ * are intrusive, and own none of their members.
+ *
+ * Invariants:
+ * - Every block of a thread is a wait of wait.h, which has a deadline and sees a stop.
+ * - An object with threads or a lock notes its fork_generation, and is left alone in a fork's
+ * child.
+ * - Nothing aborts. Running out of memory is a NULL, or a buffer that has `failed`.
+ *
+ * This header has everything that differs between systems. A port changes only the platform files.
+ */
 #pragma once
 
 #include <pthread.h>

@@ -1,4 +1,17 @@
-/* The elastic executor. Every function may be called from any thread, with no lock held. */
+/* src/pool: the elastic executor, and what watches it: groups, inboxes, traces and metrics. It
+ * knows no Lua; what a task runs is up to its kind (task.h).
+ *
+ * Who owns what: a pool has *owners*, and shuts down when the last one lets go. It holds each
+ * unfinished task, and a task holds its pool. A group holds each of its pools until that has ended.
+ *
+ * Invariants:
+ * - Where a task goes is decided under the pool's lock, by the pure functions of policy.h.
+ * - Every accepted task ends exactly once, in scheduler_finish. Admission takes all that it can
+ * need.
+ * - No callback runs under the lock. pool_unlock does afterwards what was noted under it.
+ *
+ * pool_state.h orders the files and the locks. The functions here may be called from any thread,
+ * with no lock held. */
 #pragma once
 
 #include "os/histogram.h"

@@ -8,7 +8,7 @@
  *
  * The one circle is that starting a thread names its main function, which is of a later file.
  *
- * Lock order: a group, then a pool, then an inbox, then a process lock. A channel's lock is taken
+ * Lock order: a group, then a pool, then an inbox, then a global lock. A channel's lock is taken
  * with no other. Two pools are never locked together. */
 #pragma once
 

@@ -1,5 +1,6 @@
 #include "process/link.h"
 
+#include "os/assertions.h"
 #include "os/spin.h"
 #include "process/frame.h"
 
@@ -56,6 +57,7 @@ static void append(struct frame *frame, struct buffer *part, const void *bytes, 
 
 void frame_put(struct frame *frame, uint64_t number)
 {
+    ASSERT(frame->control_read == 0); /* a frame is written whole before it is read */
     append(frame, &frame->control, &number, sizeof number);
 }
 
@@ -90,6 +92,7 @@ void frame_put_descriptor(struct frame *frame, int descriptor)
 /* NULL if the part has no more. */
 static const char *take(struct frame *frame, const struct buffer *part, size_t at, size_t size)
 {
+    ASSERT(at <= part->size);
     if (frame->problem || size > part->size - at) {
         frame_fail(frame, "a message is cut short");
         return NULL;
@@ -139,6 +142,7 @@ const char *frame_take_text(struct frame *frame)
 
 void frame_take_large(struct frame *frame, struct buffer *empty)
 {
+    ASSERT(empty->size == 0);
     if (!frame_take_below(frame, 2)) {
         size_t size;
         const char *bytes = frame_take_bytes(frame, &size);

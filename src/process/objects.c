@@ -1,6 +1,7 @@
 /* The objects that cross a link, beside plain data. */
 #include "process/objects.h"
 
+#include "os/assertions.h"
 #include "process/codec.h"
 #include "shared/frozen.h"
 #include "shared/moved.h"
@@ -48,6 +49,7 @@ static struct frozen *frozen_of(const struct known_object *known)
 struct known_object *objects_add(struct known_objects *objects, uint64_t number,
                                  struct attachment it)
 {
+    ASSERT(!objects_by_number(objects, number));
     struct known_object *known = malloc(sizeof *known);
     if (!known) {
         return NULL;
@@ -71,6 +73,7 @@ void objects_remove(struct known_objects *objects, struct known_object *known)
     hash_table_remove(&objects->by_address, &known->by_address);
     list_remove(&known->link);
     if (frozen_of(known)) {
+        ASSERT(frozen_of(known)->exports > 0);
         frozen_of(known)->exports--;
     }
     known->it.type->release(known->it.object);

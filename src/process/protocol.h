@@ -1,7 +1,18 @@
-/* What a pool's thread and its worker process say to each other. They take turns: the thread sends
- * an order, and then answers the worker's requests until that is done. Each frame but an answer
- * starts with its kind. In a request, the numbers of the objects that the worker has let go come
- * next. */
+/* src/process: runs jobs in worker processes. Here a worker process is the *child*, and the process
+ * with the pool is the *parent*. The child_*.c files run in the child, and are part of the command.
+ * parent_side.h is the other side. Both use the frames of frame.h and the codec of codec.h.
+ *
+ * Who owns what: one of the pool's threads, or an actor, owns a child and its socket. The objects
+ * that both sides know by number stay the parent's (objects.h).
+ *
+ * Invariants:
+ * - The parent believes nothing that it reads, from the socket or from shared memory.
+ * - No lock is shared with a child, which may die at any instant.
+ * - A task is sent again only if the child has not begun it.
+ *
+ * The two take turns: the parent sends an order, and then answers the child's requests until that
+ * is done. Each frame but an answer starts with its kind. In a request, the numbers of the objects
+ * that the child has let go come next. */
 #pragma once
 
 #include "job/batch.h"

@@ -1,5 +1,11 @@
-/* The C half of tidepool.redis, a module of its own that uses nothing of the core but through Lua.
- * lua/types/redis_native.lua describes these functions. */
+/* src/redis: the C half of tidepool.redis: connections, and MessagePack. It is a module of its own,
+ * and uses the core only through Lua. lua/types/redis_native.lua describes these functions.
+ *
+ * Who owns what: a connection is a userdata, which only its own state uses.
+ *
+ * Invariants:
+ * - Nothing raises while a buffer or a reply of a library is held.
+ * - Stored bytes are never trusted: what cannot be decoded is an error for that job alone. */
 #pragma once
 
 #include <lauxlib.h>

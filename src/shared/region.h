@@ -1,5 +1,16 @@
-/* Memory that threads and worker processes use in place, or a file that they all read. Either one
- * crosses to another process as a descriptor. */
+/* src/shared: data that lives outside every state: shared tables (frozen.h), stores, arrays, an
+ * application's userdata, the lines of files, and moved files.
+ *
+ * Who owns what: each has a count of references, and each handle in a state holds one. A moved file
+ * has one owner at a time.
+ *
+ * Invariants:
+ * - A shared table never changes once it is built, so it is read without a lock.
+ * - No Lua runs under a store's lock.
+ * - An array's size is fixed. Tasks order their writes to it themselves.
+ *
+ * A *region* is memory that threads and worker processes use in place, or a file that they all
+ * read. Either one crosses to another process as a descriptor. */
 #pragma once
 
 #include "os/hash_table.h"

@@ -3,6 +3,7 @@
  * free one, but its address stays ours, for the next restore. */
 #include "state/arena.h"
 
+#include "os/assertions.h"
 #include "os/buffer.h"
 #include "os/list.h"
 #include "os/platform.h"
@@ -109,6 +110,7 @@ static void *keep_large(struct arena *arena, struct large *large, size_t size)
 
 static void discard_large(struct large *large)
 {
+    ASSERT(large->pins == 0);
     if (large->size >= HUGE_FROM) {
         platform_unmap(large, sizeof *large + large->size);
     } else {
@@ -171,6 +173,7 @@ static void give_back(struct arena *arena, void *block, size_t size)
         slabs_free(&arena->slabs, block, size);
         return;
     }
+    ASSERT(large_of(block)->size == size && large_of(block)->alive_in == arena->epoch);
     arena->large_bytes -= size;
     large_of(block)->alive_in = 0;
     if (large_of(block)->pins == 0) {
@@ -237,6 +240,7 @@ void *arena_allocate(void *opaque, void *block, size_t old_size, size_t new_size
 {
     struct arena *arena = opaque;
     if (block) {
+        ASSERT(old_size <= arena->meter.used);
         if (new_size > 0 || old_size > SMALL_LIMIT) {
             return allocate_in_general(arena, block, old_size, new_size);
         }
@@ -319,6 +323,7 @@ static void count_kept(struct arena *arena)
 
 struct arena_image *arena_save(struct arena *arena, size_t *size)
 {
+    ASSERT(arena->large_bytes <= arena->meter.used);
     slabs_tidy(&arena->slabs);
     struct layout needs = lay_out(arena, (struct layout){0});
     size_t header = sizeof(struct arena_image) + needs.count * sizeof(struct piece) +

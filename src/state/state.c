@@ -3,6 +3,7 @@
  * nothing has to know whether a task left finalizers. */
 #include "state/state.h"
 
+#include "os/assertions.h"
 #include "state/commands.h"
 #include "state/load_watch.h"
 #include "state/lost_writes.h"
@@ -81,6 +82,7 @@ static int open_libraries(lua_State *L)
 
 enum outcome state_build(struct state *state)
 {
+    ASSERT(state->stage == STAGE_NONE && arena_meter(state->arena)->used == 0);
     lua_State *L = create_lua_state(arena_allocate, state->arena);
     state->has_known_objects = false;
     if (L) {
@@ -105,6 +107,7 @@ enum outcome state_build(struct state *state)
 void state_close(struct state *state)
 {
     struct guard *guard = &state->library.guard;
+    ASSERT(state->stage != STAGE_NONE && !guard->closing && !state->untouched);
     guard->closing = true;
     if (guard->wake) {
         guard_on_interrupt(guard, NULL, NULL);
@@ -124,6 +127,8 @@ enum outcome state_call(struct state *state, lua_CFunction function, void *argum
 {
     lua_State *L = state->L;
     struct guard *guard = &state->library.guard;
+    ASSERT(state->stage != STAGE_NONE && guard == guard_current && !state->untouched);
+    ASSERT(lua_gettop(L) == FUNCTION_SLOT);
     lua_pushcfunction(L, function);
     lua_pushlightuserdata(L, argument);
     if (slot) {
@@ -188,6 +193,7 @@ static int run_init(lua_State *L)
 enum outcome state_run_init(struct state *state)
 {
     struct library *library = &state->library;
+    ASSERT(state->stage == STAGE_LIBRARIES);
     library->guard.sandboxed = false;
     library->phase = IN_INIT;
     enum outcome outcome = state_call(state, run_init, NULL, 0, false);
@@ -268,6 +274,7 @@ bool state_save(struct state *state, struct image *image)
 {
     lua_State *L = state->L;
     const struct guard *guard = &state->library.guard;
+    ASSERT(!image->saved && lua_gettop(L) == FUNCTION_SLOT);
     /* A stop or a memory check may have set a hook, which the image must not keep. */
     if (guard_is_stopping(guard) || guard->memory_due) {
         return false;
@@ -299,6 +306,7 @@ bool state_save(struct state *state, struct image *image)
 
 void state_restore(struct state *state, struct image *image)
 {
+    ASSERT(state->stage == STAGE_NONE && image->saved);
     if (state->untouched != image->saved) {
         arena_restore(state->arena, image->saved);
         state->untouched = image->saved;

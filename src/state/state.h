@@ -1,4 +1,16 @@
-/* One lua_State in its arena, and the steps by which it is prepared, saved and closed. */
+/* src/state: a task's lua_State: its memory (arena.h), its images (images.h), its standard library
+ * (library.h) and modules (modules.h), and the hook that stops it (guard.h). It knows no pool.
+ * run.h is the way in.
+ *
+ * Who owns what: one thread at a time has a state, with its arena and its images. Others reach it
+ * only by a signal to that thread.
+ *
+ * Invariants:
+ * - An image is the first part of what a new state would do, so no task can tell that it has one.
+ * - An image owns nothing outside its arena (self_contained.c).
+ * - Code runs only while `stage` is not STAGE_NONE, and then `untouched` is NULL.
+ * - Between the steps below, the stack has exactly the three slots that are named here.
+ * - Every finalizer that a task has made runs before the arena is used again. */
 #pragma once
 
 #include "state/library.h"

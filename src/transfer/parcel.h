@@ -1,5 +1,17 @@
-/* Lua values as bytes, outside any state. A parcel is immutable, and may be unpacked many times by
- * many threads. A zeroed one is empty. */
+/* src/transfer: moves Lua values between states. Plain data goes as a *parcel*. Functions, classes,
+ * modules and globals go as a *description* (description.h), which is laid over the receiver's
+ * state (overlay.h). It knows no pool.
+ *
+ * Who owns what: a parcel holds the code, the handles and the description that are in it, and a
+ * description holds its parent. Neither points into any state.
+ *
+ * Invariants:
+ * - Parcels and descriptions are immutable, so many threads may unpack one at once.
+ * - A value arrives as it was, or the sender gets a `transfer` error that names it and the cure.
+ * - Lua's memory is read in place only through layout.h, and never written.
+ * - Unpacking trusts the bytes. Those from another process have passed process/check.h first.
+ *
+ * A zeroed parcel is empty. */
 #pragma once
 
 #include "os/buffer.h"
