@@ -17,8 +17,6 @@ static struct script {
     {"camp", CAMP_AT(5, 4)},
     {"units",
      "local camp, units = require 'camp', {}\n"
-     "local function towards(from, to) return from + (from < to and 1 or from > to and -1 or 0) "
-     "end\n"
      "function units.move(name, places, slot)\n"
      "  while name == 'dreamer' do end -- a fault in a script, which the pool's timeout ends\n"
      "  local x, y = towards(places[slot], camp.x), towards(places[slot + 1], camp.y)\n"
@@ -43,6 +41,22 @@ struct game {
     tidepool_inbox *inbox;
     struct unit units[UNITS];
 };
+
+/* One of the engine's functions. It touches nothing of the game's, so any thread may call it. */
+static int towards(lua_State *L)
+{
+    lua_Integer from = luaL_checkinteger(L, 1);
+    lua_Integer to = luaL_checkinteger(L, 2);
+    lua_pushinteger(L, from + (from < to) - (from > to));
+    return 1;
+}
+
+/* C functions do not travel, so each task's state gets them here. */
+static void setup(lua_State *L, void *data)
+{
+    (void)data;
+    lua_register(L, "towards", towards);
+}
 
 /* Tasks get the modules that this has found for the game's own state. */
 static int search_archive(lua_State *L)
@@ -110,6 +124,13 @@ static int play(lua_State *L)
     struct game *game = lua_touserdata(L, 1);
     luaL_openlibs(L);
     luaL_requiref(L, "tidepool", luaopen_tidepool, false);
+    tidepool_options options;
+    tidepool_options_init(&options, sizeof options);
+    options.setup = setup;
+    if (tidepool_configure_state(L, &options) != TIDEPOOL_OK) {
+        return luaL_error(L, "%s", tidepool_detail());
+    }
+    setup(L, NULL);
     lua_getglobal(L, "package");
     lua_getfield(L, -1, "searchers");
     lua_pushcfunction(L, search_archive);

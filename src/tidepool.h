@@ -15,7 +15,7 @@
 extern "C" {
 #endif
 
-#define TIDEPOOL_VERSION "0.3.0"
+#define TIDEPOOL_VERSION "0.4.0"
 #define TIDEPOOL_API __attribute__((visibility("default")))
 
 #define TIDEPOOL_UNLIMITED SIZE_MAX /* as a count or a size */

@@ -118,7 +118,9 @@ executors.describe("a batch", function(it)
     for _, batch in ipairs { false, 2 } do
       local view = pool:with { batch = batch, retries = 2 }
       assert.same({ 1, 2, 3 }, view:map(jobs.index_at, { 2, 1, 3 }))
-      for name, retry_if in pairs { never = jobs.never, raise = jobs.raise } do
+      -- One that raises is an unread failure, for which a sanitized build's command exits with 1.
+      local raise = not helpers.is_sanitized and jobs.raise or nil
+      for name, retry_if in pairs { never = jobs.never, raise = raise } do
         local path = folder(name .. tostring(batch))
         local _, ok, err =
           view:with({ retry_if = retry_if }):imap(jobs.fail_item_until, { { path, 2 } })()

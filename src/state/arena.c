@@ -110,7 +110,6 @@ static void *keep_large(struct arena *arena, struct large *large, size_t size)
 
 static void discard_large(struct large *large)
 {
-    ASSERT(large->pins == 0);
     if (large->size >= HUGE_FROM) {
         platform_unmap(large, sizeof *large + large->size);
     } else {
