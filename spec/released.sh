@@ -20,6 +20,8 @@ cp -rn "$checkout"/examples/* examples
 ln -s "$checkout/src" "$checkout/lua" .
 ln -s "$checkout/build/bin" "$checkout/build/lib" "$checkout/build/lua" "$checkout/build/flags" build
 
+# An old test may compare its header's version with the library's.
+sed -i "s/^#define TIDEPOOL_VERSION .*/$(grep '^#define TIDEPOOL_VERSION ' src/tidepool.h)/" old/src/tidepool.h
 compile() { $CC $FLAGS -Iold/src -Ispec "$@" $LIBS; }
 for module in spec/fixtures/*.c; do compile -fPIC -shared $module -o "build/spec/$(basename $module .c).so"; done
 for module in examples/modules/*.c; do
@@ -38,6 +40,7 @@ set -- --filter-out='^C: faults' --filter-out='^C: schedules' --filter-out='^C: 
   --filter-out='^the schedule test'
 while IFS= read -r line; do
   case $line in
+    '# Changelog: '*) grep -qF -- "${line#*: }" docs/changelog.md || { echo "no such entry: $line" >&2; exit 1; } ;;
     '' | '#'*) ;;
     *) set -- "$@" "--filter-out=$(printf %s "$line" | sed 's/[^[:alnum:] ]/%&/g')\$" ;;
   esac
