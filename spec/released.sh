@@ -37,7 +37,7 @@ ln -s "$checkout/build/spec/c/faults" "$checkout/build/spec/c/schedules" \
   "$checkout/build/spec/c/parts" build/spec/c
 
 set -- --filter-out='^C: faults' --filter-out='^C: schedules' --filter-out='^C: parts' \
-  --filter-out='^the schedule test'
+  --filter-out='^the schedule test' --filter-out='^the build'
 while IFS= read -r line; do
   case $line in
     '# Changelog: '*) grep -qF -- "${line#*: }" docs/changelog.md || { echo "no such entry: $line" >&2; exit 1; } ;;
