@@ -15,6 +15,7 @@ local START = [[
 #define TIDEPOOL_POSIX
 #endif
 #pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+#pragma GCC diagnostic ignored "-Wunused-function" /* the command's, in headers that it shares */
 #define TIDEPOOL_LOCAL static __attribute__((unused))
 #include "tidepool.h"
 ]]

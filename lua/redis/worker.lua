@@ -38,7 +38,7 @@ local MOST_AT_ONCE, BYTES_AT_ONCE = 200, 1 << 20
 ---@field ahead integer
 ---@field looked_at number
 ---@field read_at? number when the open read was sent
----@field is_in_step? boolean it has every entry that the server has delivered to it
+---@field in_step_on? tidepool.redis.Socket on which it has read every entry that was delivered to it
 ---@field logs? boolean each job that fails for good
 ---@field said table<string, boolean>
 local Worker = {}
@@ -228,12 +228,20 @@ function Worker:beat()
   self.lease.given_up = {}
 end
 
----A reply to a read may have been lost, with the entries in it.
+---A reply to a read may have been lost, with the entries in it. And a failover may lose the outcome
+---of a job, and keep its delivery. Either needs a new connection, which may have opened with no error.
+---@return boolean
+function Worker:is_in_step()
+  return self.in_step_on ~= nil and self.in_step_on == self.client.server.socket
+end
+
 function Worker:catch_up()
+  local server = self.client.server
+  local socket = server:check(server:open())
   for items in self.lease:delivered_to(self.lease.worker) do
     self:claim(Lease.split(items))
   end
-  self.is_in_step = true
+  self.in_step_on = socket
 end
 
 ---A server may close a connection that is idle, which is no outage. The other connection will tell.
@@ -244,8 +252,8 @@ function Worker:look_for_wake_up()
   self.woken_by = kind == "reply" and reply and Lease.split(reply[1][2]) or nil
   if kind ~= "reply" then
     self.reader:close()
-    self.pulls_at, self.is_in_step, self.lease.next_sweep =
-      core.now() + (kind and LOOK_EVERY or 0), false, 0
+    self.pulls_at, self.in_step_on, self.lease.next_sweep =
+      core.now() + (kind and LOOK_EVERY or 0), nil, 0
   end
 end
 
@@ -316,7 +324,7 @@ end
 ---@return number
 function Worker:next_step()
   if
-    #self.reports > 0 or self.takes_jobs and (self.has_inputs_to_pass_on or not self.is_in_step)
+    #self.reports > 0 or self.takes_jobs and (self.has_inputs_to_pass_on or not self:is_in_step())
   then
     return 0
   end
@@ -331,13 +339,13 @@ function Worker:exchange(takes_jobs)
   if self.read_at then self:look_for_wake_up() end
   if core.now() >= self:next_beat() then self:beat() end
   self:report()
-  if takes_jobs and not self.is_in_step then self:catch_up() end
+  if takes_jobs and not self:is_in_step() then self:catch_up() end
   if takes_jobs then self:read() end
 end
 
 function Worker:lose_touch()
   self:stop_reading()
-  self.reader.node, self.is_in_step, self.pulls_at = nil, false, 0
+  self.reader.node, self.in_step_on, self.pulls_at = nil, nil, 0
   self.lease.next_sweep, self.lease.beat_at = 0, -math.huge
 end
 

@@ -8,12 +8,12 @@
 static atomic_long taken;
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
-void __real_process_lock(enum global_lock lock);
+void __real_global_lock(enum global_lock lock);
 
-void __wrap_process_lock(enum global_lock lock)
+void __wrap_global_lock(enum global_lock lock)
 {
     taken += lock < LOCK_TREE || lock >= LOCK_TREE + TREE_LOCKS;
-    __real_process_lock(lock);
+    __real_global_lock(lock);
 }
 // NOLINTEND(bugprone-reserved-identifier)
 

@@ -36,6 +36,29 @@ describe("a queue's job #needs_own_executor", function()
     assert.equal(4, queue:retry(future:id()):get(60))
   end)
 
+  -- As after a failover, which may keep a job's delivery and lose its outcome.
+  it("that the server counts as delivered runs once its worker has connected again", function()
+    local site <close>, queue, server = open_site()
+    local gate = site:gate()
+    local first = queue:submit(jobs.hold, gate.path)
+    site:serve "--max-workers 1"
+    gate.await_runs(1)
+    local second = queue:submit(jobs.echo, "ran")
+    local worker = server:call("ZRANGE", "tidepool:{default}:workers", 0, 0)[1]
+    server:call(
+      "XREADGROUP",
+      "GROUP",
+      "workers",
+      worker,
+      "STREAMS",
+      "tidepool:{default}:ready",
+      ">"
+    )
+    server:call("CLIENT", "KILL", "TYPE", "normal")
+    gate.open()
+    assert.same({ 1, "ran" }, { first:get(60), second:get(20) })
+  end)
+
   it("is stopped on a worker that has lost it, and ends once", function()
     local site <close>, queue = open_site()
     local gate = site:gate()

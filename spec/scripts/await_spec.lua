@@ -157,7 +157,8 @@ describe("a task under luv", function()
     assert.same({ status = 0, out = "", err = "" }, run)
   end)
 
-  it("may end while a handle is closing", function()
+  -- libuv closes descriptors by a bare system call, which ThreadSanitizer takes for a race.
+  it("may end while a handle is closing #plain", function()
     local run = helpers.script [[
       local pool <close> = tidepool.new()
       pool:map(function() for _ = 1, 5 do require("luv").new_timer():close() end end, tidepool.range(1, 200))]]

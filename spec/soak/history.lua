@@ -92,7 +92,10 @@ local function run(fault)
       local is_right = outcome == id
         and future
         and select(2, future:result(math.max(deadline - tidepool.now(), 0))) == id
-      wrong = wrong + (future and not is_right and 1 or 0)
+      if future and not is_right then
+        wrong = wrong + 1
+        print(("job %s is %s, and its submitter got: %s"):format(id, future:status(), outcome))
+      end
     end
   end
   local is_sound = lost + wrong == 0 and (fault.refuses_all and acknowledged == 0 or has_resumed)

@@ -155,7 +155,9 @@ static bool put_text(struct parcel *empty, const char *text, size_t size)
     char storage[512];
     struct buffer bytes = BUFFER_OVER(storage);
     put_string(&bytes, text, size);
-    return parcel_seal(empty, &bytes, 1, 0) && (empty->scalar = true);
+    bool is_sealed = parcel_seal(empty, &bytes, 1, 0);
+    empty->scalar = is_sealed;
+    return is_sealed;
 }
 
 enum addition batches_add(lua_State *L, struct map *map, lua_Integer index, const char *text,

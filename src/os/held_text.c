@@ -85,18 +85,18 @@ static int close_last_block(struct list *held, struct text_store *store)
 /* Leaves a last block with room for `size` more bytes. */
 static int make_room(struct list *held, struct text_store *store, size_t size)
 {
-    struct block *block = last_block(held);
-    if (block && block->bytes && block->capacity - block->size >= size) {
+    bool is_empty = list_empty(held);
+    struct block *block = CONTAINER_OF(held->previous, struct block, link);
+    if (!is_empty && block->bytes && block->capacity - block->size >= size) {
         return 0;
     }
-    bool is_new = !block || !block->bytes || block->size + size > FULL_BLOCK;
+    bool is_new = is_empty || !block->bytes || block->size + size > FULL_BLOCK;
     int error = is_new ? close_last_block(held, store) : 0;
     if (error || (is_new && !(block = calloc(1, sizeof *block)))) {
         return error ? error : ENOMEM;
     }
-    size_t ample = block->size + size > FULL_BLOCK / 2 || !list_empty(held)
-                       ? FULL_BLOCK
-                       : 2 * size + FIRST_BLOCK;
+    size_t ample =
+        block->size + size > FULL_BLOCK / 2 || !is_empty ? FULL_BLOCK : 2 * size + FIRST_BLOCK;
     size_t capacity = size > ample ? size : ample;
     char *bytes = realloc(block->bytes, capacity);
     if (!bytes) {

@@ -246,6 +246,7 @@ static void advance(struct output_order *order)
     ASSERT_HELD(&order->lock);
     struct releasing releasing = {order};
     struct output *output;
+    // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): take_out unlinks what it frees
     while ((output = output_at(order, order->outputs.next)) && is_past(order, output)) {
         release_up_to(output, EVERY_ITEM, &releasing);
         take_out(output);

@@ -39,7 +39,7 @@ extern struct sink stdout_sink;
 
 struct sink *sink_create(FILE *file); /* NULL when out of memory */
 void sink_retain(void *sink);
-void sink_release(void *sink); /* NULL is harmless */
+void sink_release(void *object); /* NULL is harmless */
 
 /* The owner's last use of its FILE. If it `hands_over`, the last reference closes the file.
  * Gives the first error that a write has met. */

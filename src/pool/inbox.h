@@ -50,7 +50,7 @@ enum wait_result inbox_take(struct inbox *inbox, int64_t deadline, size_t batch,
                             int64_t *tag);
 
 /* Ends the present or the next sleep of inbox_take, as its deadline would. For any thread. */
-void inbox_interrupt(void *inbox);
+void inbox_interrupt(void *object);
 
 /* Readable while a finished task waits to be taken. -1 on failure. */
 int inbox_descriptor(struct inbox *inbox);

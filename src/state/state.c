@@ -15,6 +15,7 @@
 
 /* Percent. A task that allocates little then never pays for marking the libraries. */
 enum { FIRST_PAUSE = 1000, SMALL_IMAGE = 512 << 10 };
+enum { SPARE_STRINGS = 32 };
 
 static struct state *current_state(void)
 {
@@ -215,6 +216,10 @@ enum outcome state_run_init(struct state *state)
  * care. */
 static int inspect(lua_State *L)
 {
+    /* Were the table of strings nearly full, each task would rehash it. These make it grow now. */
+    for (int i = 0; i < SPARE_STRINGS; i++, lua_pop(L, 1)) {
+        lua_pushfstring(L, "%d", i);
+    }
     if (!inspect_is_self_contained(L)) {
         return 0;
     }

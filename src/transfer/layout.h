@@ -56,9 +56,9 @@ size_t count_older_objects(const void *object);
 /* A copy of a large table's memory, which is compared far sooner than a digest is taken. It holds
  * only while the table's strings live. The first gives 0 for a table that is too small to need one.
  */
-size_t snapshot_size(const void *table);
-uint64_t snapshot_take(const void *table, uint64_t digest,
-                       void *snapshot); /* stands for the digest */
+size_t snapshot_size(const void *object);
+uint64_t snapshot_take(const void *object, uint64_t digest,
+                       void *memory); /* stands for the digest */
 
 /* These two take a table that was made with room for `count` items. The first gives the place of
  * the first item from `start` on that is gone, or whose digest is not the one in `digests`, unless

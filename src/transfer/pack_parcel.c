@@ -117,8 +117,8 @@ bool parcel_pack_plain(lua_State *L, int count, struct parcel *parcel)
         int type = lua_type(L, index);
         if (!put_scalar(L, &walk.out, index, type)) {
             struct slot value = {type, .address = lua_topointer(L, index)};
-            value.text = type == LUA_TSTRING ? lua_tolstring(L, index, &value.size) : NULL;
-            is_plain = count == 1 && value.text
+            value.text = type == LUA_TSTRING ? lua_tolstring(L, index, &value.size) : "";
+            is_plain = count == 1 && type == LUA_TSTRING
                            ? (put_string(&walk.out, value.text, value.size), true)
                            : put_plain(&walk, &value, -1);
         }
