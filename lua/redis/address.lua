@@ -81,7 +81,8 @@ local function split_query(rest)
   local query = {}
   for at, name in rest:gmatch "()%?([%a_]+)=" do
     if
-      (" %s "):format(PARAMETERS):find(" " .. name .. " ", 1, true) or not rest:find("@", at, true)
+      (" %s "):format(PARAMETERS):find(" " .. name .. " ", 1, true)
+      or not rest:sub(at --[[@as integer]]):find "@"
     then
       for pair in rest:sub(at + 1):gmatch "[^&]+" do
         local key, value = pair:match "^([%a_]+)=(.*)"

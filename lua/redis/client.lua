@@ -306,7 +306,7 @@ function Client:follow(name, ids, send, kind)
     if is_absent and are_new[place] then core.abandon(futures[place]) end
     if
       is_absent and are_new[place]
-      or is_stored and outcomes.resolve(futures[place], job[1], job[2])
+      or job and is_stored and outcomes.resolve(futures[place], job[1], job[2])
     then
       watch.futures:set(key, nil)
     end

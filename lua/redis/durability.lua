@@ -105,7 +105,7 @@ end
 ---@param count integer|string the reply to WAIT, or its error
 ---@return string? problem
 function Durability:check_confirmations(count)
-  if type(count) ~= "number" then return count end
+  if type(count) ~= "number" then return tostring(count) end
   if count >= self.replicas then return nil end
   self.surveyed_at = 0
   return count == 0 and "no replica has confirmed the job" or (self:look_at_standbys())

@@ -65,6 +65,7 @@ end
 local function link(client, id, futures)
   local position = 1
   while futures[position] do
+    ---@type string[], (string|integer)[], integer
     local ids, arguments, bytes = { id }, { position }, 0
     while futures[position] and #ids <= PAGE and bytes < BYTES_AT_ONCE do
       local future = futures[position]

@@ -72,8 +72,9 @@ function printing.queue(client, is_json)
       running[place] =
         { id = task.id, name = task.name, elapsed = task.elapsed, worker = task.worker }
     end
-    stats.name, stats.rate, stats.paused, stats.running = client.name, rate, is_paused, running
-    return print(json(stats))
+    local all = stats --[[@as table]]
+    all.name, all.rate, all.paused, all.running = client.name, rate, is_paused, running
+    return print(json(all))
   end
   print(("queue '%s' at %s"):format(label(client.name), client.server.address.shown))
   for _, name in ipairs(client.STATS) do

@@ -84,7 +84,7 @@ local function loop_of_luv(uv)
     end,
     sleep = function(waiter, timeout)
       local thread, timer = coroutine.running(), timeout and timeout < 1e12 and uv.new_timer()
-      local _ <close> = timer and on_leaving(function() timer:close() end)
+      local _ <close> = on_leaving(function() return timer and timer:close() end)
       function waiter.wake()
         local ok, err = coroutine.resume(thread, waiter)
         if not ok then error(debug.traceback(thread, tostring(err)), 0) end
@@ -145,7 +145,10 @@ local function loop_of_copas(copas)
       if timeout and timeout < 1e12 then
         timers = timers or core.create { name = "await", max_workers = 1, keep_alive = 1 }
         timer = timers:after(timeout, math.abs, 0)
-        copas.addthread(function() waiter.wake(pcall(core.import("await").await, timer)) end)
+        copas.addthread(function()
+          pcall(core.import("await").await, timer)
+          waiter.wake()
+        end)
       end
       local _ <close> = timer and on_leaving(function() timer:cancel() end)
       never_readable = never_readable or core.import("inbox").inbox()

@@ -30,7 +30,7 @@ local function iterate(open, window, is_ordered)
   local give_turn = is_ordered and tasks and tasks.give_turn
   local successes, values = {}, {} -- finished out of turn
   return function()
-    if give_turn then give_turn(tasks, delivered + 1) end
+    if tasks and give_turn then give_turn(tasks, delivered + 1) end
     while not open.is_closed do
       local turn = delivered + 1
       local ok = successes[turn]

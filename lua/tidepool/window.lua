@@ -20,7 +20,7 @@ local core = ...
 ---@field add_list fun(self: tidepool.MapTasks, list: any, first: integer, last: integer): (last: integer), (err: table?), (is_cut_off: boolean?)
 ---@field add_lines? fun(self: tidepool.MapTasks, lines: any, first: integer, last: integer): integer the last that it added
 ---@field take fun(self: tidepool.MapTasks, timeout: number?): (index: integer?), (ok: boolean?), any
----@field take_into? fun(self: tidepool.MapTasks, results: table?): table?, (count: integer), (failed: integer?), (err: table?) makes the list once there is a result
+---@field take_into? fun(self: tidepool.MapTasks, results: table?): (results: table?), (count: integer), (failed: integer?), (err: table?) makes the list once there is a result
 ---@field give_turn? fun(self: tidepool.MapTasks, index: integer)
 ---@field finish? fun(self: tidepool.MapTasks) after the last item: raises if output was lost
 ---@field close fun(self: tidepool.MapTasks)
