@@ -43,11 +43,14 @@ end
 
 -- It keeps no state, so one range serves any number of loops.
 function Range:__call(_, previous)
-  local last, step = self[LAST], self[STEP]
   if not previous then return self[1] end
-  local has_room = step > 0 and not math.ult(last - previous, step)
-    or step < 0 and not math.ult(previous - last, -step)
-  if has_room then return previous + step end
+  local step = self[STEP]
+  local following = previous + step -- which may wrap around
+  if step > 0 then
+    if following > previous and following <= self[LAST] then return following end
+  elseif following < previous and following >= self[LAST] then
+    return following
+  end
 end
 
 function Range:__transfer()
