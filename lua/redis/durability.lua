@@ -97,7 +97,8 @@ function Durability:survey()
   local problem = self:count_replicas(info)
   if problem or self.replicas > 0 or not info:find "aof_enabled:0" then return problem end
   return "it has no replica and appendonly is off, so a crash would lose jobs. "
-    .. "Run `redis-cli config set appendonly yes`"
+    .. (server.address.service and "After a failover, that passes. Otherwise run" or "Run")
+    .. " `redis-cli config set appendonly yes`"
     .. OPT_OUT,
     true
 end

@@ -153,6 +153,23 @@ describe("the script's state", function()
   )
 
   it(
+    "lets such a module open its own file, whenever the script has opened one",
+    function()
+      prints(
+        "MIT\tMIT\n",
+        [[
+      package.preload.lazy = load [=[local M, file = {}, nil
+        function M.read() file, M.file = file or io.open "LICENSE", M.file or io.open "LICENSE" return file:read(3), M.file:read(3) end
+        return M]=]
+      local lazy = require "lazy"
+      local own <close> = tidepool.new { init = function() package.loaded.lazy = nil require "lazy" end }
+      lazy.read()
+      print(own:submit(function() return lazy.read() end):get())]]
+      )
+    end
+  )
+
+  it(
     "reaches a kept state, which keeps its own changes, but not an actor after make",
     function()
       prints(
@@ -361,6 +378,12 @@ describe("a write that can only be lost", function()
 
   for what, source in pairs {
     ["the global 'TOTAL'"] = "TOTAL = 0 pool:map(function(x) TOTAL = TOTAL + x end, tidepool.range(1, 50))",
+    ["the local 'rows'"] = "local rows = {} local function add(x) rows[#rows + 1] = x end "
+      .. "pool:map(function(x) add(x) end, { 1, 2 })",
+    ["the local 'n'"] = "local n = 0 local function count() n = n + 1 end local function emit() count() end "
+      .. "pool:map(function() emit() end, { 1, 2 })",
+    ["the global 'ERRORS'"] = "ERRORS = 0 function complain() ERRORS = ERRORS + 1 end "
+      .. "pool:map(function() complain() end, { 1, 2 })",
     item = "pool:map(function(item) item.done = true end, { {}, {}, {} })",
     argument = "for _ = 1, 3 do pool:submit(function(list) list[1] = 1 end, {}):get() end",
   } do

@@ -14,14 +14,19 @@ enum entry_kind {
     GLOBAL_VALUE = 256,
     LOCAL_TABLE, /* with its digest, or false for a described one and all that it holds */
     GLOBAL_TABLE,
-    ARGUMENT_TABLE
+    ARGUMENT_TABLE,
+    BY_HELPER = 512 /* added to any of those */
 };
+enum { MOST_HELPERS = 16 };
 enum { KIND = 1, NAME, SUBJECT, BEFORE, ENTRY_SIZE = BEFORE };
 
 struct watch {
     lua_State *L;
     int list, met;
     lua_Integer length;
+    int by_helper; /* BY_HELPER, or 0 */
+    bool scans_globals;
+    const void **helpers; /* those that it has met, up to a NULL; or NULL to follow none */
 };
 
 /* Pops the subject and what it was. */
@@ -32,7 +37,7 @@ static void add_entry(struct watch *watch, int kind, const char *name)
         lua_createtable(L, 2 * ENTRY_SIZE, 0);
         lua_replace(L, watch->list);
     }
-    lua_pushinteger(L, kind);
+    lua_pushinteger(L, kind | watch->by_helper);
     lua_pushstring(L, name);
     lua_rotate(L, -ENTRY_SIZE, 2);
     for (int part = ENTRY_SIZE; part > 0; part--) {
@@ -114,14 +119,45 @@ static bool note_table(struct watch *watch, int table, void *data)
     return !record;
 }
 
+static void note_function(struct watch *watch, int function);
+
+static bool is_of_a_module(lua_State *L, int function)
+{
+    const struct record *record = record_of_copy(L, function);
+    return record ? record->flags & IN_MODULE : is_exempt(L, function, NULL);
+}
+
+/* A helper that returns nothing is there for what it changes. One with a memo returns a value. */
+static void note_helper(struct watch *watch, int function)
+{
+    lua_State *L = watch->L;
+    const void *closure = lua_topointer(L, function);
+    size_t place = 0;
+    while (watch->helpers[place] && watch->helpers[place] != closure) {
+        place++;
+    }
+    if (place < MOST_HELPERS && !watch->helpers[place] && !is_of_a_module(L, function) &&
+        code_returns_no_value(closure)) {
+        int by_helper = watch->by_helper;
+        watch->helpers[place] = closure;
+        watch->by_helper = BY_HELPER;
+        note_function(watch, function);
+        watch->by_helper = by_helper;
+    }
+}
+
 /* Pops a value. */
 static void note_root(struct watch *watch, int kind, const char *name)
 {
-    if (lua_istable(watch->L, -1)) {
+    lua_State *L = watch->L;
+    if (lua_istable(L, -1)) {
         each_table(watch, note_table, &(struct root){kind, name});
-    } else {
-        lua_pop(watch->L, 1);
+        return;
     }
+    if (watch->helpers && lua_isfunction(L, -1) && !lua_iscfunction(L, -1)) {
+        note_helper(watch, lua_gettop(L));
+    }
+    lua_pop(L, 1);
 }
 
 static bool came_from_script(lua_State *L, const char *global)
@@ -153,6 +189,29 @@ static void note_global(void *data, enum mention mention, const char *name)
     }
 }
 
+static void note_function(struct watch *watch, int function)
+{
+    lua_State *L = watch->L;
+    int top = lua_gettop(L);
+    error_need_stack(L, 2 * LUA_MINSTACK);
+    const struct record *record = record_of_copy(L, function);
+    bool has_globals[UINT8_MAX];
+    const char *name;
+    for (int i = 1; (name = lua_getupvalue(L, function, i)); i++, lua_settop(L, top)) {
+        has_globals[i - 1] = strcmp(name, "_ENV") == 0;
+        if (!has_globals[i - 1] &&
+            !(record && record->flags & IN_WORLD && library_current()->is_kept)) {
+            lua_pushvalue(L, function);
+            lua_pushvalue(L, -2);
+            add_entry(watch, OWN_UPVALUE + i, name);
+            note_root(watch, LOCAL_TABLE, name);
+        }
+    }
+    if (watch->scans_globals) {
+        code_scan(lua_topointer(L, function), has_globals, note_global, watch);
+    }
+}
+
 void writes_watch(lua_State *L, int function, int count, const char *role)
 {
     int list = lua_gettop(L) + 1;
@@ -166,34 +225,22 @@ void writes_watch(lua_State *L, int function, int count, const char *role)
         return;
     }
     enum silence silence = code_silence(lua_topointer(L, function));
-    const struct record *record = silence == ALWAYS_RETURNS ? NULL : record_of_copy(L, function);
-    if (silence == ALWAYS_RETURNS ||
-        (record ? record->flags & IN_MODULE : is_exempt(L, function, NULL))) {
+    if (silence == ALWAYS_RETURNS || is_of_a_module(L, function)) {
         return;
     }
     error_need_stack(L, 2 * LUA_MINSTACK);
     lua_pushnil(L);
-    struct watch watch = {L, list, list + 1};
-    bool has_globals[UINT8_MAX];
-    const char *name;
-    for (int i = 1; (name = lua_getupvalue(L, function, i)); i++) {
-        has_globals[i - 1] = strcmp(name, "_ENV") == 0;
-        if (!has_globals[i - 1] &&
-            !(record && record->flags & IN_WORLD && library_current()->is_kept)) {
-            lua_pushvalue(L, function);
-            lua_pushvalue(L, -2);
-            add_entry(&watch, OWN_UPVALUE + i, name);
-            note_root(&watch, LOCAL_TABLE, name);
+    bool warns = role && silence == MAY_RETURN_NOTHING;
+    const void *helpers[MOST_HELPERS + 1] = {lua_topointer(L, function)};
+    struct watch watch = {L, list, list + 1, .scans_globals = warns && !library_current()->is_kept,
+                          .helpers = warns ? helpers : NULL};
+    for (int index = list - count; warns && index < list; index++) {
+        if (lua_istable(L, index)) {
+            lua_pushvalue(L, index);
+            note_root(&watch, ARGUMENT_TABLE, role);
         }
-        lua_settop(L, watch.met);
     }
-    for (int index = list - count; role && silence == MAY_RETURN_NOTHING && index < list; index++) {
-        lua_pushvalue(L, index);
-        note_root(&watch, ARGUMENT_TABLE, role);
-    }
-    if (role && silence == MAY_RETURN_NOTHING && !library_current()->is_kept) {
-        code_scan(lua_topointer(L, function), has_globals, note_global, &watch);
-    }
+    note_function(&watch, function);
     lua_pop(L, 1);
 }
 
@@ -224,7 +271,7 @@ static bool is_same_value(lua_State *L, int one, int other)
 static bool has_changed(struct watch *watch, int entry)
 {
     lua_State *L = watch->L;
-    lua_Integer kind = lua_tointeger(L, entry + KIND);
+    lua_Integer kind = lua_tointeger(L, entry + KIND) & ~BY_HELPER;
     bool found = false;
     if (kind < GLOBAL_VALUE) {
         found =
@@ -254,13 +301,14 @@ void writes_check(lua_State *L, int list, write_warner *warn)
         for (int part = 1; part <= ENTRY_SIZE; part++) {
             lua_rawgeti(L, list, i * ENTRY_SIZE + part);
         }
-        lua_Integer kind = lua_tointeger(L, watch.met + KIND);
+        lua_Integer kind = lua_tointeger(L, watch.met + KIND) & ~BY_HELPER;
         const char *name = lua_tostring(L, watch.met + NAME);
         bool is_local = kind < GLOBAL_VALUE || kind == LOCAL_TABLE;
-        if (!(is_local || warn) || !has_changed(&watch, watch.met)) {
+        bool fails = is_local && kind == lua_tointeger(L, watch.met + KIND);
+        if (!(fails || warn) || !has_changed(&watch, watch.met)) {
             continue;
         }
-        if (is_local && library_current()->phase == IN_INIT) {
+        if (fails && library_current()->phase == IN_INIT) {
             error_raise(L, OUTCOME_TRANSFER,
                         "init %s its copy of the local '%s', which the script would never see: "
                         "make it a global, or return true if only tasks use it",
@@ -276,11 +324,11 @@ void writes_check(lua_State *L, int list, write_warner *warn)
                             : kind == ARGUMENT_TABLE ? ""
                                                      : "the global '",
                             name, kind == ARGUMENT_TABLE ? "" : "'");
-        if (is_local) {
+        if (fails) {
             error_raise(L, OUTCOME_TRANSFER, "%s", text);
         }
         warn(text);
-        break;
+        warn = NULL;
     }
     lua_settop(L, watch.met - 2);
 }

@@ -9,8 +9,8 @@
  * top of the stack, and `role` is their name. */
 void writes_watch(lua_State *L, int function, int count, const char *role);
 
-/* After a call that has returned nothing. Raises `transfer` for a local. For a global or an
- * argument, it gives the pool's one warning to `warn`, if that is not NULL. */
+/* After a call that has returned nothing. Raises `transfer` for a local. For a global, an
+ * argument or a helper's write, it gives the pool's one warning to `warn`, if that is not NULL. */
 typedef void write_warner(const char *text);
 void writes_check(lua_State *L, int list, write_warner *warn);
 

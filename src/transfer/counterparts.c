@@ -89,6 +89,12 @@ static bool bind_object(struct binding *binding, uint64_t number)
         return is_bound && is_taken;
     }
     overlay_note_copy(overlay, object, record);
+    if (binding->replaces_copies) {
+        state_table_push(L, OWN_OBJECTS);
+        lua_pushboolean(L, true);
+        raw_store(L, lua_gettop(L) - 1, object);
+        lua_pop(L, 1);
+    }
     lua_pushvalue(L, object);
     lua_rawseti(L, binding->list, ++binding->length);
     return true;

@@ -17,6 +17,7 @@ enum state_table {
     KEEPERS,     /* copy -> a handle that keeps its record, unless that outlives the state */
     NAMES,       /* a module's value -> its name; see module_index.h */
     SINKS,       /* file -> its sink; see transfer/output_file.h */
+    OWN_OBJECTS, /* the set of those of the modules that `init` has loaded anew */
     HOMES,       /* object -> its home; see homes.h */
     LAST_WEAK_KEYS = HOMES,
     OBJECTS, /* number -> object; a cell's number -> a function that has it */

@@ -420,6 +420,18 @@ unsigned code_scan(const void *lua_closure, const bool *has_globals, mention_vis
 
 /* Every function ends in a `return` of nothing, which only a jump leads to if another precedes it.
  * B is one more than the number of results, or 0 if that is not known. */
+bool code_returns_no_value(const void *lua_closure)
+{
+    const struct raw_prototype *code = prototype_of(lua_closure);
+    for (int at = 0; at < code->code_size; at++) {
+        uint32_t word = code->code[at];
+        if (OPCODE_OF(word) == RAW_RETURN1 || (OPCODE_OF(word) == RAW_RETURN && B_OF(word) != 1)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 enum silence code_silence(const void *lua_closure)
 {
     const struct raw_prototype *code = prototype_of(lua_closure);

@@ -85,6 +85,7 @@ unsigned code_scan(const void *lua_closure, const bool *has_globals, mention_vis
 
 enum silence { ALWAYS_RETURNS, RETURNS_A_CALL, MAY_RETURN_NOTHING };
 enum silence code_silence(const void *lua_closure);
+bool code_returns_no_value(const void *lua_closure); /* on any path */
 
 /* Whether the code has this number as it is written. */
 bool code_has_literal(const void *lua_closure, lua_Integer number);

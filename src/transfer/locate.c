@@ -225,7 +225,7 @@ const char *refusal_cure(lua_State *L, int index, const struct sending *sending)
         return "give tidepool.move(socket) as an argument, a result or a message, or connect in "
                "the task";
     }
-    return !sending ? "make it in the pool's `init`"
+    return !sending ? "make it in the pool's `init`, and assign the new one in its place"
            : sending->route == AS_RESULT || sending->route == AS_MAP_RESULT
                ? "return the data that you read from it"
            : lua_istable(L, index)

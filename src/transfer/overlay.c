@@ -378,6 +378,9 @@ void overlay_fill_function(struct overlay *overlay, int function, const struct r
                  : !is_new) {
             continue;
         }
+        if (!is_new && overlay_keeps_own_slot(overlay, function, &slots.value)) {
+            continue;
+        }
         lua_pushinteger(overlay->L, place);
         if (is_new) {
             fill_slot(overlay, function, record, &slots.value);

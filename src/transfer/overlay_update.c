@@ -45,6 +45,18 @@ bool overlay_is_own(lua_State *L)
            !standard_number_of(L, value) && !placeholder_at(L, value);
 }
 
+bool overlay_keeps_own_slot(const struct overlay *overlay, int object, const struct token *value)
+{
+    const struct record *new =
+        value->tag == TAG_NUMBERED ? description_find(overlay->description, value->number) : NULL;
+    if (!new || new->kind != RECORD_PLACEHOLDER) {
+        return false;
+    }
+    bool is_own = state_table_get(overlay->L, OWN_OBJECTS, object) != LUA_TNIL;
+    lua_pop(overlay->L, 1);
+    return is_own;
+}
+
 /* What could not travel never replaces what `init` or `setup` has put in its place. */
 static void change_slot(struct overlay *overlay, int object, const struct record *record, int key,
                         const struct token *value)
@@ -60,7 +72,7 @@ static void change_slot(struct overlay *overlay, int object, const struct record
             placeholder_push(L, value->slot, true);
             raw_store(L, object, key);
         }
-    } else {
+    } else if (!overlay_keeps_own_slot(overlay, object, value)) {
         const struct record *new = value->tag == TAG_NUMBERED &&overlay_is_own(L)
                                        ? description_find(overlay->description, value->number)
                                        : NULL;
