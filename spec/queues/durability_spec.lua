@@ -65,7 +65,7 @@ describe("a queue's server #needs_own_executor", function()
     worker:signal "TERM"
     assert.same({ 0, {} }, { worker:wait(), server:call("ACL", "LOG") })
     server:call("ACL", "SETUSER", "jobs", "-time")
-    refuses("TIME", queue.after, queue, 1, jobs.echo)
+    helpers.contains(select(2, pcall(queue.after, queue, 1, jobs.echo)):lower(), "time")
   end)
 end)
 

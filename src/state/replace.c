@@ -219,6 +219,7 @@ static int push_written(lua_State *L, FILE *file, int file_index, const struct j
 {
     const char *text = joined ? joined->text : "";
     size_t size = joined ? joined->size : 0;
+    bool is_short = false;
     size_t written = 0;
     int error;
     if (file == stdout) {
@@ -226,13 +227,15 @@ static int push_written(lua_State *L, FILE *file, int file_index, const struct j
     } else if (file == stderr) {
         error = console_write(file, text, size) ? 0 : errno;
     } else {
-        error = (written = append_write(file, text, size)) == size ? 0 : errno;
+        written = append_write(file, text, size);
+        is_short = written < size; /* musl sets no errno for a file that is open for reading */
+        error = is_short ? errno : 0;
     }
     if (joined) {
         check_joined(L, joined);
     }
     errno = error;
-    return error ? push_write_failure(L, written) : (lua_pushvalue(L, file_index), 1);
+    return error || is_short ? push_write_failure(L, written) : (lua_pushvalue(L, file_index), 1);
 }
 
 static int file_write(lua_State *L)
