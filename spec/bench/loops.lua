@@ -341,6 +341,7 @@ function cases.blur(size, how, figure)
         from:read(y * size + 1, (y + 1) * size, below)
         to:write((y - 1) * size + 1, blur_row(above, here, below, out, size))
         previous = y
+        return true
       end, tidepool.range(2, size - 1))
       from, to = to, from
     end
