@@ -35,8 +35,8 @@ end
 ---@type tidepool.redis.Missing, tidepool.redis.Missing
 local missing, missing_at_ping = {}, {}
 
----Notices for futures with keys of their own, by id, until their jobs have been sent: each may be of an
----earlier job with that id. Each has the state and the outcome.
+---Jobs to ask about once they have been sent, by id, each with its last notice's state and outcome. That
+---notice may be of an earlier job with the id, and the job's own may have come before we subscribed.
 ---@type table<string, any[]>
 local unchecked = {}
 
@@ -75,6 +75,8 @@ local function ask_about(watch, server, keys)
         local last = unchecked[ids[place]] -- a job that is not kept is gone at once
         if last and last[2] then outcomes.resolve(job.future, last[1], last[2]) end
         missing[#missing + 1] = job
+      else
+        unchecked[ids[place]] = unchecked[ids[place]] or {}
       end
     end
   end

@@ -48,6 +48,25 @@ describe("a queue's server #needs_own_executor", function()
     end
   end)
 
+  it("is followed when its name moves, and a job that ends meanwhile is noticed", function()
+    local primary <close> = require("deployments").single()
+    local server = primary.primary()
+    local successor <close> =
+      programs.redis("--appendonly yes --replicaof 127.0.0.1 " .. server.port)
+    helpers.eventually(function() return server:call("INFO"):find "state=online" end)
+    local name = server.folder .. "/name"
+    tidepool.run { "ln", "-s", server.path, name }
+    local queue <close> = redis.connect("unix://" .. name)
+    local _ <close> = programs.start(
+      ("env %s%s serve unix://%s --allow jobs"):format(helpers.with_fixtures, helpers.host, name)
+    )
+    assert.equal(1, queue:submit(jobs.echo, 1):get(60))
+    successor:call("REPLICAOF", "NO", "ONE")
+    tidepool.run { "ln", "-sf", successor.path, name }
+    server:call("REPLICAOF", "127.0.0.1", 1)
+    assert.equal(2, queue:submit(jobs.echo, 2):get(25)) -- after 30 seconds, the client would ask about it anyway
+  end)
+
   it("serves a user with the manual's ACL, and names a command that is missing", function()
     local site <close>, _, server = open_site()
     local rule = helpers.read("docs/queues.md"):match "```redis\n(.-)```"
