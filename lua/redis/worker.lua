@@ -290,7 +290,8 @@ function Worker:pull(room)
     return self.client:run("promote", ids)
   end
   self.was_woken, self.was_dry, self.has_inputs_to_pass_on = false, is_dry == 1, has_inputs == 1
-  self.pulls_at = core.now() + math.min(wait / 1000, BLOCK)
+  -- A worker that sleeps pulls anyway when its read ends.
+  self.pulls_at = core.now() + math.min(wait / 1000, self.was_dry and SILENCE or BLOCK)
   self:claim(ids, entries, claimed)
 end
 
