@@ -518,7 +518,10 @@ static struct reach *push_remade(struct describer *describer, const struct sendi
     } else {
         describe_roots(describer, sending->hand_over, slots);
     }
-    describer->reach |= latest ? latest->reach & REACHES_GLOBALS : 0;
+    /* An inherited base tells what the parent task needed, and not what this function does. */
+    const struct reach *base = lua_touserdata(L, slots.reach);
+    describer->reach |=
+        latest && !(base && base->is_inherited) ? latest->reach & REACHES_GLOBALS : 0;
     for (lua_pushnil(L); lua_next(L, roots); lua_pop(L, 1)) {
         int object = lua_gettop(L) - 1;
         const struct record *record = description_find(latest, number_of(L, object, &(bool){0}));
