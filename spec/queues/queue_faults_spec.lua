@@ -62,17 +62,17 @@ describe("a queue's job #needs_own_executor", function()
   it("is stopped on a worker that has lost it, and ends once", function()
     local site <close>, queue = open_site()
     local gate = site:gate()
-    local future, frozen =
-      queue:submit(jobs.hold, gate.path), site:serve "--lease 0.3 --isolation state"
+    local future = queue:submit(jobs.hold, gate.path)
+    local frozen = site:serve "--lease 0.3 --isolation state --max-workers 1"
     gate.await_runs(1)
     frozen:signal "STOP"
-    site:serve()
+    site:serve "--max-workers 1"
     gate.await_runs(2)
     frozen:signal "CONT"
-    gate.await_exits(1)
+    assert.equal("free", queue:submit(jobs.echo, "free"):get(60)) -- only a stop can make room
     gate.open()
     assert.equal(2, future:get(60))
-    helpers.has_counts(queue, { completed = 1, failed = 0, active = 0, queued = 0 })
+    helpers.has_counts(queue, { completed = 2, failed = 0, active = 0, queued = 0 })
   end)
 
   it("fails alone, and is logged, if its worker cannot store what it returns", function()

@@ -150,14 +150,15 @@ describe("a queue #needs_own_executor", function()
   end)
 
   it("cancels a job that is scheduled or running", function()
-    local gate = site:gate "cancelled"
-    local late, running = queue:after(1e6, jobs.echo), queue:submit(jobs.hold, gate.path)
+    local own_site <close>, own = open_site()
+    local gate = own_site:gate()
+    own_site:serve "--max-workers 1" -- so the last job runs only if the other was stopped
+    local late, running = own:after(1e6, jobs.echo), own:submit(jobs.hold, gate.path)
     gate.await_runs(1)
     assert.equal("scheduled", late:status())
     assert.same({ true, true, false }, { late:cancel(), running:cancel(), running:cancel() })
-    gate.await_exits(1)
-    assert.equal("cancelled", failure(site:connect():future(running:id())).kind)
-    assert.equal(5, queue:after(0.01, jobs.echo, 5):get(60))
+    assert.equal("cancelled", failure(own_site:connect():future(running:id())).kind)
+    assert.equal(5, own:after(0.01, jobs.echo, 5):get(60))
   end)
 
   it("lets results expire, and keeps failures until they are retried or forgotten", function()
