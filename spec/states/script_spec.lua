@@ -88,6 +88,19 @@ describe("a task gives what the call gives in the script, with", function()
 end)
 
 describe("the script's state", function()
+  it("reaches subtasks when cjson's settings change between hand-overs", function()
+    local source = [[
+      local function pi() return require("cjson").encode(math.pi) end
+      local function nested() local inner <close> = tidepool.single() return inner:submit(pi):get() end
+      for precision = 3, 5 do
+        require("cjson").encode_number_precision(precision)
+        for _ = 1, 40 do assert(pool:submit(nested):get() == pi()) end
+        print(pi())
+        collectgarbage()
+      end]]
+    prints("3.14\n3.142\n3.1416\n", source)
+  end)
+
   it(
     "is taken at each hand-over, however many came before",
     function()

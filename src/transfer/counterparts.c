@@ -169,18 +169,6 @@ void counterparts_bind(struct overlay *overlay, uint64_t number, const struct de
 
 /* ---- Homes ---- */
 
-lua_CFunction counterparts_opener(struct overlay *overlay, uint64_t home)
-{
-    lua_State *L = overlay->L;
-    if (overlay_push_known(overlay, home) == LUA_TTABLE) { /* the original */
-        lua_rawgeti(L, -1, HOME_ADDRESS);
-        lua_remove(L, -2);
-    }
-    lua_CFunction opener = (lua_CFunction)lua_touserdata(L, -1);
-    lua_pop(L, 1);
-    return opener;
-}
-
 /* Pushes the module, or else the error. The name is on top of the stack. */
 static bool push_own_load(lua_State *L, const char *file)
 {
@@ -249,7 +237,7 @@ static void note_opener(struct overlay *overlay, const struct record *home, cons
     lua_rawseti(L, overlay->objects, (lua_Integer)home->number);
 }
 
-static void counterparts_load_home(struct overlay *overlay, const struct record *home)
+static void load_home(struct overlay *overlay, const struct record *home)
 {
     lua_State *L = overlay->L;
     int top = lua_gettop(L);
@@ -320,6 +308,30 @@ static void counterparts_load_home(struct overlay *overlay, const struct record 
     lua_settop(L, top);
 }
 
+static void need_home(struct overlay *overlay, uint64_t number)
+{
+    bool is_missing = overlay_push_known(overlay, number) == LUA_TNIL;
+    lua_pop(overlay->L, 1);
+    const struct record *home = is_missing ? description_find(overlay->description, number) : NULL;
+    if (home && home->kind == RECORD_HOME) {
+        load_home(overlay, home);
+    }
+}
+
+lua_CFunction counterparts_opener(struct overlay *overlay, uint64_t home)
+{
+    lua_State *L = overlay->L;
+    /* A task that describes a copy again gives it a home of its own, beside the script's. */
+    need_home(overlay, home);
+    if (overlay_push_known(overlay, home) == LUA_TTABLE) { /* the original */
+        lua_rawgeti(L, -1, HOME_ADDRESS);
+        lua_remove(L, -2);
+    }
+    lua_CFunction opener = (lua_CFunction)lua_touserdata(L, -1);
+    lua_pop(L, 1);
+    return opener;
+}
+
 static void add_if_missing(const struct overlay *overlay, uint64_t number, int due,
                            lua_Integer *count)
 {
@@ -351,11 +363,8 @@ void counterparts_load(struct overlay *overlay, uint64_t number)
         lua_rawgeti(L, due, count--);
         const struct record *record =
             description_find(overlay->description, (uint64_t)lua_tointeger(L, -1));
-        const struct record *home =
-            record && record->home ? description_find(overlay->description, record->home) : NULL;
-        if (home && home->kind == RECORD_HOME &&
-            overlay_push_known(overlay, home->number) == LUA_TNIL) {
-            counterparts_load_home(overlay, home);
+        if (record && record->home) {
+            need_home(overlay, record->home);
         }
         struct slots slots = slots_of(
             record && overlay_push_known(overlay, record->number) == LUA_TNIL ? record : NULL);

@@ -319,15 +319,15 @@ enum known_value known_value_push_home(lua_State *L, int userdata)
 /* Pushes a new instance, since the script may have changed the functions of any other. */
 static void push_instance(lua_State *L, lua_CFunction opener)
 {
+    if (!opener) {
+        error_raise(L, OUTCOME_TRANSFER, "cjson has changed on disk: start the program again");
+    }
     lua_pushcfunction(L, opener);
     lua_call(L, 0, 1);
 }
 
 void json_push_new(lua_State *L, lua_CFunction opener)
 {
-    if (!opener) {
-        error_raise(L, OUTCOME_TRANSFER, "cjson has changed on disk: start the program again");
-    }
     push_instance(L, opener);
     lua_getfield(L, -1, "encode_max_depth");
     lua_getupvalue(L, -1, 1);
