@@ -98,6 +98,7 @@ void overlay_serve_all(lua_State *L)
     serve_each(L, STD_PRELOAD, false);
     if (state_slot_pointer(L, CURRENT_DESCRIPTION)) {
         state_slot_set_flag(L, INDEX_IS_STALE, true);
+        state_slot_set_flag(L, HAS_SERVED_ALL, true);
     }
 }
 

@@ -232,6 +232,24 @@ static void change_loaded(struct overlay *overlay, const struct record *record)
     lua_settop(L, served - 1);
 }
 
+/* Likewise for the copy of a loader. */
+static void change_preload(lua_State *L, const struct record *record)
+{
+    int preload = lua_gettop(L) + 1;
+    bool has_table = standard_push(L, STD_PRELOAD) == LUA_TTABLE;
+    for (struct slots slots = slots_of(record); has_table && slots_next(&slots);
+         lua_settop(L, preload)) {
+        lua_pushlstring(L, slots.key.bytes, slots.key.size);
+        const struct record *copied =
+            raw_lookup(L, preload, preload + 1) == LUA_TNIL ? NULL : record_of_copy(L, preload + 2);
+        if (copied && copied->number != slots.value.number) {
+            lua_pushnil(L);
+            raw_store(L, preload, preload + 1);
+        }
+    }
+    lua_pop(L, 1);
+}
+
 /* Pushes a list of the copies that have newer records. Each is followed by that record, and by
  * whether it is unchanged, which a cell that two of them share would blur later. */
 static lua_Integer push_outdated(struct overlay *overlay, const struct description *known)
@@ -320,17 +338,27 @@ void overlay_apply(lua_State *L, const struct description *description, unsigned
     state_slot_set(L, CURRENT_KEEPER);
     lua_pushlightuserdata(L, (void *)description);
     state_slot_set(L, CURRENT_DESCRIPTION);
+    bool lists_modules = false;
     for (const struct description *layer = description; layer && layer != before;
          layer = layer->parent) {
         const struct record *loaded = description_find(layer, STD_LOADED);
+        const struct record *preload = description_find(layer, STD_PRELOAD);
         if (loaded && loaded->owner == layer) {
             change_loaded(&overlay, loaded);
         }
+        if (preload && preload->owner == layer) {
+            change_preload(L, preload);
+        }
+        lists_modules |= loaded || preload;
     }
     update(&overlay, before);
     const struct record *types = description_find(description, STD_TYPES);
     if (types) {
         change_types(&overlay, types);
+    }
+    /* A kept state's own reaches watch its tables, and would not see a module that is not there. */
+    if (lists_modules && state_slot_flag(L, HAS_SERVED_ALL)) {
+        overlay_serve_all(L);
     }
     lua_settop(L, top);
 }

@@ -375,12 +375,28 @@ static bool try_as_base(struct describer *describer, int slot)
     return is_of_use;
 }
 
+/* Whether a layer says more than this state's copies can show, since modules are copied only as
+ * they are required. */
+static bool has_unapplied_changes(lua_State *L, const struct description *layer)
+{
+    bool has_any = false;
+    state_table_push(L, OBJECTS);
+    for (size_t i = 0; !has_any && i < layer->count; i++, lua_pop(L, 1)) {
+        uint64_t number = layer->records[i].number;
+        bool is_missing = lua_rawgeti(L, -1, (lua_Integer)number) == LUA_TNIL;
+        has_any = number >= FIRST_NUMBER ? is_missing && description_find(layer->parent, number)
+                                         : number > STD_LIBRARIES && number != STD_TYPES;
+    }
+    lua_pop(L, 1);
+    return has_any;
+}
+
 static void inherit(struct describer *describer, int slot)
 {
     lua_State *L = describer->L;
     struct description *description = state_slot_pointer(L, CURRENT_DESCRIPTION);
     while (description && !description->ticket) {
-        description = description->parent;
+        description = has_unapplied_changes(L, description) ? NULL : description->parent;
     }
     if (!description || description->coverage != DESCRIBES_ALL || description->has_effects ||
         describer->to_process) {
