@@ -9,6 +9,7 @@ local CHANGES = {
   ["a module that is replaced"] = { "package.loaded.m = { field = n }", "require('m').field" },
   ["a new module"] = { "N, package.loaded['m' .. n] = n, { n }", "require('m' .. N)[1]" },
   ["a loader"] = { "package.preload.late = load('return ' .. n)", "package.preload.late()" },
+  ["a local class"] = { "function Class.get() return n end", "Class.get()" },
   ["a global"] = { "SETTING = { n }", "SETTING[1]" },
   ["the standard library"] = { "math.setting = n", "math.setting" },
   ["a setting of cjson"] = {
@@ -19,6 +20,8 @@ local CHANGES = {
 
 local PROGRAM = [[
 package.loaded.m = load "local kept return { nested = {}, set = function(n) kept = n end, get = function() return kept end }"()
+local Class = {}
+Class.__index = Class
 local function change(n) %s end
 local function read() return %s end
 local function within(body)

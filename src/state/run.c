@@ -7,6 +7,7 @@
 #include "transfer/error.h"
 #include "transfer/module_index.h"
 #include "transfer/overlay.h"
+#include "transfer/reach.h"
 
 #include <stdlib.h>
 
@@ -145,7 +146,9 @@ static int apply_description(lua_State *L)
     const struct state *state = lua_touserdata(L, 1);
     const struct run_request *request = state->request;
     if (state->library.is_kept) {
-        overlay_forget_locals(L, request->latest);
+        if (overlay_forget_locals(L, request->latest)) {
+            reach_drop_all(L);
+        }
         overlay_apply(L, request->latest, 0);
     } else {
         overlay_apply(L, request->description, UNPACK_BORROWING);

@@ -28,8 +28,9 @@ lua_Integer overlay_push_changed(lua_State *L);
 /* Notes those as no longer what their records say, so that a later change can be told. */
 void overlay_accept_changes(lua_State *L);
 
-/* For a kept state, before a task: forgets its copies of mere locals, unless they are as new. */
-void overlay_forget_locals(lua_State *L, const struct description *next);
+/* For a kept state, before a task: forgets its copies of mere locals, unless they are as new.
+ * True if it has. */
+bool overlay_forget_locals(lua_State *L, const struct description *next);
 
 /* After init: a module that it has loaded anew takes the place of the script's. */
 void overlay_adopt_own_modules(lua_State *L);

@@ -432,10 +432,10 @@ void overlay_accept_changes(lua_State *L)
     lua_pop(L, 2);
 }
 
-void overlay_forget_locals(lua_State *L, const struct description *next)
+bool overlay_forget_locals(lua_State *L, const struct description *next)
 {
     if (!next) {
-        return;
+        return false;
     }
     struct overlay overlay;
     int top = overlay_open(L, &overlay, NULL, 0);
@@ -474,4 +474,5 @@ void overlay_forget_locals(lua_State *L, const struct description *next)
         state_slot_set(L, ANCHORS);
     }
     lua_settop(L, top);
+    return is_spoiled;
 }

@@ -267,6 +267,24 @@ static void keep(lua_State *L, uint64_t key)
     lua_pop(L, 2);
 }
 
+void reach_drop_all(lua_State *L)
+{
+    struct transfer_cache *cache = transfer_cache_find(L);
+    if (!cache) {
+        return;
+    }
+    cache->reach = NULL;
+    state_table_push(L, REACHES);
+    int reaches = lua_gettop(L);
+    for (lua_pushnil(L); lua_next(L, reaches); lua_pop(L, 1)) {
+        if (lua_isuserdata(L, -1)) {
+            lua_pushnil(L);
+            raw_store(L, reaches, reaches + 1);
+        }
+    }
+    lua_pop(L, 1);
+}
+
 static uint64_t key_of(const struct blob *code, uint64_t key)
 {
     return hash_seeded(hash_mix(key), code ? code->bytes : "", code ? code->size : 0) | UINT64_C(1)
