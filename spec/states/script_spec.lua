@@ -88,6 +88,28 @@ describe("a task gives what the call gives in the script, with", function()
 end)
 
 describe("the script's state", function()
+  it("reaches a kept state, whose tasks get at one table in different ways", function()
+    local source = [[
+      local kept = tidepool.new { reuse_state = true, max_workers = 1 }
+      local t, u, count, wrong = { 0 }, { 0 }, 0, 0
+      T = t
+      function get() return u[1] end
+      local tasks = {
+        function() return T[1] end, function() return t[1] end, function() return T == t and t[1] end,
+        function() return get() end, function() return u[1] + count end,
+        function() count = count + 1 return t[1] + count - 1 end,
+      }
+      math.randomseed(1)
+      for n = 1, 1000 do
+        if math.random(3) == 1 then t[1], u[1] = n, n end
+        local task = tasks[math.random(#tasks)]
+        local seen = n % 4 == 0 and kept:map(task, { 1 })[1] or kept:submit(task):get()
+        wrong = wrong + (seen == t[1] and 0 or 1)
+      end
+      print(wrong)]]
+    prints("0\n", source)
+  end)
+
   it("reaches subtasks when cjson's settings change between hand-overs", function()
     local source = [[
       local function pi() return require("cjson").encode(math.pi) end

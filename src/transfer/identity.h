@@ -12,13 +12,14 @@
 /* Each is made when it is first needed. Up to LAST_WEAK_KEYS they have weak keys, and then up to
  * LAST_WEAK_VALUES weak values. */
 enum state_table {
-    NUMBERS = 1, /* original -> its number; copy -> its record, as a light userdata */
-    DIGESTS,     /* copy -> its digest while it was as its record says, or 0 */
-    KEEPERS,     /* copy -> a handle that keeps its record, unless that outlives the state */
-    NAMES,       /* a module's value -> its name; see module_index.h */
-    SINKS,       /* file -> its sink; see transfer/output_file.h */
-    OWN_OBJECTS, /* the set of those of the modules that `init` has loaded anew */
-    HOMES,       /* object -> its home; see homes.h */
+    NUMBERS = 1,   /* original -> its number; copy -> its record, as a light userdata */
+    DIGESTS,       /* copy -> its digest while it was as its record says, or 0 */
+    KEEPERS,       /* copy -> a handle that keeps its record, unless that outlives the state */
+    NAMES,         /* a module's value -> its name; see module_index.h */
+    SINKS,         /* file -> its sink; see transfer/output_file.h */
+    OWN_OBJECTS,   /* the set of those of the modules that `init` has loaded anew */
+    ONCE_IN_WORLD, /* the set of a kept state's copies that its globals or modules may hold */
+    HOMES,         /* object -> its home; see homes.h */
     LAST_WEAK_KEYS = HOMES,
     OBJECTS, /* number -> object; a cell's number -> a function that has it */
     CELLS,   /* a cell's address -> the function that gives it its number */

@@ -338,7 +338,6 @@ void overlay_apply(lua_State *L, const struct description *description, unsigned
     state_slot_set(L, CURRENT_KEEPER);
     lua_pushlightuserdata(L, (void *)description);
     state_slot_set(L, CURRENT_DESCRIPTION);
-    bool lists_modules = false;
     for (const struct description *layer = description; layer && layer != before;
          layer = layer->parent) {
         const struct record *loaded = description_find(layer, STD_LOADED);
@@ -349,16 +348,11 @@ void overlay_apply(lua_State *L, const struct description *description, unsigned
         if (preload && preload->owner == layer) {
             change_preload(L, preload);
         }
-        lists_modules |= loaded || preload;
     }
     update(&overlay, before);
     const struct record *types = description_find(description, STD_TYPES);
     if (types) {
         change_types(&overlay, types);
-    }
-    /* A kept state's own reaches watch its tables, and would not see a module that is not there. */
-    if (lists_modules && state_slot_flag(L, HAS_SERVED_ALL)) {
-        overlay_serve_all(L);
     }
     lua_settop(L, top);
 }
@@ -432,6 +426,70 @@ void overlay_accept_changes(lua_State *L)
     lua_pop(L, 2);
 }
 
+/* Pushes the copy for a record, or nil. True if only locals have ever reached it. A description
+ * that does not reach the globals cannot tell that one of them holds it too. */
+static bool push_local_copy(struct overlay *overlay, const struct record *record)
+{
+    lua_State *L = overlay->L;
+    int object = lua_gettop(L) + 1;
+    if (overlay_push_known(overlay, record->number) == LUA_TNIL) {
+        return false;
+    }
+    const struct record *copied = record_of_copy(L, object);
+    if (copied && copied->flags & IN_WORLD) {
+        state_table_push(L, ONCE_IN_WORLD);
+        lua_pushboolean(L, true);
+        raw_store(L, object + 1, object);
+    }
+    bool is_local = state_table_get(L, ONCE_IN_WORLD, object) == LUA_TNIL;
+    lua_settop(L, object);
+    return is_local;
+}
+
+static bool has_spoiled_local(struct overlay *overlay, const struct description *layer)
+{
+    lua_State *L = overlay->L;
+    int object = lua_gettop(L) + 1;
+    bool has_any = false;
+    for (; layer && !has_any; layer = layer->parent) {
+        for (const struct record *record = layer->records;
+             !has_any && record < layer->records + layer->count;
+             record++, lua_settop(L, object - 1)) {
+            has_any = !(record->flags & IN_WORLD) && push_local_copy(overlay, record) &&
+                      (record->kind == RECORD_REBUILT ||
+                       (record_can_change(record) && !copy_is_unchanged(L, object)));
+        }
+    }
+    return has_any;
+}
+
+/* With the cells that they hold, or a new function would be joined to those. */
+static void forget_locals_of(struct overlay *overlay, const struct description *layer)
+{
+    lua_State *L = overlay->L;
+    int object = lua_gettop(L) + 1;
+    for (; layer; layer = layer->parent) {
+        for (const struct record *record = layer->records; record < layer->records + layer->count;
+             record++, lua_settop(L, object - 1)) {
+            if (record->flags & IN_WORLD || !push_local_copy(overlay, record) ||
+                raw_lookup(L, overlay->numbers, object) == LUA_TNUMBER) {
+                continue;
+            }
+            struct slots slots =
+                slots_of(record->kind == RECORD_FUNCTION ? record_of_copy(L, object) : NULL);
+            for (slots_take(&slots); slots_next(&slots); slots_take(&slots), lua_pop(L, 1)) {
+                if (overlay_push_known(overlay, (uint64_t)slots.value.integer) &&
+                    lua_rawequal(L, -1, object)) {
+                    lua_pushnil(L);
+                    lua_rawseti(L, overlay->objects, slots.value.integer);
+                }
+            }
+            lua_pushnil(L);
+            lua_rawseti(L, overlay->objects, (lua_Integer)record->number);
+        }
+    }
+}
+
 bool overlay_forget_locals(lua_State *L, const struct description *next)
 {
     if (!next) {
@@ -439,40 +497,13 @@ bool overlay_forget_locals(lua_State *L, const struct description *next)
     }
     struct overlay overlay;
     int top = overlay_open(L, &overlay, NULL, 0);
-    int object = lua_gettop(L) + 1;
-    bool is_spoiled = overlay.description != next;
-    for (int round = is_spoiled; round < 1 + is_spoiled; round++) {
-        for (const struct description *layer = next; layer; layer = layer->parent) {
-            for (const struct record *record = layer->records;
-                 record < layer->records + layer->count; record++, lua_settop(L, object - 1)) {
-                if (record->flags & IN_WORLD ||
-                    overlay_push_known(&overlay, record->number) == LUA_TNIL) {
-                    continue;
-                }
-                is_spoiled |=
-                    record->kind == RECORD_REBUILT ||
-                    (round == 0 && record_can_change(record) && !copy_is_unchanged(L, object));
-                if (round > 0 && raw_lookup(L, overlay.numbers, object) != LUA_TNUMBER) {
-                    struct slots slots = slots_of(
-                        record->kind == RECORD_FUNCTION ? record_of_copy(L, object) : NULL);
-                    for (slots_take(&slots); slots_next(&slots);
-                         slots_take(&slots), lua_pop(L, 1)) {
-                        if (overlay_push_known(&overlay, (uint64_t)slots.value.integer) &&
-                            lua_rawequal(L, -1, object)) {
-                            lua_pushnil(L);
-                            lua_rawseti(L, overlay.objects, slots.value.integer);
-                        }
-                    }
-                    lua_pushnil(L);
-                    lua_rawseti(L, overlay.objects, (lua_Integer)record->number);
-                }
-            }
-        }
-    }
-    if (is_spoiled) {
+    bool is_due = overlay.description != next || has_spoiled_local(&overlay, next);
+    if (is_due) {
+        forget_locals_of(&overlay, overlay.description != next ? overlay.description : NULL);
+        forget_locals_of(&overlay, next);
         lua_pushnil(L);
         state_slot_set(L, ANCHORS);
     }
     lua_settop(L, top);
-    return is_spoiled;
+    return is_due;
 }
