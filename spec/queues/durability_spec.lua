@@ -84,7 +84,9 @@ describe("a queue's server #needs_own_executor", function()
     worker:signal "TERM"
     assert.same({ 0, {} }, { worker:wait(), server:call("ACL", "LOG") })
     server:call("ACL", "SETUSER", "jobs", "-time")
-    helpers.contains(select(2, pcall(queue.after, queue, 1, jobs.echo)):lower(), "time")
+    local _, refusal = pcall(queue.after, queue, 1, jobs.echo)
+    local text = tostring(refusal) -- Redis 7.0 does not name the command, and later ones do
+    assert.is_truthy(text:find "this user run TIME" or text:find "run the 'time' command", text)
   end)
 end)
 

@@ -378,7 +378,8 @@ void overlay_fill_function(struct overlay *overlay, int function, const struct r
                  : !is_new) {
             continue;
         }
-        if (!is_new && overlay_keeps_own_slot(overlay, function, &slots.value)) {
+        if (!is_new &&
+            overlay_keeps_own_slot(overlay, function, overlay_record_for(overlay, &slots.value))) {
             continue;
         }
         lua_pushinteger(overlay->L, place);

@@ -85,11 +85,19 @@ lua_CFunction counterparts_opener(struct overlay *overlay, uint64_t home);
 
 /* ---- Between the overlay's files ---- */
 
+/* NULL unless the token stands for a described object. */
+static inline const struct record *overlay_record_for(const struct overlay *overlay,
+                                                      const struct token *token)
+{
+    return token->tag == TAG_NUMBERED ? description_find(overlay->description, token->number)
+                                      : NULL;
+}
+
 /* Of the value on top of the stack: it is neither a copy nor anything that every state has. */
 bool overlay_is_own(lua_State *L);
 
 /* A module that `init` has loaded anew opens its own connections, so it takes no placeholder. */
-bool overlay_keeps_own_slot(const struct overlay *overlay, int object, const struct token *value);
+bool overlay_keeps_own_slot(const struct overlay *overlay, int object, const struct record *new);
 int overlay_open(lua_State *L, struct overlay *overlay, const struct description *description,
                  unsigned flags);
 void overlay_ensure_list(lua_State *L, int index);

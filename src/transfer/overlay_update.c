@@ -45,10 +45,8 @@ bool overlay_is_own(lua_State *L)
            !standard_number_of(L, value) && !placeholder_at(L, value);
 }
 
-bool overlay_keeps_own_slot(const struct overlay *overlay, int object, const struct token *value)
+bool overlay_keeps_own_slot(const struct overlay *overlay, int object, const struct record *new)
 {
-    const struct record *new =
-        value->tag == TAG_NUMBERED ? description_find(overlay->description, value->number) : NULL;
     if (!new || new->kind != RECORD_PLACEHOLDER) {
         return false;
     }
@@ -66,18 +64,18 @@ static void change_slot(struct overlay *overlay, int object, const struct record
     if (!lua_istable(L, object) || raw_lookup(L, object, key) == LUA_TNIL) {
         lua_settop(L, present);
     }
+    const struct record *new = overlay_record_for(overlay, value);
     if (value->tag == TAG_WITHHELD) {
         if (lua_type(L, present) != value->slot) {
             lua_pushvalue(L, key);
             placeholder_push(L, value->slot, true);
             raw_store(L, object, key);
         }
-    } else if (!overlay_keeps_own_slot(overlay, object, value)) {
-        const struct record *new = value->tag == TAG_NUMBERED &&overlay_is_own(L)
-                                       ? description_find(overlay->description, value->number)
-                                       : NULL;
-        if (new && (new->kind == RECORD_PLACEHOLDER ||
-                    (record->number == STD_GLOBALS && state_slot_flag(L, HAS_SETUP)))) {
+    } else if (!overlay_keeps_own_slot(overlay, object, new)) {
+        bool yields_to_own =
+            new && (new->kind == RECORD_PLACEHOLDER ||
+                    (record->number == STD_GLOBALS && state_slot_flag(L, HAS_SETUP)));
+        if (yields_to_own && overlay_is_own(L)) {
             counterparts_bind(overlay, value->number, NULL, false);
         }
         push_real_key(L, key);
@@ -424,86 +422,4 @@ void overlay_accept_changes(lua_State *L)
         lua_rawset(L, -3);
     }
     lua_pop(L, 2);
-}
-
-/* Pushes the copy for a record, or nil. True if only locals have ever reached it. A description
- * that does not reach the globals cannot tell that one of them holds it too. */
-static bool push_local_copy(struct overlay *overlay, const struct record *record)
-{
-    lua_State *L = overlay->L;
-    int object = lua_gettop(L) + 1;
-    if (overlay_push_known(overlay, record->number) == LUA_TNIL) {
-        return false;
-    }
-    const struct record *copied = record_of_copy(L, object);
-    if (copied && copied->flags & IN_WORLD) {
-        state_table_push(L, ONCE_IN_WORLD);
-        lua_pushboolean(L, true);
-        raw_store(L, object + 1, object);
-    }
-    bool is_local = state_table_get(L, ONCE_IN_WORLD, object) == LUA_TNIL;
-    lua_settop(L, object);
-    return is_local;
-}
-
-static bool has_spoiled_local(struct overlay *overlay, const struct description *layer)
-{
-    lua_State *L = overlay->L;
-    int object = lua_gettop(L) + 1;
-    bool has_any = false;
-    for (; layer && !has_any; layer = layer->parent) {
-        for (const struct record *record = layer->records;
-             !has_any && record < layer->records + layer->count;
-             record++, lua_settop(L, object - 1)) {
-            has_any = !(record->flags & IN_WORLD) && push_local_copy(overlay, record) &&
-                      (record->kind == RECORD_REBUILT ||
-                       (record_can_change(record) && !copy_is_unchanged(L, object)));
-        }
-    }
-    return has_any;
-}
-
-/* With the cells that they hold, or a new function would be joined to those. */
-static void forget_locals_of(struct overlay *overlay, const struct description *layer)
-{
-    lua_State *L = overlay->L;
-    int object = lua_gettop(L) + 1;
-    for (; layer; layer = layer->parent) {
-        for (const struct record *record = layer->records; record < layer->records + layer->count;
-             record++, lua_settop(L, object - 1)) {
-            if (record->flags & IN_WORLD || !push_local_copy(overlay, record) ||
-                raw_lookup(L, overlay->numbers, object) == LUA_TNUMBER) {
-                continue;
-            }
-            struct slots slots =
-                slots_of(record->kind == RECORD_FUNCTION ? record_of_copy(L, object) : NULL);
-            for (slots_take(&slots); slots_next(&slots); slots_take(&slots), lua_pop(L, 1)) {
-                if (overlay_push_known(overlay, (uint64_t)slots.value.integer) &&
-                    lua_rawequal(L, -1, object)) {
-                    lua_pushnil(L);
-                    lua_rawseti(L, overlay->objects, slots.value.integer);
-                }
-            }
-            lua_pushnil(L);
-            lua_rawseti(L, overlay->objects, (lua_Integer)record->number);
-        }
-    }
-}
-
-bool overlay_forget_locals(lua_State *L, const struct description *next)
-{
-    if (!next) {
-        return false;
-    }
-    struct overlay overlay;
-    int top = overlay_open(L, &overlay, NULL, 0);
-    bool is_due = overlay.description != next || has_spoiled_local(&overlay, next);
-    if (is_due) {
-        forget_locals_of(&overlay, overlay.description != next ? overlay.description : NULL);
-        forget_locals_of(&overlay, next);
-        lua_pushnil(L);
-        state_slot_set(L, ANCHORS);
-    }
-    lua_settop(L, top);
-    return is_due;
 }

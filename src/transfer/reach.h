@@ -71,3 +71,28 @@ struct description *reach_of_package(lua_State *L);
 /* Pushes a handle to a description of the module on top of the stack. Each of its objects that has
  * no home gets `home`. */
 void reach_push_baseline(lua_State *L, const char *module, int home);
+
+/* ---- Between the files that make and choose reaches ---- */
+
+/* A reach's user values. */
+enum {
+    ITS_OBJECTS = 1,
+    ITS_NAMES,
+    ITS_CELLS,
+    ITS_PARENT,
+    ITS_KEEPER,
+    ITS_SNAPSHOTS,
+    REACH_VALUES = ITS_SNAPSHOTS
+};
+
+/* Keys of REACHES. Any other is a function's, and has its reach or else a count of hand-overs. */
+enum { INHERITED_KEY = 1, PACKAGE_KEY, SWEEPER_KEY };
+
+uint64_t reach_key_of(const struct blob *code, uint64_t key);
+int reach_push_kept(lua_State *L, uint64_t key);
+void reach_keep(lua_State *L, uint64_t key); /* pops the value */
+
+/* Pushes the reach of a describer that has finished. `made` may be NULL. */
+struct reach *reach_push_finished(struct describer *describer, struct description *made);
+void reach_push_inherited(lua_State *L, struct description *description);
+uint64_t reach_digest_of_types(lua_State *L);
