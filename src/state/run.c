@@ -149,12 +149,7 @@ static int apply_description(lua_State *L)
         if (overlay_forget_locals(L, request->latest)) {
             reach_drop_all(L);
         }
-        bool is_new = request->latest != state_slot_pointer(L, CURRENT_DESCRIPTION);
         overlay_apply(L, request->latest, 0);
-        /* Its own reaches watch its tables, and would not see a module that is not there. */
-        if (is_new && request->latest && state_slot_flag(L, HAS_SERVED_ALL)) {
-            overlay_serve_all(L);
-        }
     } else {
         overlay_apply(L, request->description, UNPACK_BORROWING);
     }

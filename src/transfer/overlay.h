@@ -67,6 +67,10 @@ void overlay_push_token(struct overlay *overlay, const struct record *record,
 /* Notes that the object stands for the record. */
 void overlay_note_copy(struct overlay *overlay, int object, const struct record *record);
 
+/* Brings all of the state's copies from `before`, which may be NULL, to the overlay's description.
+ */
+void overlay_advance(struct overlay *overlay, const struct description *before);
+
 /* Brings the object from one record to the other. With no `before`, it keeps nothing of its own. */
 void overlay_change(struct overlay *overlay, int object, const struct record *before,
                     const struct record *record);

@@ -1,4 +1,4 @@
-/* Gives a task the modules of its description, as it requires them. */
+/* Makes a description a state's own, and gives a task its modules as it requires them. */
 #include "transfer/overlay.h"
 
 #include "transfer/error.h"
@@ -122,6 +122,85 @@ void overlay_adopt_own_modules(lua_State *L)
         if (lua_rawget(L, loaded) != LUA_TNIL && overlay_is_own(L)) {
             counterparts_bind(&overlay, slots.value.number, overlay.description, true);
         }
+    }
+    lua_settop(L, top);
+}
+
+/* A module that the script has loaded again replaces the copy of the one before. */
+static void change_loaded(struct overlay *overlay, const struct record *record)
+{
+    lua_State *L = overlay->L;
+    int served = lua_gettop(L) + 1;
+    int name = served + 2;
+    bool has_any = state_slot_push(L, SERVED) == LUA_TTABLE;
+    standard_push(L, STD_LOADED);
+    for (struct slots slots = slots_of(record); has_any && slots_next(&slots);
+         lua_settop(L, name - 1)) {
+        lua_pushlstring(L, slots.key.bytes, slots.key.size);
+        if (raw_lookup(L, served, name) == LUA_TNUMBER &&
+            (uint64_t)lua_tointeger(L, -1) != token_digest(&slots.value)) {
+            for (int table = served; table < name; table++) {
+                lua_pushnil(L);
+                raw_store(L, table, name);
+            }
+        }
+    }
+    lua_settop(L, served - 1);
+}
+
+/* Likewise for the copy of a loader. */
+static void change_preload(lua_State *L, const struct record *record)
+{
+    int preload = lua_gettop(L) + 1;
+    bool has_table = standard_push(L, STD_PRELOAD) == LUA_TTABLE;
+    for (struct slots slots = slots_of(record); has_table && slots_next(&slots);
+         lua_settop(L, preload)) {
+        lua_pushlstring(L, slots.key.bytes, slots.key.size);
+        const struct record *copied =
+            raw_lookup(L, preload, preload + 1) == LUA_TNIL ? NULL : record_of_copy(L, preload + 2);
+        if (copied && copied->number != slots.value.number) {
+            lua_pushnil(L);
+            raw_store(L, preload, preload + 1);
+        }
+    }
+    lua_pop(L, 1);
+}
+
+static bool have_same_modules(const struct description *one, const struct description *other)
+{
+    return description_find(one, STD_LOADED) == description_find(other, STD_LOADED) &&
+           description_find(one, STD_PRELOAD) == description_find(other, STD_PRELOAD);
+}
+
+void overlay_apply(lua_State *L, const struct description *description, unsigned flags)
+{
+    const struct description *before = state_slot_pointer(L, CURRENT_DESCRIPTION);
+    if (!description || description == before) {
+        return;
+    }
+    struct overlay overlay;
+    int top = overlay_open(L, &overlay, description, flags | UNPACK_AS_INPUT);
+    state_slot_push(L, CURRENT_KEEPER); /* of `before`, until this is done */
+    overlay_push_keeper(&overlay);
+    state_slot_set(L, CURRENT_KEEPER);
+    lua_pushlightuserdata(L, (void *)description);
+    state_slot_set(L, CURRENT_DESCRIPTION);
+    bool has_other_modules = !before || !have_same_modules(description, before);
+    for (const struct description *layer = description;
+         has_other_modules && layer && layer != before; layer = layer->parent) {
+        const struct record *loaded = description_find(layer, STD_LOADED);
+        const struct record *preload = description_find(layer, STD_PRELOAD);
+        if (loaded && loaded->owner == layer) {
+            change_loaded(&overlay, loaded);
+        }
+        if (preload && preload->owner == layer) {
+            change_preload(L, preload);
+        }
+    }
+    overlay_advance(&overlay, before);
+    /* A kept state's reaches watch its tables, and would not see a module that is not there. */
+    if (has_other_modules && state_slot_flag(L, IS_LASTING) && state_slot_flag(L, HAS_SERVED_ALL)) {
+        overlay_serve_all(L);
     }
     lua_settop(L, top);
 }

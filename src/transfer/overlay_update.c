@@ -208,46 +208,6 @@ static void change_types(struct overlay *overlay, const struct record *record)
     }
 }
 
-/* A module that the script has loaded again replaces the copy of the one before. */
-static void change_loaded(struct overlay *overlay, const struct record *record)
-{
-    lua_State *L = overlay->L;
-    int served = lua_gettop(L) + 1;
-    int name = served + 2;
-    bool has_any = state_slot_push(L, SERVED) == LUA_TTABLE;
-    standard_push(L, STD_LOADED);
-    for (struct slots slots = slots_of(record); has_any && slots_next(&slots);
-         lua_settop(L, name - 1)) {
-        lua_pushlstring(L, slots.key.bytes, slots.key.size);
-        if (raw_lookup(L, served, name) == LUA_TNUMBER &&
-            (uint64_t)lua_tointeger(L, -1) != token_digest(&slots.value)) {
-            for (int table = served; table < name; table++) {
-                lua_pushnil(L);
-                raw_store(L, table, name);
-            }
-        }
-    }
-    lua_settop(L, served - 1);
-}
-
-/* Likewise for the copy of a loader. */
-static void change_preload(lua_State *L, const struct record *record)
-{
-    int preload = lua_gettop(L) + 1;
-    bool has_table = standard_push(L, STD_PRELOAD) == LUA_TTABLE;
-    for (struct slots slots = slots_of(record); has_table && slots_next(&slots);
-         lua_settop(L, preload)) {
-        lua_pushlstring(L, slots.key.bytes, slots.key.size);
-        const struct record *copied =
-            raw_lookup(L, preload, preload + 1) == LUA_TNIL ? NULL : record_of_copy(L, preload + 2);
-        if (copied && copied->number != slots.value.number) {
-            lua_pushnil(L);
-            raw_store(L, preload, preload + 1);
-        }
-    }
-    lua_pop(L, 1);
-}
-
 /* Pushes a list of the copies that have newer records. Each is followed by that record, and by
  * whether it is unchanged, which a cell that two of them share would blur later. */
 static lua_Integer push_outdated(struct overlay *overlay, const struct description *known)
@@ -323,36 +283,13 @@ void overlay_update(lua_State *L, const struct description *description, unsigne
     lua_settop(L, top);
 }
 
-void overlay_apply(lua_State *L, const struct description *description, unsigned flags)
+void overlay_advance(struct overlay *overlay, const struct description *before)
 {
-    const struct description *before = state_slot_pointer(L, CURRENT_DESCRIPTION);
-    if (!description || description == before) {
-        return;
-    }
-    struct overlay overlay;
-    int top = overlay_open(L, &overlay, description, flags | UNPACK_AS_INPUT);
-    state_slot_push(L, CURRENT_KEEPER); /* of `before`, until this is done */
-    overlay_push_keeper(&overlay);
-    state_slot_set(L, CURRENT_KEEPER);
-    lua_pushlightuserdata(L, (void *)description);
-    state_slot_set(L, CURRENT_DESCRIPTION);
-    for (const struct description *layer = description; layer && layer != before;
-         layer = layer->parent) {
-        const struct record *loaded = description_find(layer, STD_LOADED);
-        const struct record *preload = description_find(layer, STD_PRELOAD);
-        if (loaded && loaded->owner == layer) {
-            change_loaded(&overlay, loaded);
-        }
-        if (preload && preload->owner == layer) {
-            change_preload(L, preload);
-        }
-    }
-    update(&overlay, before);
-    const struct record *types = description_find(description, STD_TYPES);
+    update(overlay, before);
+    const struct record *types = description_find(overlay->description, STD_TYPES);
     if (types) {
-        change_types(&overlay, types);
+        change_types(overlay, types);
     }
-    lua_settop(L, top);
 }
 
 void overlay_push(lua_State *L, const struct description *description, uint64_t number,
