@@ -6,6 +6,7 @@ local helpers = {}
 helpers.build = os.getenv "TIDEPOOL_BUILD" or "build"
 helpers.is_reference = helpers.build:find "reference" ~= nil
 helpers.is_sanitized = helpers.is_reference or helpers.build:find "san$" ~= nil
+helpers.is_run_by_command = helpers.is_sanitized or helpers.build:find "coverage$" ~= nil
 
 -- With ISOLATION=process, every pool that does not say otherwise has worker processes.
 local isolation = os.getenv "ISOLATION"

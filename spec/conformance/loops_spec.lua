@@ -118,8 +118,8 @@ executors.describe("a batch", function(it)
     for _, batch in ipairs { false, 2 } do
       local view = pool:with { batch = batch, retries = 2 }
       assert.same({ 1, 2, 3 }, view:map(jobs.index_at, { 2, 1, 3 }))
-      -- One that raises is an unread failure, for which a sanitized build's command exits with 1.
-      local raise = not helpers.is_sanitized and jobs.raise or nil
+      -- One that raises is an unread failure, for which the command exits with 1.
+      local raise = not helpers.is_run_by_command and jobs.raise or nil
       for name, retry_if in pairs { never = jobs.never, raise = raise } do
         local path = folder(name .. tostring(batch))
         local _, ok, err =
