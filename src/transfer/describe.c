@@ -321,6 +321,7 @@ static void queue_module(struct describer *describer, int name)
     } else if (!describer_find(describer, module)) {
         describer->due |= 1U << STD_LOADED;
         if (lua_type(L, module) >= LUA_TTABLE && !standard_number_of(L, module)) {
+            homes_refresh(L);
             describer_refer_to(describer, module);
         }
     } else if (!(describer->base_reach & REACHES_ANY_MODULE)) {

@@ -239,7 +239,8 @@ static bool write_standard(struct describer *describer, bool is_final)
     size_t count = 0;
     size_t start = describer->out.size;
     state_slot_push(L, DEVIATED);
-    unsigned ever_deviated = (unsigned)lua_tointeger(L, -1);
+    const unsigned deviated_before = (unsigned)lua_tointeger(L, -1);
+    unsigned ever_deviated = deviated_before;
     lua_pop(L, 1);
     for (int which = 1; which < STD_REGISTRY; which++) {
         struct record record = {(uint64_t)which, .offset = describer->out.size,
@@ -270,7 +271,8 @@ static bool write_standard(struct describer *describer, bool is_final)
     if (is_final) {
         buffer_append(&describer->records, records, count * sizeof *records);
         describer->recurring_weight += describer->out.size - start;
-        if (ever_deviated) {
+        if (ever_deviated != deviated_before) {
+            describer->has_new_deviation = true;
             lua_pushinteger(L, ever_deviated);
             state_slot_set(L, DEVIATED);
         }
@@ -282,14 +284,18 @@ static bool write_standard(struct describer *describer, bool is_final)
 
 /* ---- Flags ---- */
 
-static void pass_flags(struct description *made, const struct token *token, unsigned flags,
+static void pass_flags(struct record *holder, const struct token *token, unsigned flags,
                        struct buffer *due)
 {
-    struct record *part = (struct record *)description_find(made, token->number);
-    if (part && part->owner == made && token->number >= FIRST_NUMBER &&
-        (part->flags & flags) != flags) {
+    struct record *part = (struct record *)description_find(holder->owner, token->number);
+    if (!part || token->number < FIRST_NUMBER || (part->flags & flags) == flags) {
+        return;
+    }
+    if (part->owner == holder->owner) {
         part->flags |= (uint8_t)flags;
         buffer_append(due, &part, sizeof(struct record *));
+    } else if (flags & ~part->flags & IN_WORLD) {
+        holder->flags |= HOLDS_A_LOCAL;
     }
 }
 
@@ -298,7 +304,7 @@ static bool spread_flags(struct description *made)
     struct record *storage[64];
     struct buffer due = BUFFER_OVER(storage);
     for (size_t next = 0; next < made->count || due.size > 0;) {
-        const struct record *record = &made->records[next];
+        struct record *record = &made->records[next];
         if (due.size > 0) {
             memcpy(&record, due.data + (due.size -= sizeof(struct record *)),
                    sizeof(struct record *));
@@ -310,10 +316,10 @@ static bool spread_flags(struct description *made)
                          (record->number == STD_LOADED ? IN_MODULE : 0);
         for (struct slots slots = slots_of(record); slots_next(&slots);) {
             if (slots.key.number) {
-                pass_flags(made, &slots.key, flags, &due);
+                pass_flags(record, &slots.key, flags, &due);
             }
             if (slots.value.number) {
-                pass_flags(made, &slots.value, flags | (slots.key.tag == TAG_NIL ? IS_CLASS : 0),
+                pass_flags(record, &slots.value, flags | (slots.key.tag == TAG_NIL ? IS_CLASS : 0),
                            &due);
             }
         }

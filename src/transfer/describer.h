@@ -52,6 +52,7 @@ struct describer {
     bool is_speculating;       /* on what the task may or may not reach */
     bool is_in_record, is_in_new_object;
     bool has_effects, has_pointer;
+    bool has_new_deviation; /* a standard table differs from a new state's for the first time */
     size_t queued, written;
     size_t recurring_weight; /* of the records that an earlier hand-over wrote too */
     uint32_t paths;

@@ -35,9 +35,10 @@ enum record_flag {
     IN_WORLD = 1, /* the globals or a module reach it, so it is no mere local */
     IN_MODULE = 2,
 
-    IS_CLASS = 8,   /* or a sentinel */
-    IS_NAMED = 16,  /* its module had it as it loaded */
-    IS_MODULE = 32, /* itself */
+    HOLDS_A_LOCAL = 4, /* it is IN_WORLD, and has a part that a layer below took for a mere local */
+    IS_CLASS = 8,      /* or a sentinel */
+    IS_NAMED = 16,     /* its module had it as it loaded */
+    IS_MODULE = 32,    /* itself */
     IS_WEAK = 64,
     IS_NEEDED = 128 /* by every task, so that an image should have it */
 };
@@ -139,12 +140,12 @@ static inline struct token slots_take(struct slots *slots)
 
 bool tokens_are_equal(const struct token *one, const struct token *other);
 
-/* Tells a module from another of the same name. */
+/* Tells one value from another, after their descriptions are gone. */
 static inline uint64_t token_digest(const struct token *token)
 {
     return token->number  ? token->number
            : token->bytes ? hash_bytes(token->bytes, token->size)
-                          : token->target + token->tag;
+                          : hash_mix(hash_mix(token->target) + token->tag);
 }
 
 static inline bool token_is_text(const struct token *token)

@@ -7,6 +7,7 @@
 #include "transfer/placeholder.h"
 #include "transfer/standard.h"
 
+enum { ITEMS_BEFORE_NAME = 4 }; /* in a RECORD_HOME */
 enum { DEEPEST_NESTING = 180 }; /* of C closures, and of objects that rebuild themselves */
 
 int overlay_open(lua_State *L, struct overlay *overlay, const struct description *description,
@@ -75,6 +76,35 @@ void overlay_set_record(struct overlay *overlay, int object, const struct record
     raw_store(L, overlay->numbers, object);
 }
 
+/* Pushes the table that keeps a module's objects in a kept state, with what tasks have put in them.
+ * A module that the script loads again has a new home, whose table replaces the old one's. Those
+ * that were loaded before any pool have no home, and share a table. */
+static void push_kept_of_module(const struct overlay *overlay, const struct record *record)
+{
+    lua_State *L = overlay->L;
+    int modules = lua_gettop(L) + 1;
+    int name = modules + 1;
+    state_table_push(L, MODULE_OBJECTS);
+    struct slots slots = slots_of(description_find(overlay->description, record->home));
+    bool has_name = slots.items > ITEMS_BEFORE_NAME;
+    for (int i = 0; has_name && i <= ITEMS_BEFORE_NAME; i++) {
+        slots_next(&slots);
+    }
+    uint64_t home = has_name ? record->home : 0;
+    lua_pushlstring(L, slots.value.bytes, slots.value.size);
+    if (raw_lookup(L, modules, name) == LUA_TNIL ||
+        (raw_field(L, name + 1, "home"), (uint64_t)lua_tointeger(L, -1) < home)) {
+        lua_settop(L, name);
+        lua_createtable(L, 0, 1);
+        push_wide(L, home);
+        lua_setfield(L, -2, "home");
+        lua_pushvalue(L, -1);
+        raw_store(L, modules, name);
+    }
+    lua_copy(L, name + 1, modules);
+    lua_settop(L, modules);
+}
+
 void overlay_note_copy(struct overlay *overlay, int object, const struct record *record)
 {
     lua_State *L = overlay->L;
@@ -86,8 +116,8 @@ void overlay_note_copy(struct overlay *overlay, int object, const struct record 
     }
     lua_pushvalue(L, object);
     lua_rawseti(L, overlay->objects, (lua_Integer)record->number);
-    if (record->flags & IS_NAMED && state_slot_flag(L, IS_LASTING)) { /* a module's state is kept */
-        state_table_push(L, SERVED);
+    if (record->flags & IS_NAMED && state_slot_flag(L, IS_LASTING)) {
+        push_kept_of_module(overlay, record);
         lua_pushvalue(L, object);
         lua_rawseti(L, -2, (lua_Integer)record->number);
         lua_pop(L, 1);
@@ -341,6 +371,28 @@ static int find_cell(const struct record *record, int64_t cell, struct token *va
     return 0;
 }
 
+/* A kept state may hold records of different times for the functions that share a cell. So once the
+ * cell has changed, none of them tells whether a value is current, and CHANGED_CELLS does. */
+static bool is_current_value(const struct overlay *overlay, int64_t cell, const struct token *value,
+                             bool is_known, bool is_as_held)
+{
+    lua_State *L = overlay->L;
+    int changed = lua_gettop(L) + 1;
+    bool has_changed = state_slot_push(L, CHANGED_CELLS) == LUA_TTABLE &&
+                       lua_rawgeti(L, changed, cell) != LUA_TNIL;
+    bool is_current = has_changed
+                          ? is_known && (uint64_t)lua_tointeger(L, -1) == token_digest(value)
+                          : is_as_held;
+    if (!is_current && (has_changed || (is_known && overlay->flags & UNPACK_AS_INPUT &&
+                                        state_slot_flag(L, IS_LASTING)))) {
+        state_table_push(L, CHANGED_CELLS);
+        push_wide(L, token_digest(value));
+        lua_rawseti(L, -2, cell);
+    }
+    lua_settop(L, changed - 1);
+    return is_current;
+}
+
 /* The function that last had a cell described also has the value that it was described with. One
  * that lasts is not replaced in that by a mere local. True if the cell has this value already. */
 static bool join_cell(struct overlay *overlay, int function, int place, const struct record *before,
@@ -357,6 +409,9 @@ static bool join_cell(struct overlay *overlay, int function, int place, const st
         lua_upvaluejoin(L, function, place, holder, place_there);
     }
     bool is_current = place_there && tokens_are_equal(&described, value);
+    if (!(overlay->flags & UNPACK_BORROWING)) { /* which a kept state never does */
+        is_current = is_current_value(overlay, cell, value, place_there != 0, is_current);
+    }
     if (!is_shared || !place_there || record->flags & IN_WORLD ||
         (!is_current && !(latest->flags & IN_WORLD))) {
         lua_pushvalue(L, function);

@@ -3,6 +3,59 @@
 
 #include "transfer/layout.h"
 
+static void note_in_world(lua_State *L, int object)
+{
+    state_table_push(L, ONCE_IN_WORLD);
+    lua_pushboolean(L, true);
+    raw_store(L, lua_gettop(L) - 1, object);
+    lua_pop(L, 1);
+}
+
+/* `due` is a list of records, and also the set of those that it has had. */
+static void add_local_parts(const struct overlay *overlay, const struct record *record, int due)
+{
+    lua_State *L = overlay->L;
+    for (struct slots slots = slots_of(record); slots_next(&slots);) {
+        const struct token *tokens[] = {&slots.key, &slots.value};
+        for (int i = 0; i < 2; i++, lua_settop(L, due)) {
+            const struct record *part = overlay_record_for(overlay, tokens[i]);
+            if (part && !(part->flags & IN_WORLD) && lua_rawgetp(L, due, part) == LUA_TNIL) {
+                lua_pushboolean(L, true);
+                lua_rawsetp(L, due, part);
+                lua_pushlightuserdata(L, (void *)part);
+                lua_rawseti(L, due, (lua_Integer)lua_rawlen(L, due) + 1);
+            }
+        }
+    }
+}
+
+/* A layer cannot change the flags of those below, when the script has put a local in a global. */
+static void note_locals_put_in_world(const struct overlay *overlay)
+{
+    lua_State *L = overlay->L;
+    int due = lua_gettop(L) + 1;
+    lua_pushnil(L);
+    for (const struct description *layer = overlay->description; layer && layer->parent;
+         layer = layer->parent) {
+        for (const struct record *record = layer->records; record < layer->records + layer->count;
+             record++) {
+            if (record->flags & HOLDS_A_LOCAL) {
+                overlay_ensure_list(L, due);
+                add_local_parts(overlay, record, due);
+            }
+        }
+    }
+    for (lua_Integer i = 1; lua_istable(L, due) && lua_rawgeti(L, due, i) != LUA_TNIL; i++) {
+        const struct record *record = lua_touserdata(L, -1);
+        if (overlay_push_known(overlay, record->number) != LUA_TNIL) {
+            note_in_world(L, due + 2);
+        }
+        lua_settop(L, due);
+        add_local_parts(overlay, record, due);
+    }
+    lua_settop(L, due - 1);
+}
+
 /* True if the state has a copy for the record, and only locals have ever reached it: a description
  * that does not reach the globals cannot tell that one of them holds it too. Then the copy is on
  * top of the stack. The caller resets the top. */
@@ -15,9 +68,7 @@ static bool push_local_copy(struct overlay *overlay, const struct record *record
     }
     const struct record *copied = record_of_copy(L, object);
     if (copied && copied->flags & IN_WORLD) {
-        state_table_push(L, ONCE_IN_WORLD);
-        lua_pushboolean(L, true);
-        raw_store(L, object + 1, object);
+        note_in_world(L, object);
     }
     bool is_local = state_table_get(L, ONCE_IN_WORLD, object) == LUA_TNIL;
     lua_settop(L, object);
@@ -75,6 +126,7 @@ bool overlay_forget_locals(lua_State *L, const struct description *next)
     }
     struct overlay overlay;
     int top = overlay_open(L, &overlay, NULL, 0);
+    note_locals_put_in_world(&overlay);
     bool is_due = overlay.description != next || has_spoiled_local(&overlay, next);
     if (is_due) {
         forget_locals_of(&overlay, overlay.description != next ? overlay.description : NULL);

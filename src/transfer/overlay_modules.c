@@ -166,6 +166,27 @@ static void change_preload(lua_State *L, const struct record *record)
     lua_pop(L, 1);
 }
 
+/* A module that `init` or an earlier task loaded before the script did gets the script's changes,
+ * also when only `require` leads to it. */
+static void join_own_loads(struct overlay *overlay)
+{
+    lua_State *L = overlay->L;
+    int loaded = lua_gettop(L) + 1;
+    standard_push(L, STD_LOADED);
+    const struct description *layer = overlay->description;
+    for (const struct record *record; (record = description_find(layer, STD_LOADED));
+         layer = record->owner->parent) {
+        for (struct slots slots = slots_of(record); slots_next(&slots); lua_settop(L, loaded)) {
+            const struct record *module = overlay_record_for(overlay, &slots.value);
+            lua_pushlstring(L, slots.key.bytes, slots.key.size);
+            if (module && module->home && lua_rawget(L, loaded) != LUA_TNIL && overlay_is_own(L)) {
+                counterparts_load(overlay, module->number);
+            }
+        }
+    }
+    lua_pop(L, 1);
+}
+
 static bool have_same_modules(const struct description *one, const struct description *other)
 {
     return description_find(one, STD_LOADED) == description_find(other, STD_LOADED) &&
@@ -198,6 +219,9 @@ void overlay_apply(lua_State *L, const struct description *description, unsigned
         }
     }
     overlay_advance(&overlay, before);
+    if (has_other_modules && description->has_homes) {
+        join_own_loads(&overlay);
+    }
     /* A kept state's reaches watch its tables, and would not see a module that is not there. */
     if (has_other_modules && state_slot_flag(L, IS_LASTING) && state_slot_flag(L, HAS_SERVED_ALL)) {
         overlay_serve_all(L);

@@ -180,32 +180,82 @@ void overlay_change(struct overlay *overlay, int object, const struct record *be
 }
 
 /* Pops it. Lua's own functions would take anything in the registry for a FILE. */
-static void set_default_output(lua_State *L, bool is_the_submitters)
+static void set_default_output(lua_State *L)
 {
     if (luaL_testudata(L, -1, LUA_FILEHANDLE)) {
         lua_setfield(L, LUA_REGISTRYINDEX, "_IO_output");
         lua_pushnil(L);
     }
     state_slot_set(L, DEFAULT_OUTPUT);
-    state_slot_set_flag(L, GOT_DEFAULT_OUTPUT, is_the_submitters);
 }
 
+/* Pops a type's metatable, or the default output. */
+static void set_for_type(lua_State *L, int key)
+{
+    if (key == DEFAULT_OUTPUT_KEY) {
+        set_default_output(L);
+    } else if (push_value_of_type(L, key)) {
+        lua_insert(L, -2);
+        lua_pop(L, lua_istable(L, -1) || lua_isnil(L, -1) ? (lua_setmetatable(L, -2), 1) : 2);
+    } else {
+        lua_pop(L, 1);
+    }
+}
+
+/* What an earlier description has set is undone first. */
 static void change_types(struct overlay *overlay, const struct record *record)
 {
     lua_State *L = overlay->L;
-    if (state_slot_flag(L, GOT_DEFAULT_OUTPUT)) {
-        standard_push(L, standard_field(STD_IO, "stdout"));
-        set_default_output(L, false);
-    }
-    for (struct slots slots = slots_of(record); slots_next(&slots);) {
-        if (slots.key.integer == DEFAULT_OUTPUT_KEY) {
-            overlay_push_token(overlay, record, &slots.value);
-            set_default_output(L, true);
-        } else if (push_value_of_type(L, (int)slots.key.integer)) {
-            overlay_push_token(overlay, record, &slots.value);
-            lua_pop(L, lua_istable(L, -1) ? (lua_setmetatable(L, -2), 1) : 2);
+    state_slot_push(L, GOT_FOR_TYPES);
+    lua_Integer keys = lua_tointeger(L, -1);
+    lua_pop(L, 1);
+    for (int key = 0; keys; key++, keys >>= 1) {
+        if (keys & 1) {
+            standard_push(L, key == DEFAULT_OUTPUT_KEY ? standard_field(STD_IO, "stdout")
+                             : key == LUA_TSTRING      ? STD_STRING_METATABLE
+                                                       : 0);
+            set_for_type(L, key);
         }
     }
+    for (struct slots slots = slots_of(record); slots_next(&slots);) {
+        keys |= 1 << slots.key.integer;
+        overlay_push_token(overlay, record, &slots.value);
+        set_for_type(L, (int)slots.key.integer);
+    }
+    lua_pushinteger(L, keys);
+    state_slot_set(L, GOT_FOR_TYPES);
+}
+
+/* Pushes CHANGED_CELLS without the cells that are gone, or nil if none is left. */
+static void push_changed_cells(const struct overlay *overlay)
+{
+    lua_State *L = overlay->L;
+    int cells = lua_gettop(L) + 1;
+    bool has_any = false;
+    bool has_table = state_slot_push(L, CHANGED_CELLS) == LUA_TTABLE;
+    for (lua_pushnil(L); has_table && lua_next(L, cells); lua_settop(L, cells + 1)) {
+        if (raw_lookup(L, overlay->objects, cells + 1) == LUA_TNIL) {
+            raw_store(L, cells, cells + 1);
+        } else {
+            has_any = true;
+        }
+    }
+    lua_settop(L, cells - !has_any);
+    lua_settop(L, cells);
+}
+
+/* Whether another function has brought a cell of this one a value that its record does not have. */
+static bool has_cell_of_another_time(lua_State *L, int cells, const struct record *record)
+{
+    bool has_one = false;
+    struct slots slots =
+        slots_of(record->kind == RECORD_FUNCTION && !lua_isnil(L, cells) ? record : NULL);
+    for (slots_take(&slots); !has_one && slots_next(&slots); lua_pop(L, 1)) {
+        bool has_changed = lua_rawgeti(L, cells, slots.value.integer) != LUA_TNIL;
+        slots_next(&slots);
+        has_one = has_changed && (uint64_t)lua_tointeger(L, -1) != token_digest(&slots.value);
+    }
+    return has_one;
 }
 
 /* Pushes a list of the copies that have newer records. Each is followed by that record, and by
@@ -213,7 +263,9 @@ static void change_types(struct overlay *overlay, const struct record *record)
 static lua_Integer push_outdated(struct overlay *overlay, const struct description *known)
 {
     lua_State *L = overlay->L;
-    int list = lua_gettop(L) + 1;
+    push_changed_cells(overlay);
+    int cells = lua_gettop(L);
+    int list = cells + 1;
     lua_Integer count = 0;
     lua_pushnil(L);
     lua_pushnil(L);
@@ -234,7 +286,8 @@ static lua_Integer push_outdated(struct overlay *overlay, const struct descripti
                 continue;
             }
             const struct record *before = record_of_copy(L, list + 1);
-            if (before == record || (before ? before->kind != record->kind : !is_standard)) {
+            if ((before == record && !has_cell_of_another_time(L, cells, record)) ||
+                (before ? before->kind != record->kind : !is_standard)) {
                 continue;
             }
             bool is_unchanged = before ? record_can_change(record) && copy_is_unchanged(L, list + 1)
@@ -248,6 +301,7 @@ static lua_Integer push_outdated(struct overlay *overlay, const struct descripti
             lua_rawseti(L, list, ++count);
         }
     }
+    lua_remove(L, cells);
     return count;
 }
 

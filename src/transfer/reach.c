@@ -141,6 +141,9 @@ void reach_push_inherited(lua_State *L, struct description *description)
     list.reach->is_inherited = true;
     list.reach->flags =
         description->reach | (description->reach & REACHES_GLOBALS ? REACHES_ANY_GLOBAL : 0);
+    state_slot_push(L, DEVIATED);
+    unsigned deviated = (unsigned)lua_tointeger(L, -1);
+    lua_pop(L, 1);
     int cells = list.objects + 1;
     int objects = cells + 1;
     int digests = cells + 2;
@@ -150,9 +153,9 @@ void reach_push_inherited(lua_State *L, struct description *description)
     for (int which = 1; which < STD_TYPES; which++, lua_settop(L, digests)) {
         if (standard_push(L, which) == LUA_TTABLE) {
             const struct record *record = description_find(description, (uint64_t)which);
-            uint64_t digest = which > STD_LIBRARIES ? 0
-                              : record              ? digest_as_described(L, digests, record)
-                                                    : standard_first_digest(L, which);
+            uint64_t digest = which > STD_LIBRARIES || (!record && deviated >> which & 1) ? 0
+                              : record ? digest_as_described(L, digests, record)
+                                       : standard_first_digest(L, which);
             add_watched(L, list, digest ? digest : ALWAYS_CHANGED);
         }
     }

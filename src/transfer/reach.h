@@ -44,7 +44,8 @@ const struct reach *reach_find(lua_State *L, struct transfer_cache *cache, struc
                                uint64_t key);
 bool reach_is_unchanged(lua_State *L, const struct reach *reach);
 
-/* For when a new copy takes an old one's number: a reach would go on watching the old one. */
+/* For when they could be wrong with no digest to show it, as when a new copy takes an old one's
+ * number. */
 void reach_drop_all(lua_State *L);
 
 /* The packer's frame. The slot `reach` starts as the hand-over's, or nil, and ends as its new one.

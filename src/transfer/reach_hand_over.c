@@ -100,7 +100,7 @@ static bool has_unapplied_changes(lua_State *L, const struct description *layer)
         uint64_t number = layer->records[i].number;
         bool is_missing = lua_rawgeti(L, -1, (lua_Integer)number) == LUA_TNIL;
         has_any = number >= FIRST_NUMBER ? is_missing && description_find(layer->parent, number)
-                                         : number > STD_LIBRARIES && number != STD_TYPES;
+                                         : number > STD_LIBRARIES;
     }
     lua_pop(L, 1);
     return has_any;
@@ -290,6 +290,9 @@ bool reach_end(struct describer *describer, const struct sending *sending, struc
     struct history *history = hand_over->history ? hand_over->history
                               : base             ? &base->history
                                                  : &(struct history){0};
+    if (describer->has_new_deviation) {
+        reach_drop_all(L); /* they have no record of that table, to tell if the change is undone */
+    }
     history->waste += made ? describer->recurring_weight : 0;
     bool is_due = lua_istable(L, slot_at(describer, RECURRING)) && !(latest && latest->has_effects);
     bool is_the_jobs = sending->route == AS_MAP_FUNCTION && made && !made->has_effects;

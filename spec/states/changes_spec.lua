@@ -1,0 +1,125 @@
+-- A worker's state may be ahead of the script, or behind it, when a description arrives.
+local helpers = require "spec.helpers"
+
+-- `same` runs a function often enough for a reach to be kept, and compares it with the plain call.
+local PRELUDE = [[
+package.preload.lazy = load "return { field = 0 }"
+local options = { max_workers = 1, reuse_state = %s, isolation = %q }
+local pool
+local function run(fn)
+  pool = pool or tidepool.new(options)
+  return pool:submit(fn):get()
+end
+local function same(fn)
+  for _ = 1, 3 do
+    local seen, plain = run(fn), fn()
+    if seen ~= plain then error(("the task saw %%s, not %%s"):format(seen, plain), 2) end
+  end
+end
+]]
+
+local CASES = {
+  ["cjson, a C module that only `require` leads to"] = [[
+    require "cjson"
+    same(function() return require("cjson").encode(1) end)]],
+  ["a local that the script has put in a global"] = [[
+    local inner = { 0 }
+    local outer = { inner }
+    OUTER = { { 0 } }
+    local function both() return OUTER == outer and OUTER[1] == inner end
+    same(both)
+    OUTER = outer
+    same(both)
+    inner[1] = 1
+    same(function() return OUTER[1][1] end)
+    same(both)]],
+  ["a local that has become a key"] = [[
+    local key = {}
+    BY_KEY = {}
+    local function read() return BY_KEY[key] end
+    same(read)
+    BY_KEY[key] = 1
+    same(read)]],
+  ["a shared local that is back at an earlier value"] = [[
+    local mode = "a"
+    function get_mode() return mode end
+    function get_upper() return mode:upper() end
+    local function direct() return mode end
+    for _, between in ipairs { function() return tostring(direct()) end, function() return get_upper() end } do
+      same(function() return get_mode() end)
+      mode = "b"
+      same(between)
+      mode = "a"
+    end
+    same(function() return get_mode() end)]],
+  ["a patch of the standard library that is undone"] = [[
+    local function read() return math.patched end
+    same(read)
+    math.patched = 1
+    assert(run(read) == 1)
+    math.patched = nil
+    same(read)]],
+  ["a type's metatable, in a subtask and once it is removed"] = [[
+    local function read() return getmetatable(true) and (true).n end
+    local function subtask() local inner <close> = tidepool.single() return inner:submit(read):get() end
+    for n = 1, 5 do
+      debug.setmetatable(true, n < 5 and { __index = { n = n } } or nil)
+      same(subtask)
+      same(read)
+    end]],
+  ["a module that a task loaded before the script did"] = [[
+    local function read() return require("lazy").field end
+    assert(run(read) == 0)
+    require("lazy").field = 5
+    same(read)]],
+  ["a module that init loaded before the script did"] = [[
+    options.init = function() require("lazy").from_init = true end
+    local function read() return require("lazy").field end
+    assert(run(read) == 0)
+    require("lazy").field = 5
+    same(read)
+    assert(run(function() return require("lazy").from_init end))]],
+}
+
+local function check(source, is_kept, isolation)
+  local run = helpers.script(PRELUDE:format(is_kept, isolation) .. source)
+  assert.same({ status = 0, out = "", err = "" }, run)
+end
+
+describe("a task gives what the plain call gives, in a new state and in a kept one, for", function()
+  for name, source in pairs(CASES) do
+    it(name, function()
+      for _, isolation in ipairs { "state", "process" } do
+        check(source, false, isolation)
+        check(source, true, isolation)
+      end
+    end)
+  end
+end)
+
+describe("a kept state", function()
+  it(
+    "keeps what tasks put in a module, and lets go of one that is loaded again",
+    function()
+      check(
+        [[
+      local kept = require "lazy"
+      package.preload.again = load "return { set = function() end }"
+      run(function() kept.count = 1 end)
+      for _ = 1, 20 do
+        package.loaded.again = nil
+        require "again"
+        run(function()
+          SEEN = SEEN or setmetatable({}, { __mode = "k" })
+          SEEN[require "again"] = true
+          collectgarbage()
+        end)
+      end
+      assert(run(function() return next(SEEN, (next(SEEN))) == nil end), "old modules are alive")
+      assert(run(function() return kept.count end) == 1)]],
+        true,
+        "state"
+      )
+    end
+  )
+end)
