@@ -79,6 +79,49 @@ local CASES = {
     require("lazy").field = 5
     same(read)
     assert(run(function() return require("lazy").from_init end))]],
+  ["a module that stores itself, and that init loaded before the script did"] = [[
+    package.preload.early = load "local own = {} package.loaded[...] = own return own"
+    options.init = function() require("early").from_init = true end
+    local function read() return require("early").from_init end
+    assert(run(read))
+    require "early"
+    assert(run(read))]],
+  ["a C module with a Lua half, that init loaded before the script did"] = [[
+    options.init = function() require("socket").BLOCKSIZE = 7 end
+    local function read() return require("socket").BLOCKSIZE end
+    assert(run(read) == 7)
+    local socket = require "socket"
+    assert(run(read) == 7)
+    socket.BLOCKSIZE = 8
+    same(read)]],
+  ["a stub in place of a module that init loaded"] = [[
+    package.preload.other = package.preload.lazy
+    options.init = function() require "lazy" require "other" end
+    local function read() return require("lazy").field .. require("other").field end
+    assert(run(read) == "00")
+    package.loaded.lazy = { field = 1 }
+    require("other").field = 2
+    same(read)
+    package.loaded.other = { field = 3 }
+    same(read)]],
+  ["a stub in place of a module that draws a number"] = [[
+    package.preload.drawing = load "return { id = math.random(0), field = 0 }"
+    local real = require "drawing"
+    package.loaded.drawing = { field = 1 }
+    same(function() return real.field .. require("drawing").field end)]],
+  ["an instance of cjson in a module that each task loads"] = [[
+    package.preload.drawing = load "return { id = math.random(0), json = require('cjson').new() }"
+    local json = require("drawing").json
+    json.encode_number_precision(3)
+    same(function() return json.encode(math.pi) end)]],
+  ["a type's metatable that init has replaced"] = [[
+    local function set(n) debug.setmetatable(true, { __index = { n = n } }) end
+    set(1)
+    options.init = function() set(2) end
+    local function read() return (true).n end
+    assert(run(read) == 2)
+    set(3)
+    same(read)]],
 }
 
 local function check(source, is_kept, isolation)

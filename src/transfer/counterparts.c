@@ -204,6 +204,16 @@ static void undo_changes(struct overlay *overlay)
     }
 }
 
+void counterparts_unload(lua_State *L, int name)
+{
+    state_table_push(L, SERVED);
+    standard_push(L, STD_LOADED);
+    for (int i = 0; i < 2; i++, lua_pop(L, 1)) {
+        lua_pushnil(L);
+        raw_store(L, lua_gettop(L) - 1, name);
+    }
+}
+
 static void load_drawing_module(struct overlay *overlay, int name, uint64_t root,
                                 const struct description *baseline)
 {
@@ -219,6 +229,9 @@ static void load_drawing_module(struct overlay *overlay, int name, uint64_t root
     }
     counterparts_bind(overlay, root, baseline, false);
     undo_changes(overlay);
+    if (state_table_get(L, SERVED, name) != LUA_TNIL && (uint64_t)lua_tointeger(L, -1) != root) {
+        counterparts_unload(L, name); /* the script has another under that name by now */
+    }
     lua_settop(L, name);
 }
 
@@ -235,6 +248,14 @@ static void note_opener(struct overlay *overlay, const struct record *home, cons
         dlclose(library);
     }
     lua_rawseti(L, overlay->objects, (lua_Integer)home->number);
+}
+
+static const struct description *take_baseline(struct slots *slots, const struct record *home)
+{
+    struct token handle = slots_take(slots);
+    return handle.tag == TAG_HANDLE
+               ? parcel_attachment(&home->owner->values, handle.attachment).object
+               : NULL;
 }
 
 static void load_home(struct overlay *overlay, const struct record *home)
@@ -262,11 +283,12 @@ static void load_home(struct overlay *overlay, const struct record *home)
         struct token text = slots_take(&slots);
         lua_pushlstring(L, text.bytes, text.size);
         uint64_t root = slots_take(&slots).number;
-        struct token handle = slots_take(&slots);
-        const struct description *baseline =
-            handle.tag == TAG_HANDLE
-                ? parcel_attachment(&home->owner->values, handle.attachment).object
-                : NULL;
+        const struct description *baseline = take_baseline(&slots, home);
+        text = slots_take(&slots);
+        const struct description *with_half = take_baseline(&slots, home);
+        lua_pushlstring(L, text.bytes, text.size);
+        baseline = lua_rawget(L, loaded) != LUA_TNIL && with_half ? with_half : baseline;
+        lua_pop(L, 1);
         bool was_loaded = raw_lookup(L, loaded, name) != LUA_TNIL;
         if (!was_loaded && kind == DRAWS_NUMBERS) {
             lua_pop(L, 1);

@@ -270,7 +270,8 @@ static bool is_of_another_module(const struct describer *describer, int object)
 {
     lua_State *L = describer->L;
     const char *name = module_index_push_name(L, object);
-    bool has_home = home_push(L, object) == LUA_TTABLE;
+    /* Not home_push: the closures of a `cjson.new()` belong to the module that made it. */
+    bool has_home = state_table_get(L, HOMES, object) == LUA_TTABLE;
     bool is_foreign = has_home ? lua_rawgeti(L, -1, HOME_ROOTS) &&
                                      lua_getfield(L, -1, describer->module) == LUA_TNIL
                                : name && strcmp(name, describer->module) != 0;

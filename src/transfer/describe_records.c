@@ -248,6 +248,22 @@ static bool push_next_oldest(lua_State *L, int modules, size_t *age)
     return least != SIZE_MAX;
 }
 
+static void put_baseline(struct describer *describer, int baselines, int name)
+{
+    lua_State *L = describer->L;
+    raw_lookup(L, baselines, name);
+    void *baseline = handle_test(L, -1, description_type.name);
+    if (baseline) {
+        put_tagged(
+            &describer->out, TAG_HANDLE,
+            &(uint32_t){attachments_add(L, &describer->attachments, &description_type, baseline)},
+            sizeof(uint32_t));
+    } else {
+        put_tag(&describer->out, TAG_NIL);
+    }
+    lua_pop(L, 1);
+}
+
 void describer_write_home(struct describer *describer, int home, struct record *record)
 {
     static const enum home_field first_items[] = {HOME_KIND, HOME_FILE, HOME_VERSION, HOME_OPENER};
@@ -267,20 +283,14 @@ void describer_write_home(struct describer *describer, int home, struct record *
     int roots = lua_gettop(L);
     describer_watch(describer, roots);
     for (size_t age = 0; push_next_oldest(L, roots, &age);
-         record->items += 3, lua_settop(L, roots)) {
+         record->items += 5, lua_settop(L, roots)) {
         describer_set_root(describer, "module", roots + 1);
         describer_put_value(describer, roots + 1);
         describer_put_value(describer, roots + 2);
-        raw_lookup(L, roots - 1, roots + 1);
-        void *baseline = handle_test(L, -1, description_type.name);
-        if (baseline) {
-            put_tagged(&describer->out, TAG_HANDLE,
-                       &(uint32_t){attachments_add(L, &describer->attachments, &description_type,
-                                                   baseline)},
-                       sizeof(uint32_t));
-        } else {
-            put_tag(&describer->out, TAG_NIL);
-        }
+        put_baseline(describer, roots - 1, roots + 1);
+        raw_lookup(L, roots - 1, roots + 2);
+        describer_put_value(describer, roots + 3);
+        put_baseline(describer, roots - 1, roots + 3);
     }
     lua_rawgeti(L, home, HOME_REGISTRY);
     lua_rawgeti(L, home, HOME_OPENER);

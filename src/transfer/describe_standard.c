@@ -246,6 +246,9 @@ static bool write_standard(struct describer *describer, bool is_final)
         struct record record = {(uint64_t)which, .offset = describer->out.size,
                                 .kind = RECORD_STANDARD, .flags = IN_WORLD};
         record.pairs = due >> which & 1 ? put_differences(describer, which) : 0;
+        if (which == STD_LOADED && record.pairs && state_slot_flag(L, KEEPS_BASELINES)) {
+            record.flags |= LOADS_HAVE_HOMES;
+        }
         ever_deviated |= record.pairs ? 1U << which : 0;
         /* A kept state must also learn that a change has been undone. */
         if (due >> which & 1 &&

@@ -25,8 +25,8 @@ enum record_kind {
     RECORD_PATTERN,     /* its bytes, and its user value */
     RECORD_SETTINGS,    /* cjson's */
     RECORD_PLACEHOLDER, /* its type, and why it stayed behind */
-    RECORD_HOME, /* HOME_KIND, and from HOME_FILE on; each module's name, root and baseline. The
-                    pairs are the registry's */
+    RECORD_HOME, /* HOME_KIND, and from HOME_FILE on; each module's name, root and baseline, and the
+                    name and baseline of its Lua half. The pairs are the registry's */
     RECORD_KINDS
 };
 
@@ -40,7 +40,11 @@ enum record_flag {
     IS_NAMED = 16,     /* its module had it as it loaded */
     IS_MODULE = 32,    /* itself */
     IS_WEAK = 64,
-    IS_NEEDED = 128 /* by every task, so that an image should have it */
+    IS_NEEDED = 128, /* by every task, so that an image should have it */
+
+    /* Only of STD_LOADED: each module that `require` has loaded since a pool was made has a home.
+     */
+    LOADS_HAVE_HOMES = IS_NAMED
 };
 
 enum { DEFAULT_OUTPUT_KEY = LUA_NUMTYPES }; /* in the record of STD_TYPES */

@@ -11,7 +11,9 @@
 enum home_field {
     HOME_KIND = 1,
     HOME_ROOTS,     /* a module's name -> the module */
-    HOME_BASELINES, /* a module's name -> a description of it as it had just loaded */
+    HOME_BASELINES, /* a module's name -> a description of it as it had just loaded; and a root ->
+                       the name of its *Lua half*, a module that adds to it and returns it, as
+                       `socket` does */
     HOME_REGISTRY,  /* the entries of the registry that are a library's, by their names */
     HOME_FILE,      /* of a library: its real path, */
     HOME_VERSION,   /* that file's size and time, */

@@ -25,15 +25,16 @@ enum state_table {
     CELLS,   /* a cell's address -> the function that gives it its number */
     INDEXED, /* a module's name -> the module, as it was indexed */
     LAST_WEAK_VALUES = INDEXED,
-    HOME_LIST,      /* a library's path or a module's name -> its home */
-    CLASSIFIED,     /* the names of the modules that have been looked at for that */
-    STAND_INS,      /* a C function -> what this state has in its place */
-    ANCHORS,        /* copies, and their long strings, that the task may yet need */
-    SERVED,         /* a module's name -> the number of the copy that package.loaded was given */
-    MODULE_OBJECTS, /* in a kept state: a module's name -> its copies, by number */
-    CHANGED_CELLS,  /* in a kept state: a cell's number -> a digest of its last described value */
-    DRAWS,          /* see state/random.c */
-    REACHES,        /* see transfer/reach.h */
+    HOME_LIST,       /* a library's path or a module's name -> its home */
+    CLASSIFIED,      /* the names of the modules that have been looked at for that */
+    STAND_INS,       /* a C function -> what this state has in its place */
+    ANCHORS,         /* copies, and their long strings, that the task may yet need */
+    SERVED,          /* a module's name -> the number of the copy that package.loaded was given */
+    MODULE_OBJECTS,  /* in a kept state: a module's name -> its copies, by number */
+    CHANGED_CELLS,   /* in a kept state: a cell's number -> a digest of its last described value */
+    GIVEN_FOR_TYPES, /* a key of the record of STD_TYPES -> a digest of its last value */
+    DRAWS,           /* see state/random.c */
+    REACHES,         /* see transfer/reach.h */
 
     /* These are single values. */
     STANDARD,
@@ -48,7 +49,6 @@ enum state_table {
     MODULE_ERROR,    /* of the module that a task names, which must not run twice */
     KEEPS_BASELINES, /* a pool of this script's may load modules that it has yet to */
     DEFAULT_OUTPUT,  /* what io.output() is, if that is no file of this state's */
-    GOT_FOR_TYPES,   /* a bit for each key of the last record of STD_TYPES */
     HAS_SETUP,
     IS_LASTING, /* it is a script's, or is kept between tasks */
     FAIL_TASK,  /* a C function that fails the task with a message, whatever pcall is active */

@@ -84,6 +84,9 @@ void counterparts_load(struct overlay *overlay, uint64_t number);
 void counterparts_bind(struct overlay *overlay, uint64_t number, const struct description *as_of,
                        bool replaces_copies);
 
+/* Takes a name out of package.loaded, so that the description's module is served for it. */
+void counterparts_unload(lua_State *L, int name);
+
 /* The opener of a library that is loaded here, or NULL. */
 lua_CFunction counterparts_opener(struct overlay *overlay, uint64_t home);
 

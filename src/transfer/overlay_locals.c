@@ -56,66 +56,77 @@ static void note_locals_put_in_world(const struct overlay *overlay)
     lua_settop(L, due - 1);
 }
 
-/* True if the state has a copy for the record, and only locals have ever reached it: a description
- * that does not reach the globals cannot tell that one of them holds it too. Then the copy is on
- * top of the stack. The caller resets the top. */
-static bool push_local_copy(struct overlay *overlay, const struct record *record)
+/* Of the copy on top of the stack. A description that does not reach the globals cannot tell that
+ * one of them holds it too. */
+static bool was_always_local(lua_State *L)
 {
-    lua_State *L = overlay->L;
-    int object = lua_gettop(L) + 1;
-    if (record->flags & IN_WORLD || overlay_push_known(overlay, record->number) == LUA_TNIL) {
-        return false;
-    }
+    int object = lua_gettop(L);
     const struct record *copied = record_of_copy(L, object);
     if (copied && copied->flags & IN_WORLD) {
         note_in_world(L, object);
     }
     bool is_local = state_table_get(L, ONCE_IN_WORLD, object) == LUA_TNIL;
-    lua_settop(L, object);
+    lua_pop(L, 1);
     return is_local;
 }
 
-static bool has_spoiled_local(struct overlay *overlay, const struct description *layer)
+struct locals {
+    const struct description *layer;
+    size_t next;
+};
+
+/* Pushes the next copy that only locals have ever reached, and gives its record; or else NULL. */
+static const struct record *push_next_local(const struct overlay *overlay, struct locals *locals)
+{
+    for (; locals->layer; *locals = (struct locals){locals->layer->parent}) {
+        while (locals->next < locals->layer->count) {
+            const struct record *record = &locals->layer->records[locals->next++];
+            if (record->flags & IN_WORLD) {
+                continue;
+            }
+            if (overlay_push_known(overlay, record->number) != LUA_TNIL &&
+                was_always_local(overlay->L)) {
+                return record;
+            }
+            lua_pop(overlay->L, 1);
+        }
+    }
+    return NULL;
+}
+
+static bool has_spoiled_local(struct overlay *overlay, struct locals locals)
 {
     lua_State *L = overlay->L;
-    int object = lua_gettop(L) + 1;
     bool has_any = false;
-    for (; layer && !has_any; layer = layer->parent) {
-        for (const struct record *record = layer->records;
-             !has_any && record < layer->records + layer->count;
-             record++, lua_settop(L, object - 1)) {
-            has_any = push_local_copy(overlay, record) &&
-                      (record->kind == RECORD_REBUILT ||
-                       (record_can_change(record) && !copy_is_unchanged(L, object)));
-        }
+    for (const struct record *record; !has_any && (record = push_next_local(overlay, &locals));
+         lua_pop(L, 1)) {
+        has_any = record->kind == RECORD_REBUILT ||
+                  (record_can_change(record) && !copy_is_unchanged(L, lua_gettop(L)));
     }
     return has_any;
 }
 
 /* With the cells that they hold, or a new function would be joined to those. */
-static void forget_locals_of(struct overlay *overlay, const struct description *layer)
+static void forget_locals(struct overlay *overlay, struct locals locals)
 {
     lua_State *L = overlay->L;
     int object = lua_gettop(L) + 1;
-    for (; layer; layer = layer->parent) {
-        for (const struct record *record = layer->records; record < layer->records + layer->count;
-             record++, lua_settop(L, object - 1)) {
-            if (!push_local_copy(overlay, record) ||
-                raw_lookup(L, overlay->numbers, object) == LUA_TNUMBER) {
-                continue;
-            }
-            struct slots slots =
-                slots_of(record->kind == RECORD_FUNCTION ? record_of_copy(L, object) : NULL);
-            for (slots_take(&slots); slots_next(&slots); slots_take(&slots), lua_pop(L, 1)) {
-                if (overlay_push_known(overlay, (uint64_t)slots.value.integer) &&
-                    lua_rawequal(L, -1, object)) {
-                    lua_pushnil(L);
-                    lua_rawseti(L, overlay->objects, slots.value.integer);
-                }
-            }
-            lua_pushnil(L);
-            lua_rawseti(L, overlay->objects, (lua_Integer)record->number);
+    for (const struct record *record; (record = push_next_local(overlay, &locals));
+         lua_settop(L, object - 1)) {
+        if (raw_lookup(L, overlay->numbers, object) == LUA_TNUMBER) {
+            continue;
         }
+        struct slots slots =
+            slots_of(record->kind == RECORD_FUNCTION ? record_of_copy(L, object) : NULL);
+        for (slots_take(&slots); slots_next(&slots); slots_take(&slots), lua_pop(L, 1)) {
+            if (overlay_push_known(overlay, (uint64_t)slots.value.integer) &&
+                lua_rawequal(L, -1, object)) {
+                lua_pushnil(L);
+                lua_rawseti(L, overlay->objects, slots.value.integer);
+            }
+        }
+        lua_pushnil(L);
+        lua_rawseti(L, overlay->objects, (lua_Integer)record->number);
     }
 }
 
@@ -127,10 +138,11 @@ bool overlay_forget_locals(lua_State *L, const struct description *next)
     struct overlay overlay;
     int top = overlay_open(L, &overlay, NULL, 0);
     note_locals_put_in_world(&overlay);
-    bool is_due = overlay.description != next || has_spoiled_local(&overlay, next);
+    bool is_due = overlay.description != next || has_spoiled_local(&overlay, (struct locals){next});
     if (is_due) {
-        forget_locals_of(&overlay, overlay.description != next ? overlay.description : NULL);
-        forget_locals_of(&overlay, next);
+        forget_locals(&overlay,
+                      (struct locals){overlay.description != next ? overlay.description : NULL});
+        forget_locals(&overlay, (struct locals){next});
         lua_pushnil(L);
         state_slot_set(L, ANCHORS);
     }

@@ -127,25 +127,19 @@ void overlay_adopt_own_modules(lua_State *L)
 }
 
 /* A module that the script has loaded again replaces the copy of the one before. */
-static void change_loaded(struct overlay *overlay, const struct record *record)
+static void change_loaded(lua_State *L, const struct record *record)
 {
-    lua_State *L = overlay->L;
     int served = lua_gettop(L) + 1;
-    int name = served + 2;
     bool has_any = state_slot_push(L, SERVED) == LUA_TTABLE;
-    standard_push(L, STD_LOADED);
     for (struct slots slots = slots_of(record); has_any && slots_next(&slots);
-         lua_settop(L, name - 1)) {
+         lua_settop(L, served)) {
         lua_pushlstring(L, slots.key.bytes, slots.key.size);
-        if (raw_lookup(L, served, name) == LUA_TNUMBER &&
+        if (raw_lookup(L, served, served + 1) == LUA_TNUMBER &&
             (uint64_t)lua_tointeger(L, -1) != token_digest(&slots.value)) {
-            for (int table = served; table < name; table++) {
-                lua_pushnil(L);
-                raw_store(L, table, name);
-            }
+            counterparts_unload(L, served + 1);
         }
     }
-    lua_settop(L, served - 1);
+    lua_pop(L, 1);
 }
 
 /* Likewise for the copy of a loader. */
@@ -167,20 +161,28 @@ static void change_preload(lua_State *L, const struct record *record)
 }
 
 /* A module that `init` or an earlier task loaded before the script did gets the script's changes,
- * also when only `require` leads to it. */
+ * also when only `require` leads to it. One that the script has stored by hand replaces it. */
 static void join_own_loads(struct overlay *overlay)
 {
     lua_State *L = overlay->L;
     int loaded = lua_gettop(L) + 1;
+    int name = loaded + 1;
     standard_push(L, STD_LOADED);
     const struct description *layer = overlay->description;
     for (const struct record *record; (record = description_find(layer, STD_LOADED));
          layer = record->owner->parent) {
         for (struct slots slots = slots_of(record); slots_next(&slots); lua_settop(L, loaded)) {
-            const struct record *module = overlay_record_for(overlay, &slots.value);
             lua_pushlstring(L, slots.key.bytes, slots.key.size);
-            if (module && module->home && lua_rawget(L, loaded) != LUA_TNIL && overlay_is_own(L)) {
+            if (raw_lookup(L, loaded, name) == LUA_TNIL ||
+                state_table_get(L, SERVED, name) != LUA_TNIL) {
+                continue;
+            }
+            const struct record *module = overlay_record_for(overlay, &slots.value);
+            if (module && module->home) {
                 counterparts_load(overlay, module->number);
+                set_served(L, name, &slots.value);
+            } else if (record->flags & LOADS_HAVE_HOMES && !state_slot_flag(L, HAS_SETUP)) {
+                counterparts_unload(L, name);
             }
         }
     }
@@ -212,14 +214,14 @@ void overlay_apply(lua_State *L, const struct description *description, unsigned
         const struct record *loaded = description_find(layer, STD_LOADED);
         const struct record *preload = description_find(layer, STD_PRELOAD);
         if (loaded && loaded->owner == layer) {
-            change_loaded(&overlay, loaded);
+            change_loaded(L, loaded);
         }
         if (preload && preload->owner == layer) {
             change_preload(L, preload);
         }
     }
     overlay_advance(&overlay, before);
-    if (has_other_modules && description->has_homes) {
+    if (has_other_modules) {
         join_own_loads(&overlay);
     }
     /* A kept state's reaches watch its tables, and would not see a module that is not there. */

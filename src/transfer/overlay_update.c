@@ -1,6 +1,7 @@
 /* Brings a state from one description to the next. */
 #include "transfer/overlay.h"
 
+#include "transfer/describer.h"
 #include "transfer/error.h"
 #include "transfer/homes.h"
 #include "transfer/layout.h"
@@ -202,28 +203,35 @@ static void set_for_type(lua_State *L, int key)
     }
 }
 
-/* What an earlier description has set is undone first. */
+/* Sets only what differs from the last record, so that what `init` has set since then stays. */
 static void change_types(struct overlay *overlay, const struct record *record)
 {
     lua_State *L = overlay->L;
-    state_slot_push(L, GOT_FOR_TYPES);
-    lua_Integer keys = lua_tointeger(L, -1);
-    lua_pop(L, 1);
-    for (int key = 0; keys; key++, keys >>= 1) {
-        if (keys & 1) {
+    int given = lua_gettop(L) + 1;
+    state_table_push(L, GIVEN_FOR_TYPES);
+    int last_key = DEFAULT_OUTPUT_KEY - !(overlay->description->reach & REACHES_GLOBALS);
+    for (int key = 0; key <= last_key; key++, lua_settop(L, given)) {
+        struct slots slots = slots_of(record);
+        bool has_key;
+        while ((has_key = slots_next(&slots)) && slots.key.integer != key) {
+        }
+        uint64_t digest = has_key ? token_digest(&slots.value) : 0;
+        lua_rawgeti(L, given, key);
+        if ((uint64_t)lua_tointeger(L, -1) == digest) {
+            continue;
+        }
+        if (has_key) {
+            overlay_push_token(overlay, record, &slots.value);
+        } else {
             standard_push(L, key == DEFAULT_OUTPUT_KEY ? standard_field(STD_IO, "stdout")
                              : key == LUA_TSTRING      ? STD_STRING_METATABLE
                                                        : 0);
-            set_for_type(L, key);
         }
+        set_for_type(L, key);
+        push_wide(L, digest);
+        lua_rawseti(L, given, key);
     }
-    for (struct slots slots = slots_of(record); slots_next(&slots);) {
-        keys |= 1 << slots.key.integer;
-        overlay_push_token(overlay, record, &slots.value);
-        set_for_type(L, (int)slots.key.integer);
-    }
-    lua_pushinteger(L, keys);
-    state_slot_set(L, GOT_FOR_TYPES);
+    lua_pop(L, 1);
 }
 
 /* Pushes CHANGED_CELLS without the cells that are gone, or nil if none is left. */
