@@ -80,7 +80,7 @@ local CASES = {
     same(read)
     assert(run(function() return require("lazy").from_init end))]],
   ["a module that stores itself, and that init loaded before the script did"] = [[
-    package.preload.early = load "local own = {} package.loaded[...] = own return own"
+    package.preload.early = load "local own = {} ;(function(name) package.loaded[name] = own end)(...)"
     options.init = function() require("early").from_init = true end
     local function read() return require("early").from_init end
     assert(run(read))
@@ -104,6 +104,33 @@ local CASES = {
     same(read)
     package.loaded.other = { field = 3 }
     same(read)]],
+  ["a stub that is taken away again"] = [[
+    local function read() return require("lazy").field end
+    package.loaded.lazy = { field = 1 }
+    options.init = read
+    same(read)
+    package.loaded.lazy = nil
+    assert(run(read) == 0)]],
+  ["a module that init and the script both store by hand"] = [[
+    local function store() package.loaded.manual = package.loaded.manual or {} return require "manual" end
+    options.init = function() store().from_init = true end
+    local function read() return require("manual").from_init end
+    assert(run(read))
+    store()
+    assert(run(read))]],
+  ["cjson, when the script changes it before a wrapper returns it"] = [[
+    package.preload.json = load "return require 'cjson'"
+    options.init = function() require "json" end
+    assert(run(function() return true end))
+    require("cjson").encode_number_precision(3)
+    require "json"
+    same(function() return require("json").encode(math.pi) end)]],
+  ["the script's output, after a task has set another"] = [[
+    local file = io.tmpfile()
+    io.output(file)
+    run(function() io.output(io.stdout) return true end)
+    run(function() io.write "here" end)
+    assert(file:seek "set" and file:read "a" == "here")]],
   ["a stub in place of a module that draws a number"] = [[
     package.preload.drawing = load "return { id = math.random(0), field = 0 }"
     local real = require "drawing"

@@ -2,13 +2,12 @@
  * module, and as it stores it. A task's package.preload has it too. */
 #include "state/modules.h"
 
+#include "state/baselines.h"
 #include "state/library.h"
 #include "state/module_search.h"
-#include "transfer/homes.h"
 #include "transfer/module_index.h"
 #include "transfer/overlay.h"
 #include "transfer/placeholder.h"
-#include "transfer/reach.h"
 #include "transfer/standard.h"
 
 #include <lualib.h>
@@ -38,58 +37,6 @@ static int look_for_module(lua_State *L)
     return lua_gettop(L) - NAME;
 }
 
-/* The module's name among the roots of a library, or else its own. */
-static const char *name_as_root(lua_State *L, int home)
-{
-    const char *name = lua_tostring(L, NAME);
-    bool is_library = lua_rawgeti(L, home, HOME_FILE) != LUA_TNIL;
-    lua_rawgeti(L, home, HOME_ROOTS);
-    for (lua_pushnil(L); is_library && lua_next(L, -2); lua_pop(L, 1)) {
-        name = lua_rawequal(L, -1, MODULE) ? lua_tostring(L, -2) : name;
-    }
-    lua_settop(L, home);
-    return name;
-}
-
-/* A task may have its own load of this module. It then needs to know how the script's began, to
- * tell what has been changed since. */
-static void keep_baseline(lua_State *L, enum home_kind kind)
-{
-    enum { HOME = MODULE + 1 };
-    homes_refresh(L);
-    if (home_push(L, MODULE) == LUA_TNIL) {
-        lua_pop(L, 1);
-        home_push_new(L, kind);
-        lua_rawgeti(L, HOME, HOME_ROOTS);
-        lua_pushvalue(L, MODULE);
-        raw_store(L, HOME + 1, NAME);
-    }
-    const char *owner = name_as_root(L, HOME);
-    lua_rawgeti(L, HOME, HOME_BASELINES);
-    if (strcmp(owner, lua_tostring(L, NAME)) != 0) {
-        lua_pushvalue(L, NAME);
-        raw_store(L, lua_gettop(L) - 1, MODULE);
-    }
-    lua_pushvalue(L, MODULE);
-    reach_push_baseline(L, owner, HOME);
-    lua_remove(L, -2);
-    raw_store(L, lua_gettop(L) - 1, NAME);
-}
-
-/* A module that stores itself as it loads has no baseline. Its home tells it from a script's stub.
- */
-static void note_early_store(lua_State *L)
-{
-    lua_Debug frame;
-    if (lua_getstack(L, 2, &frame) && lua_getinfo(L, "f", &frame) &&
-        standard_number_of(L, MODULE + 1) == standard_field(STD_GLOBALS, "require") &&
-        home_push(L, MODULE) == LUA_TNIL) {
-        state_table_push(L, HOMES);
-        home_push_new(L, MAY_BE_OWN);
-        raw_store(L, lua_gettop(L) - 1, MODULE);
-    }
-}
-
 /* `require` stores a finished module. Lua code may store one that it has yet to fill, so that waits
  * for the next hand-over. */
 static int store_module(lua_State *L)
@@ -114,14 +61,16 @@ static int store_module(lua_State *L)
         module_index_add(L);
     }
     bool has_drawn = !is_in_task(L) && is_finished && random_module_has_drawn(L);
-    if ((has_drawn || state_slot_flag(L, KEEPS_BASELINES)) &&
-        (lua_istable(L, MODULE) || lua_isfunction(L, MODULE)) &&
-        !module_is_ours(lua_tostring(L, NAME)) && !standard_number_of(L, MODULE)) {
-        if (is_finished) {
-            keep_baseline(L, has_drawn ? DRAWS_NUMBERS : MAY_BE_OWN);
-        } else {
-            note_early_store(L);
-        }
+    if ((!lua_istable(L, MODULE) && !lua_isfunction(L, MODULE)) ||
+        module_is_ours(lua_tostring(L, NAME)) || standard_number_of(L, MODULE)) {
+        return 0;
+    }
+    if (!is_finished && !module_is_being_required(L, NAME)) {
+        overlay_note_stored_by_hand(L, MODULE);
+    } else if (!is_finished && state_slot_flag(L, KEEPS_BASELINES)) {
+        baseline_note_missing(L, MODULE);
+    } else if (has_drawn || state_slot_flag(L, KEEPS_BASELINES)) {
+        baseline_keep(L, NAME, MODULE, has_drawn ? DRAWS_NUMBERS : MAY_BE_OWN);
     }
     return 0;
 }
@@ -195,7 +144,7 @@ static int find_early_draws(lua_State *L)
         }
         if (trial && draws) {
             lua_settop(L, MODULE);
-            keep_baseline(L, DRAWS_NUMBERS);
+            baseline_keep(L, NAME, MODULE, DRAWS_NUMBERS);
         }
     }
     return 0;

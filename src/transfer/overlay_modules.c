@@ -1,6 +1,7 @@
 /* Makes a description a state's own, and gives a task its modules as it requires them. */
 #include "transfer/overlay.h"
 
+#include "transfer/describer.h"
 #include "transfer/error.h"
 #include "transfer/homes.h"
 #include "transfer/layout.h"
@@ -41,6 +42,14 @@ void overlay_note_served(lua_State *L)
     if (find_named(L, STD_LOADED, &value)) {
         set_served(L, lua_gettop(L), &value);
     }
+}
+
+void overlay_note_stored_by_hand(lua_State *L, int module)
+{
+    state_table_push(L, STORED_BY_HAND);
+    lua_pushboolean(L, true);
+    raw_store(L, lua_gettop(L) - 1, module);
+    lua_pop(L, 1);
 }
 
 int overlay_serve(lua_State *L, int table)
@@ -160,8 +169,23 @@ static void change_preload(lua_State *L, const struct record *record)
     lua_pop(L, 1);
 }
 
+/* For a description that lists every module. */
+static void unload_unlisted(lua_State *L)
+{
+    int served = lua_gettop(L) + 1;
+    bool has_any = state_slot_push(L, SERVED) == LUA_TTABLE;
+    for (lua_pushnil(L); has_any && lua_next(L, served);) {
+        lua_pop(L, 1);
+        if (!find_named(L, STD_LOADED, &(struct token){TAG_NIL})) {
+            counterparts_unload(L, served + 1);
+        }
+    }
+    lua_settop(L, served - 1);
+}
+
 /* A module that `init` or an earlier task loaded before the script did gets the script's changes,
- * also when only `require` leads to it. One that the script has stored by hand replaces it. */
+ * also when only `require` leads to it. One that the script has stored by hand replaces one that
+ * `require` has loaded here. */
 static void join_own_loads(struct overlay *overlay)
 {
     lua_State *L = overlay->L;
@@ -181,7 +205,8 @@ static void join_own_loads(struct overlay *overlay)
             if (module && module->home) {
                 counterparts_load(overlay, module->number);
                 set_served(L, name, &slots.value);
-            } else if (record->flags & LOADS_HAVE_HOMES && !state_slot_flag(L, HAS_SETUP)) {
+            } else if (record->flags & LOADS_HAVE_HOMES && !state_slot_flag(L, HAS_SETUP) &&
+                       state_table_get(L, STORED_BY_HAND, name + 1) == LUA_TNIL) {
                 counterparts_unload(L, name);
             }
         }
@@ -219,6 +244,10 @@ void overlay_apply(lua_State *L, const struct description *description, unsigned
         if (preload && preload->owner == layer) {
             change_preload(L, preload);
         }
+    }
+    if (has_other_modules && description->coverage == DESCRIBES_ALL &&
+        description->reach & REACHES_ANY_MODULE) {
+        unload_unlisted(L);
     }
     overlay_advance(&overlay, before);
     if (has_other_modules) {

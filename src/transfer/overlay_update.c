@@ -203,7 +203,8 @@ static void set_for_type(lua_State *L, int key)
     }
 }
 
-/* Sets only what differs from the last record, so that what `init` has set since then stays. */
+/* Sets only what differs from the last record, so that what `init` has set since then stays. The
+ * script's output is also taken back from an earlier task. */
 static void change_types(struct overlay *overlay, const struct record *record)
 {
     lua_State *L = overlay->L;
@@ -217,7 +218,9 @@ static void change_types(struct overlay *overlay, const struct record *record)
         }
         uint64_t digest = has_key ? token_digest(&slots.value) : 0;
         lua_rawgeti(L, given, key);
-        if ((uint64_t)lua_tointeger(L, -1) == digest) {
+        bool is_set_anyway =
+            has_key && key == DEFAULT_OUTPUT_KEY && !state_slot_flag(L, INIT_HAS_SET_OUTPUT);
+        if (!is_set_anyway && (uint64_t)lua_tointeger(L, -1) == digest) {
             continue;
         }
         if (has_key) {

@@ -18,10 +18,7 @@ uint64_t reach_digest_of_types(lua_State *L)
         bool has_one = push_value_of_type(L, type) && lua_getmetatable(L, -1);
         digest = hash_mix(digest) + (has_one ? (uintptr_t)lua_topointer(L, -1) : 0);
     }
-    output_file_push_default(L);
-    digest += (uintptr_t)lua_topointer(L, -1);
-    lua_pop(L, 1);
-    return digest;
+    return digest + (uintptr_t)output_file_default_address(L);
 }
 
 /* ---- Making one ---- */
@@ -133,8 +130,8 @@ static uint64_t digest_as_described(lua_State *L, int digests, const struct reco
  * its globals' functions name is not known here, so they get every small global. */
 void reach_push_inherited(lua_State *L, struct description *description)
 {
-    size_t room = STD_TYPES;
-    for (const struct description *layer = description; layer; layer = layer->parent) {
+    size_t room = STD_TYPES + description->count;
+    for (const struct description *layer = description->parent; layer; layer = layer->parent) {
         room += layer->count;
     }
     struct watch_list list = push_reach(L, description, room);
