@@ -91,7 +91,9 @@ local function audit(watch, server)
   for key in pairs(watch.futures:snapshot()) do
     keys[#keys + 1] = key
   end
-  return ask_about(watch, server, keys)
+  local has_answered = ask_about(watch, server, keys)
+  collectgarbage() -- a handle that is left here would keep the client from dropping its future
+  return has_answered
 end
 
 ---@param watch tidepool.redis.Watch
