@@ -72,19 +72,17 @@ static struct job *push_call(lua_State *L, const struct callee *callee, enum cal
     return job;
 }
 
-static enum admission submit_call(lua_State *L, const struct callee *callee, struct job *job,
-                                  const char *method)
+/* False if the actor is closed, which another thread may have done just now. */
+static bool submit_call(lua_State *L, const struct callee *callee, struct job *job,
+                        const char *method, enum admission *admission)
 {
-    for (enum admission admission;;) {
-        if (!actor_submit(job, callee->request, method, &admission)) {
-            parcel_recall(&job->input);
-            raise_closed(L, callee->actor);
+    while (actor_submit(job, callee->request, method, admission)) {
+        if (*admission < ADMISSION_STOPPED) {
+            return true;
         }
-        if (admission < ADMISSION_STOPPED) {
-            return admission;
-        }
-        must_wait_again(L, admission == ADMISSION_STOPPED ? WAIT_STOPPED : WAIT_SIGNALLED, NULL);
+        must_wait_again(L, *admission == ADMISSION_STOPPED ? WAIT_STOPPED : WAIT_SIGNALLED, NULL);
     }
+    return false;
 }
 
 /* The values from `first` up are its input, and the future replaces them. The actor's handle is at
@@ -127,7 +125,11 @@ static int call_on_worker(lua_State *L, struct callee *callee, enum call_kind ki
     if (kind == CALL_MAKE) {
         callee->description = description_retain(job->description);
     }
-    enum admission admission = submit_call(L, callee, job, kind == CALL_MAKE ? NULL : method);
+    enum admission admission;
+    if (!submit_call(L, callee, job, kind == CALL_MAKE ? NULL : method, &admission)) {
+        parcel_recall(&job->input);
+        raise_closed(L, callee->actor);
+    }
     if (admission != ADMITTED) {
         parcel_recall(&job->input);
         push_refusal(L, pool, admission);
@@ -236,7 +238,8 @@ static int method_close(lua_State *L)
     }
     struct job *job = push_call(L, callee, CALL_CLOSE);
     task_mark_read(&job->task);
-    bool is_accepted = submit_call(L, callee, job, NULL) == ADMITTED;
+    enum admission admission;
+    bool is_accepted = submit_call(L, callee, job, NULL, &admission) && admission == ADMITTED;
     actor_close(actor);
     if (is_accepted) {
         wait_for_task(L, &job->task, FOREVER, false);
