@@ -40,6 +40,13 @@ for name, interpreter in pairs(helpers.interpreters) do
       assert.matches("^error\t1\t0\n7\t.*job.lua:5", out)
     end)
 
+    it("runs none of the callbacks that are due after one that was stopped", function()
+      local late = " for _ = 1, 3 do every(1e6, function() print 'late' end) end"
+      assert.matches("^error\t", outcome("every(1e6, function() error 'first' end)" .. late))
+      local loop = "every(1e6, function() started:send(true) while true do end end)"
+      assert.matches("^cancelled\t", outcome(loop .. late, CANCEL))
+    end)
+
     it("fails alone when a callback passes the memory limit", function()
       local loop = "every(1, function() return ('x'):rep(1 << 26) end)"
       assert.matches("^memory\t1\t0\n", outcome(loop, nil, "memory_limit = 1 << 22"))

@@ -11,6 +11,8 @@ struct uv_loop {
     void *data;
     unsigned active_handles;
     struct list handles;
+    void *unused[2];
+    unsigned stop_flag; /* from uv_stop until that uv_run returns */
 };
 
 struct uv_handle {
@@ -55,9 +57,9 @@ static int call_back(lua_State *L, int arguments, int results, int flags)
     lua_rawgetp(L, LUA_REGISTRYINDEX, &control_key);
     struct loop_control *control = lua_touserdata(L, -1);
     lua_pop(L, 1);
-    /* luv runs its loop to the end as the state closes, where no hook would stop a callback that
-     * makes the next request. */
-    if (guard->closing && guard_is_stopping(guard)) {
+    /* A stopped loop still finishes its round, and luv runs it to the end as the state closes. No
+     * hook would stop those callbacks, which may make the next request. */
+    if ((guard->closing || control->loop->stop_flag) && guard_is_stopping(guard)) {
         lua_pop(L, arguments + 1);
         return -LUA_ERRRUN;
     }
