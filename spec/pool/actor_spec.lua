@@ -211,6 +211,30 @@ describe("actors on threads #needs_pool_in_task", function()
     assert.equal(1, account:call("deposit", 1):get())
   end)
 
+  for _, case in ipairs { "is the second", "a full pool drops" } do
+    it("finish their calls before a close returns that " .. case, function()
+      local pool <close> = tidepool.single { queue_limit = 1, on_full = "drop_oldest" }
+      local closers <close> = tidepool.new { max_workers = 2 }
+      local gate <close> = helpers.gate()
+      local steps = tidepool.store()
+      local account = pool:actor(Account.new, 0)
+      pool:wait_idle()
+      account:call("run", function() return gate.pass(), steps:add "finished" end)
+      gate.await_arrivals(1)
+      local function close() return account:close(), steps:get "finished" end
+      local closer = closers:submit(close)
+      helpers.eventually(function() return pool:stats().queued == 1 end)
+      if case == "is the second" then
+        closer = closers:submit(close)
+      else
+        pool:submit(math.abs, 1)
+      end
+      helpers.eventually(function() return closer:wait(0) or pool:stats().queued == 2 end)
+      gate.open()
+      assert.equal(1, select(2, closer:get()))
+    end)
+  end
+
   it("work in a sandbox, and are freed down a long chain", function()
     local sandbox <close> =
       tidepool.new { sandbox = true, isolation = os.getenv "ISOLATION" or "state" }

@@ -224,25 +224,29 @@ static int method_call(lua_State *L)
                                           : call_on_worker(L, callee, CALL_METHOD, 2);
 }
 
-/* The state is closed by a last call. A pool that takes none closes it after the others. */
+/* The state is closed by a last call. Each closer waits for one of its own, and repeats one that a
+ * full pool has dropped. A pool that takes none closes the state after the other calls. */
 static int method_close(lua_State *L)
 {
     const struct callee *callee = handle_check(L, 1, actor_type.name);
     struct actor *actor = callee->actor;
-    if (actor->is_closed || pool_inherited(actor->pool)) {
+    if (pool_inherited(actor->pool) || (is_inline(actor->pool) && actor->is_closed)) {
         return 0;
     }
     if (is_inline(actor->pool)) {
         actor_close(actor);
         return call_inline(L, callee, "close");
     }
-    struct job *job = push_call(L, callee, CALL_CLOSE);
-    task_mark_read(&job->task);
-    enum admission admission;
-    bool is_accepted = submit_call(L, callee, job, NULL, &admission) && admission == ADMITTED;
-    actor_close(actor);
-    if (is_accepted) {
-        wait_for_task(L, &job->task, FOREVER, false);
+    for (bool is_due = true; is_due; lua_pop(L, 1)) {
+        struct job *job = push_call(L, callee, CALL_CLOSE);
+        task_mark_read(&job->task);
+        enum admission admission;
+        bool is_accepted = submit_call(L, callee, job, NULL, &admission) && admission == ADMITTED;
+        actor_close(actor);
+        if (is_accepted) {
+            wait_for_task(L, &job->task, FOREVER, false);
+        }
+        is_due = is_accepted && task_finished(&job->task) && job->task.cause == CAUSE_DROPPED;
     }
     return 0;
 }

@@ -296,7 +296,7 @@ bool actor_submit(struct job *job, struct task_request request, const char *meth
 {
     struct call *call = call_of(&job->task);
     struct actor *actor = call->actor;
-    if (actor->is_closed || !refcount_add_if_alive(&actor->uses)) {
+    if ((actor->is_closed && call->kind != CALL_CLOSE) || !refcount_add_if_alive(&actor->uses)) {
         return false;
     }
     if (call->kind == CALL_MAKE && !actor->making) {

@@ -44,7 +44,7 @@ struct job *actor_create_call(struct actor *actor, enum call_kind kind,
                               const struct call_site *site);
 
 /* As pool_submit, once. The task is named after the actor and `method`, which may be NULL. False if
- * the actor is closed. */
+ * the actor is closed, or for a close if its last call has ended too. */
 bool actor_submit(struct job *job, struct task_request request, const char *method,
                   enum admission *admission);
 
