@@ -84,8 +84,54 @@ local CASES = {
     options.init = function() require("early").from_init = true end
     local function read() return require("early").from_init end
     assert(run(read))
-    require "early"
-    assert(run(read))]],
+    local early = require "early"
+    assert(run(read))
+    early.field = 1
+    same(function() return require("early").field end)
+    same(function() return early == require "early" end)]],
+  ["a module that stores itself and draws a number"] = [[
+    package.preload.early = load "local own = {} package.loaded[...] = own own.id = math.random(0) return own"
+    local early = require "early"
+    early.field = 1
+    same(function() return early.field end)
+    local function id() return early.id end
+    assert(run(id) ~= early.id and (options.reuse_state or run(id) ~= run(id)))]],
+  ["two modules that store themselves and require each other"] = [[
+    local source = "local own = {} package.loaded[...] = own own.other = require(%q) return own"
+    package.preload.one, package.preload.two = load(source:format "two"), load(source:format "one")
+    options.init = function() require("two").from_init = true end
+    assert(run(function() return true end))
+    require("one").other.field = 1
+    same(function() return require("two").other.other.field end)
+    assert(run(function() return require("one").other.from_init end))]],
+  ["a module that the script unloads and puts back"] = [[
+    local name = "lazy"
+    local function read() return require(name).field end
+    assert(run(function() return true end))
+    local lazy = require "lazy"
+    lazy.field = 1
+    same(read)
+    package.loaded.lazy = nil
+    assert(run(read) == 0)
+    package.loaded.lazy = lazy
+    same(read)]],
+  ["init's module, when a task from before the script's load runs late"] = [[
+    options.init = function() require("lazy").from_init = true end
+    assert(run(function() return true end))
+    local function read() return require("lazy").from_init and require("lazy").field end
+    local gate = tidepool.channel()
+    local early = pool:when({ tidepool.single():submit(function() return gate:receive() end) }, read)
+    require("lazy").field = 1
+    assert(run(read) == 1)
+    gate:send(true)
+    assert(early:get() and run(read) == 1)]],
+  ["a stub in place of a module that has a second name"] = [[
+    package.preload.named = load "local own = { field = 0 } package.loaded.second = own return own"
+    options.init = function() require "named" package.loaded.alias = require "lazy" end
+    local function read() return require("lazy").field .. require("named").field end
+    assert(run(read) == "00")
+    package.loaded.lazy, package.loaded.named = { field = 1 }, { field = 2 }
+    same(read)]],
   ["a C module with a Lua half, that init loaded before the script did"] = [[
     options.init = function() require("socket").BLOCKSIZE = 7 end
     local function read() return require("socket").BLOCKSIZE end
@@ -111,12 +157,18 @@ local CASES = {
     same(read)
     package.loaded.lazy = nil
     assert(run(read) == 0)]],
-  ["a module that init and the script both store by hand"] = [[
-    local function store() package.loaded.manual = package.loaded.manual or {} return require "manual" end
-    options.init = function() store().from_init = true end
-    local function read() return require("manual").from_init end
+  ["a stub in place of one that init has stored"] = [[
+    options.init = function() package.loaded.manual = { field = 0 } end
+    local function read() return require("manual").field end
+    assert(run(read) == 0)
+    package.loaded.manual = { field = 1 }
+    same(read)]],
+  ["a part that a module stores as it loads, in init and then in the script"] = [[
+    package.preload.whole = load "package.loaded.part = {}"
+    options.init = function() require "whole" require("part").from_init = true end
+    local function read() return require("part").from_init end
     assert(run(read))
-    store()
+    require "whole"
     assert(run(read))]],
   ["cjson, when the script changes it before a wrapper returns it"] = [[
     package.preload.json = load "return require 'cjson'"
@@ -125,12 +177,6 @@ local CASES = {
     require("cjson").encode_number_precision(3)
     require "json"
     same(function() return require("json").encode(math.pi) end)]],
-  ["the script's output, after a task has set another"] = [[
-    local file = io.tmpfile()
-    io.output(file)
-    run(function() io.output(io.stdout) return true end)
-    run(function() io.write "here" end)
-    assert(file:seek "set" and file:read "a" == "here")]],
   ["a stub in place of a module that draws a number"] = [[
     package.preload.drawing = load "return { id = math.random(0), field = 0 }"
     local real = require "drawing"
@@ -168,6 +214,25 @@ describe("a task gives what the plain call gives, in a new state and in a kept o
 end)
 
 describe("a kept state", function()
+  it(
+    "keeps the output that a task has set, until the script sets another",
+    function()
+      check(
+        [[
+      local first, second = io.tmpfile(), io.tmpfile()
+      io.output(first)
+      run(function() LOG = io.tmpfile() io.output(LOG) return true end)
+      SOME_CHANGE = true
+      assert(run(function() io.write "a" return LOG:seek "set" and LOG:read "a" end) == "a")
+      io.output(second)
+      run(function() io.write "b" end)
+      assert(first:seek "end" == 0 and second:seek "set" and second:read "a" == "b")]],
+        true,
+        "state"
+      )
+    end
+  )
+
   it(
     "keeps what tasks put in a module, and lets go of one that is loaded again",
     function()

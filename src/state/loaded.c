@@ -37,8 +37,65 @@ static int look_for_module(lua_State *L)
     return lua_gettop(L) - NAME;
 }
 
-/* `require` stores a finished module. Lua code may store one that it has yet to fill, so that waits
- * for the next hand-over. */
+/* Lua code may store a module that it has yet to fill, so that one is indexed at the next
+ * hand-over. */
+static void note_module(lua_State *L, bool is_finished)
+{
+    lua_pushvalue(L, NAME);
+    overlay_note_served(L);
+    lua_settop(L, MODULE);
+    thread_safety_adapt(L);
+    lua_settop(L, MODULE);
+    state_slot_set_flag(L, is_finished ? HOMES_ARE_STALE : INDEX_IS_STALE, true);
+    if (!is_finished) {
+        return;
+    }
+    module_index_add(L);
+    bool has_drawn = !is_in_task(L) && random_module_has_drawn(L);
+    if ((has_drawn || state_slot_flag(L, KEEPS_BASELINES)) &&
+        (lua_istable(L, MODULE) || lua_isfunction(L, MODULE)) &&
+        !module_is_ours(lua_tostring(L, NAME)) && !standard_number_of(L, MODULE)) {
+        baseline_keep(L, NAME, MODULE, has_drawn ? DRAWS_NUMBERS : MAY_BE_OWN);
+    }
+}
+
+static int read_finished_module(lua_State *L)
+{
+    standard_push(L, STD_LOADED);
+    lua_replace(L, TABLE);
+    if (raw_lookup(L, TABLE, NAME) != LUA_TNIL) {
+        note_module(L, true);
+    }
+    lua_settop(L, MODULE);
+    return 1;
+}
+
+/* Once a module has stored itself, no metamethod of package.loaded sees its load end. But `require`
+ * then reads the entry back, from the table that is second on its stack: a proxy takes that place.
+ * False if no `require` is loading this name. */
+static bool watch_for_end_of_load(lua_State *L)
+{
+    int level = 0;
+    do {
+        lua_settop(L, MODULE);
+        level = modules_push_loading(L, level + 1);
+    } while (level && !lua_rawequal(L, -1, NAME));
+    lua_Debug frame;
+    if (level && lua_getstack(L, level, &frame) && lua_getlocal(L, &frame, 2) &&
+        lua_rawequal(L, -1, TABLE)) {
+        lua_newtable(L);
+        lua_createtable(L, 0, 2);
+        lua_pushcfunction(L, read_finished_module);
+        lua_setfield(L, -2, "__index");
+        lua_pushvalue(L, TABLE);
+        lua_setfield(L, -2, "__newindex");
+        lua_setmetatable(L, -2);
+        lua_setlocal(L, &frame, 2);
+    }
+    lua_settop(L, MODULE);
+    return level != 0;
+}
+
 static int store_module(lua_State *L)
 {
     luaL_checktype(L, TABLE, LUA_TTABLE);
@@ -48,30 +105,16 @@ static int store_module(lua_State *L)
     if (standard_number_of(L, TABLE) != STD_LOADED || lua_type(L, NAME) != LUA_TSTRING) {
         return 0;
     }
-    lua_pushvalue(L, NAME);
-    overlay_note_served(L);
-    lua_settop(L, MODULE);
-    thread_safety_adapt(L);
-    lua_settop(L, MODULE);
     lua_Debug caller;
-    bool is_finished =
-        !lua_getstack(L, 1, &caller) || (lua_getinfo(L, "S", &caller) && *caller.what == 'C');
-    state_slot_set_flag(L, is_finished ? HOMES_ARE_STALE : INDEX_IS_STALE, true);
-    if (is_finished) {
-        module_index_add(L);
+    bool is_early = !modules_is_require_at(L, 1) && watch_for_end_of_load(L);
+    bool is_by_lua =
+        lua_getstack(L, 1, &caller) && lua_getinfo(L, "S", &caller) && *caller.what != 'C';
+    if (is_by_lua && !is_early && modules_are_loading(L)) {
+        state_table_push(L, STORED_BY_MODULES);
+        lua_pushvalue(L, MODULE);
+        raw_store(L, MODULE + 1, NAME);
     }
-    bool has_drawn = !is_in_task(L) && is_finished && random_module_has_drawn(L);
-    if ((!lua_istable(L, MODULE) && !lua_isfunction(L, MODULE)) ||
-        module_is_ours(lua_tostring(L, NAME)) || standard_number_of(L, MODULE)) {
-        return 0;
-    }
-    if (!is_finished && !module_is_being_required(L, NAME)) {
-        overlay_note_stored_by_hand(L, MODULE);
-    } else if (!is_finished && state_slot_flag(L, KEEPS_BASELINES)) {
-        baseline_note_missing(L, MODULE);
-    } else if (has_drawn || state_slot_flag(L, KEEPS_BASELINES)) {
-        baseline_keep(L, NAME, MODULE, has_drawn ? DRAWS_NUMBERS : MAY_BE_OWN);
-    }
+    note_module(L, !is_by_lua && !is_early);
     return 0;
 }
 

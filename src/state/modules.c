@@ -43,14 +43,14 @@ bool modules_are_loading(lua_State *L)
     return false;
 }
 
-bool modules_push_loading(lua_State *L, int level)
+int modules_push_loading(lua_State *L, int level)
 {
     for (lua_Debug frame; lua_getstack(L, level, &frame); level++) {
         if (modules_is_require_at(L, level) && lua_getlocal(L, &frame, 1)) {
-            return true;
+            return level;
         }
     }
-    return false;
+    return 0;
 }
 
 /* A worker reports each module once, which spares its later tasks the process-wide locks. */

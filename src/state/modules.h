@@ -14,8 +14,9 @@ void modules_watch(lua_State *L);
 bool modules_is_require_at(lua_State *L, int level);
 bool modules_are_loading(lua_State *L);
 
-/* Pushes the name that the nearest `require` from that level on is loading, if there is one. */
-bool modules_push_loading(lua_State *L, int level);
+/* Pushes the name that the nearest `require` from that level on is loading, and gives its level. If
+ * there is none, it pushes nothing and gives 0. */
+int modules_push_loading(lua_State *L, int level);
 
 /* Whether the state has a C library that tidepool does not know. If so, it keeps them all loaded,
  * even through a whole lua_close. */

@@ -73,7 +73,7 @@ static bool is_literal_seed(lua_State *L)
 static int seed_in_task(lua_State *L)
 {
     struct library *library = library_current();
-    bool is_loading = modules_push_loading(L, 1);
+    bool is_loading = modules_push_loading(L, 1) != 0;
     lua_pop(L, is_loading);
     if (is_loading && is_literal_seed(L)) {
         library->own_generator =

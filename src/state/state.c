@@ -10,7 +10,6 @@
 #include "state/modules.h"
 #include "state/replace.h"
 #include "transfer/lua_versions.h"
-#include "transfer/output_file.h"
 #include "transfer/overlay.h"
 #include "transfer/transfer_cache.h"
 
@@ -175,9 +174,7 @@ static int run_init(lua_State *L)
         lua_settop(L, 0);
     }
     if (parcel_unpack(L, &config->init, config->sandbox | UNPACK_BORROWING | UNPACK_AS_INPUT) > 0) {
-        const void *output = output_file_default_address(L);
         writes_call(L, 0, 0, NULL, NULL);
-        state_slot_set_flag(L, INIT_HAS_SET_OUTPUT, output_file_default_address(L) != output);
         overlay_adopt_own_modules(L);
         overlay_accept_changes(L);
         state_slot_push(L, ANCHORS);

@@ -12,19 +12,20 @@
 /* Each is made when it is first needed. Up to LAST_WEAK_KEYS they have weak keys, and then up to
  * LAST_WEAK_VALUES weak values. */
 enum state_table {
-    NUMBERS = 1,    /* original -> its number; copy -> its record, as a light userdata */
-    DIGESTS,        /* copy -> its digest while it was as its record says, or 0 */
-    KEEPERS,        /* copy -> a handle that keeps its record, unless that outlives the state */
-    NAMES,          /* a module's value -> its name; see module_index.h */
-    SINKS,          /* file -> its sink; see transfer/output_file.h */
-    OWN_OBJECTS,    /* the set of those of the modules that `init` has loaded anew */
-    ONCE_IN_WORLD,  /* the set of a kept state's copies that its globals or modules may hold */
-    STORED_BY_HAND, /* the set of the modules in package.loaded that no `require` gave */
-    HOMES,          /* object -> its home; see homes.h */
+    NUMBERS = 1,   /* original -> its number; copy -> its record, as a light userdata */
+    DIGESTS,       /* copy -> its digest while it was as its record says, or 0 */
+    KEEPERS,       /* copy -> a handle that keeps its record, unless that outlives the state */
+    NAMES,         /* a module's value -> its name; see module_index.h */
+    SINKS,         /* file -> its sink; see transfer/output_file.h */
+    OWN_OBJECTS,   /* the set of those of the modules that `init` has loaded anew */
+    ONCE_IN_WORLD, /* the set of a kept state's copies that its globals or modules may hold */
+    JOINED_LOADS,  /* the set of the modules that this state loaded before the script did */
+    HOMES,         /* object -> its home; see homes.h */
     LAST_WEAK_KEYS = HOMES,
-    OBJECTS, /* number -> object; a cell's number -> a function that has it */
-    CELLS,   /* a cell's address -> the function that gives it its number */
-    INDEXED, /* a module's name -> the module, as it was indexed */
+    OBJECTS,           /* number -> object; a cell's number -> a function that has it */
+    CELLS,             /* a cell's address -> the function that gives it its number */
+    STORED_BY_MODULES, /* a name -> what another module has stored under it as it loaded */
+    INDEXED,           /* a module's name -> the module, as it was indexed */
     LAST_WEAK_VALUES = INDEXED,
     HOME_LIST,       /* a library's path or a module's name -> its home */
     CLASSIFIED,      /* the names of the modules that have been looked at for that */
@@ -50,7 +51,6 @@ enum state_table {
     MODULE_ERROR,    /* of the module that a task names, which must not run twice */
     KEEPS_BASELINES, /* a pool of this script's may load modules that it has yet to */
     DEFAULT_OUTPUT,  /* what io.output() is, if that is no file of this state's */
-    INIT_HAS_SET_OUTPUT,
     HAS_SETUP,
     IS_LASTING, /* it is a script's, or is kept between tasks */
     FAIL_TASK,  /* a C function that fails the task with a message, whatever pcall is active */

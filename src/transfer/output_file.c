@@ -85,14 +85,6 @@ void output_file_push_default(lua_State *L)
     }
 }
 
-const void *output_file_default_address(lua_State *L)
-{
-    output_file_push_default(L);
-    const void *address = lua_topointer(L, -1);
-    lua_pop(L, 1);
-    return address;
-}
-
 /* ---- A task's side ---- */
 
 void join_written(lua_State *L, int first, struct joined *joined)

@@ -15,7 +15,6 @@ void output_file_unshare(lua_State *L, int index);
 
 /* What io.output() gives. */
 void output_file_push_default(lua_State *L);
-const void *output_file_default_address(lua_State *L);
 
 /* Joins the arguments from `first` on, as file:write would. It takes the top of the stack. */
 struct joined {

@@ -39,7 +39,6 @@ void overlay_adopt_own_modules(lua_State *L);
  * are asked for. The name is on top of the stack. The first pushes the value, or nil. */
 int overlay_serve(lua_State *L, int table);
 void overlay_note_served(lua_State *L); /* so that a module which is unloaded is loaded anew */
-void overlay_note_stored_by_hand(lua_State *L, int module); /* so that a stub leaves it alone */
 void overlay_serve_all(lua_State *L);
 void overlay_serve_copied(lua_State *L); /* only those that need no copying */
 

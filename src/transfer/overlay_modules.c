@@ -44,14 +44,6 @@ void overlay_note_served(lua_State *L)
     }
 }
 
-void overlay_note_stored_by_hand(lua_State *L, int module)
-{
-    state_table_push(L, STORED_BY_HAND);
-    lua_pushboolean(L, true);
-    raw_store(L, lua_gettop(L) - 1, module);
-    lua_pop(L, 1);
-}
-
 int overlay_serve(lua_State *L, int table)
 {
     int name = lua_gettop(L);
@@ -169,23 +161,44 @@ static void change_preload(lua_State *L, const struct record *record)
     lua_pop(L, 1);
 }
 
-/* For a description that lists every module. */
+/* For a description that lists every module. It may be older than the script's load of one, and so
+ * says nothing of a load that is the state's own. */
 static void unload_unlisted(lua_State *L)
 {
-    int served = lua_gettop(L) + 1;
+    int loaded = lua_gettop(L) + 1;
+    int served = loaded + 1;
+    int name = served + 1;
+    standard_push(L, STD_LOADED);
     bool has_any = state_slot_push(L, SERVED) == LUA_TTABLE;
-    for (lua_pushnil(L); has_any && lua_next(L, served);) {
+    for (lua_pushnil(L); has_any && lua_next(L, served); lua_settop(L, name)) {
         lua_pop(L, 1);
-        if (!find_named(L, STD_LOADED, &(struct token){TAG_NIL})) {
-            counterparts_unload(L, served + 1);
+        if (!find_named(L, STD_LOADED, &(struct token){TAG_NIL}) &&
+            (raw_lookup(L, loaded, name) == LUA_TNIL ||
+             state_table_get(L, JOINED_LOADS, name + 1) == LUA_TNIL)) {
+            counterparts_unload(L, name);
         }
     }
-    lua_settop(L, served - 1);
+    lua_settop(L, loaded - 1);
+}
+
+/* The state's load lies above its name. It gives way to a copy that the state had earlier. */
+static void join_own_load(struct overlay *overlay, int name, const struct token *module)
+{
+    lua_State *L = overlay->L;
+    counterparts_load(overlay, module->number);
+    if (overlay_push_known(overlay, module->number) != LUA_TNIL && !lua_rawequal(L, -1, name + 1)) {
+        counterparts_unload(L, name);
+        return;
+    }
+    set_served(L, name, module);
+    state_table_push(L, JOINED_LOADS);
+    lua_pushboolean(L, true);
+    raw_store(L, lua_gettop(L) - 1, name + 1);
 }
 
 /* A module that `init` or an earlier task loaded before the script did gets the script's changes,
- * also when only `require` leads to it. One that the script has stored by hand replaces one that
- * `require` has loaded here. */
+ * also when only `require` leads to it. One that the script has stored by hand replaces the
+ * state's, unless that is a part of another module. */
 static void join_own_loads(struct overlay *overlay)
 {
     lua_State *L = overlay->L;
@@ -203,10 +216,10 @@ static void join_own_loads(struct overlay *overlay)
             }
             const struct record *module = overlay_record_for(overlay, &slots.value);
             if (module && module->home) {
-                counterparts_load(overlay, module->number);
-                set_served(L, name, &slots.value);
+                join_own_load(overlay, name, &slots.value);
             } else if (record->flags & LOADS_HAVE_HOMES && !state_slot_flag(L, HAS_SETUP) &&
-                       state_table_get(L, STORED_BY_HAND, name + 1) == LUA_TNIL) {
+                       (state_table_get(L, STORED_BY_MODULES, name),
+                        !lua_rawequal(L, -1, name + 1))) {
                 counterparts_unload(L, name);
             }
         }

@@ -203,8 +203,7 @@ static void set_for_type(lua_State *L, int key)
     }
 }
 
-/* Sets only what differs from the last record, so that what `init` has set since then stays. The
- * script's output is also taken back from an earlier task. */
+/* Sets only what differs from the last record, so that what `init` has set since then stays. */
 static void change_types(struct overlay *overlay, const struct record *record)
 {
     lua_State *L = overlay->L;
@@ -218,9 +217,7 @@ static void change_types(struct overlay *overlay, const struct record *record)
         }
         uint64_t digest = has_key ? token_digest(&slots.value) : 0;
         lua_rawgeti(L, given, key);
-        bool is_set_anyway =
-            has_key && key == DEFAULT_OUTPUT_KEY && !state_slot_flag(L, INIT_HAS_SET_OUTPUT);
-        if (!is_set_anyway && (uint64_t)lua_tointeger(L, -1) == digest) {
+        if ((uint64_t)lua_tointeger(L, -1) == digest) {
             continue;
         }
         if (has_key) {

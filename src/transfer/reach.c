@@ -18,7 +18,10 @@ uint64_t reach_digest_of_types(lua_State *L)
         bool has_one = push_value_of_type(L, type) && lua_getmetatable(L, -1);
         digest = hash_mix(digest) + (has_one ? (uintptr_t)lua_topointer(L, -1) : 0);
     }
-    return digest + (uintptr_t)output_file_default_address(L);
+    output_file_push_default(L);
+    digest += (uintptr_t)lua_topointer(L, -1);
+    lua_pop(L, 1);
+    return digest;
 }
 
 /* ---- Making one ---- */
