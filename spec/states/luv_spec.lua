@@ -55,6 +55,21 @@ for name, interpreter in pairs(helpers.interpreters) do
 end
 
 describe("a stop in luv", function()
+  it("lets a <close> handler's callbacks run", function()
+    local run = helpers.script [[
+      local pool <close>, started = tidepool.single(), tidepool.channel()
+      local future = pool:submit(function()
+        local uv = require "luv"
+        uv.new_timer():start(1e6, 0, print)
+        local _ <close> = setmetatable({}, { __close = function() uv.walk(function() print "seen" end) end })
+        started:send(true)
+        tidepool.channel():receive()
+      end)
+      assert(started:receive() and future:cancel() and future:wait())
+    ]]
+    assert.same({ 0, "seen\n" }, { run.status, run.out })
+  end)
+
   it("ends a chain of requests", function()
     local run = helpers.script [[
       local pool <close>, started = tidepool.single(), tidepool.channel()

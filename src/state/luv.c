@@ -36,7 +36,8 @@ struct loop_control {
     int (*is_closing)(const struct uv_handle *handle);
     int (*run)(struct uv_loop *loop, int mode);
     int (*send)(struct uv_handle *async);
-    luv_call *call; /* luv's own */
+    luv_call *call;  /* luv's own */
+    bool has_failed; /* a callback of this round has */
 };
 
 static const char control_key;
@@ -58,8 +59,12 @@ static int call_back(lua_State *L, int arguments, int results, int flags)
     struct loop_control *control = lua_touserdata(L, -1);
     lua_pop(L, 1);
     /* A stopped loop still finishes its round, and luv runs it to the end as the state closes. No
-     * hook would stop those callbacks, which may make the next request. */
-    if ((guard->closing || control->loop->stop_flag) && guard_is_stopping(guard)) {
+     * hook would stop those callbacks, which may make the next request. Those of <close> handlers
+     * run. */
+    control->has_failed = control->has_failed && control->loop->stop_flag;
+    bool is_too_late = guard->closing || control->has_failed ||
+                       (control->loop->stop_flag && !guard_is_cleaning_up(guard));
+    if (is_too_late && guard_is_stopping(guard)) {
         lua_pop(L, arguments + 1);
         return -LUA_ERRRUN;
     }
@@ -77,6 +82,7 @@ static int call_back(lua_State *L, int arguments, int results, int flags)
         lua_pop(L, 1);
         guard->stop->source->request(guard->stop,
                                      status == LUA_ERRMEM ? OUTCOME_MEMORY : OUTCOME_ERROR);
+        control->has_failed = true;
         stop_loop(control);
     }
     guard_switch(guard, running);
@@ -130,6 +136,7 @@ void luv_adopt(lua_State *L)
         find(library, "uv_run", &control->run) && find(library, "uv_async_send", &control->send)) {
         control->loop = loop_of(L);
         control->waker = NULL;
+        control->has_failed = false;
         LIST_EACH(link, &control->loop->handles) {
             struct uv_handle *handle = CONTAINER_OF(link, struct uv_handle, link);
             control->waker = !control->waker && handle->type == UV_ASYNC ? handle : control->waker;
