@@ -235,6 +235,21 @@ describe("actors on threads #needs_pool_in_task", function()
     end)
   end
 
+  it("do not make a close wait for a stuck call #needs_stuck_worker", function()
+    local run = helpers.script [[
+      local pool, fifo = tidepool.new { max_workers = 2 }, os.tmpname()
+      os.execute(("rm %s; mkfifo %s"):format(fifo, fifo))
+      local actor = pool:with({ timeout = 0.2 }):actor(function() return { open = function() io.open(fifo) end } end)
+      actor:call "open"
+      actor:close()
+      actor:close()
+      print(pool:stats().stuck)
+      io.open(fifo, "w"):close()
+      os.remove(fifo)
+    ]]
+    assert.equal("1\n", run.out)
+  end)
+
   it("work in a sandbox, and are freed down a long chain", function()
     local sandbox <close> =
       tidepool.new { sandbox = true, isolation = os.getenv "ISOLATION" or "state" }

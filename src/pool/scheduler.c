@@ -171,11 +171,6 @@ void scheduler_requeue(struct task *task, int64_t now)
     task->pool->effects.dispatches += task->pool->effects.dispatches != UNLIMITED;
 }
 
-static struct task *task_of_turn(struct turn *turn)
-{
-    return turn ? CONTAINER_OF(turn, struct task_plan, turn)->task : NULL;
-}
-
 void scheduler_pass_key(struct task *task)
 {
     ASSERT_HELD(&task->pool->lock);

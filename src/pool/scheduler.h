@@ -58,6 +58,15 @@ void scheduler_requeue(struct task *task, int64_t now);
 /* For an unfinished task whose gate has been decided. */
 void scheduler_open_gate(struct task *task);
 
+static inline struct task *task_of_turn(struct turn *turn)
+{
+    return turn ? CONTAINER_OF(turn, struct task_plan, turn)->task : NULL;
+}
+
+/* If a stuck task holds this one's key, it cancels the warm-ups in that line. Those are an actor's
+ * closes, whose callers must not wait for a stuck worker. */
+void scheduler_skip_closes_if_stuck(struct task *task);
+
 /* Lets the next task with its key go ahead. */
 void scheduler_pass_key(struct task *task);
 

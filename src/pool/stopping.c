@@ -6,6 +6,22 @@
 
 #define GRACE_STEP (STOP_GRACE / 5)
 
+void scheduler_skip_closes_if_stuck(struct task *task)
+{
+    ASSERT_HELD(&task->pool->lock);
+    struct turn *first = keys_first(&task->pool->tasks.keys, &task->plan->turn.node.key);
+    if (!first || !task_finished(task_of_turn(first))) {
+        return;
+    }
+    for (struct list *link = first->line.next, *next; link != &first->line; link = next) {
+        struct task *behind = task_of_turn(CONTAINER_OF(link, struct turn, line));
+        next = link->next;
+        if (behind->is_warm_up) {
+            scheduler_stop(behind, OUTCOME_CANCELLED);
+        }
+    }
+}
+
 /* Resolves the future of a task that will not stop. Its runner keeps a reference, and its place
  * under the cap, until it returns. */
 static void abandon(struct task *task)
@@ -22,6 +38,9 @@ static void abandon(struct task *task)
     interrupt_send(task->runner, pool->config.environment.interrupt_signal);
     scheduler_detach(task_retain(task));
     scheduler_finish(task, task_stop_reason(task), CAUSE_STUCK);
+    if (task_has_key(task)) {
+        scheduler_skip_closes_if_stuck(task);
+    }
     scheduler_dispatch_queue(pool, 1);
 }
 

@@ -228,6 +228,9 @@ static enum admission admit(struct pool *pool, struct task *task, int64_t now)
         schedule(task, now);
     } else {
         scheduler_dispatch(task, now);
+        if (task->is_warm_up && task_has_key(task)) {
+            scheduler_skip_closes_if_stuck(task);
+        }
     }
     return ADMITTED;
 }
