@@ -96,6 +96,21 @@ local CASES = {
     same(function() return early.field end)
     local function id() return early.id end
     assert(run(id) ~= early.id and (options.reuse_state or run(id) ~= run(id)))]],
+  ["a module that draws a number, and registers itself in another"] = [[
+    package.preload.registry = load "local first return { add = function(it) first = it end, first = function() return first end }"
+    package.preload.app = load [=[
+      local own, id, registry = { parts = {} }, math.random(0), require "registry"
+      function own.id() return id end
+      registry.add(own)
+      registry[own] = own.parts
+      return own]=]
+    local app = require "app"
+    app.field = 1
+    same(function() return require("registry").first() == require "app" end)
+    same(function() return app.parts == require("registry")[app] and app == require "app" end)
+    same(function() return require("registry").first().field end)
+    local function id() return require("registry").first().id() end
+    assert(run(id) ~= app.id() and (options.reuse_state or run(id) ~= run(id)))]],
   ["two modules that store themselves and require each other"] = [[
     local source = "local own = {} package.loaded[...] = own own.other = require(%q) return own"
     package.preload.one, package.preload.two = load(source:format "two"), load(source:format "one")
@@ -211,6 +226,26 @@ describe("a task gives what the plain call gives, in a new state and in a kept o
       end
     end)
   end
+end)
+
+describe("a module that draws a number in a circle of modules", function()
+  it("fails each task that reaches it, with the cure", function()
+    for _, is_kept in ipairs { false, true } do
+      check(
+        [[
+        package.preload.plugin = load "local app = require 'app' app.has_plugin = true return { app }"
+        package.preload.app = load "local own = { math.random(0) } package.loaded.app = own require 'plugin' return own"
+        require "app"
+        for _ = 1, 3 do
+          local ok, err = pcall(run, function() return require("app").has_plugin end)
+          assert(not ok and err.kind == "transfer", err)
+          assert(err.message:find "module 'app' draws .* in a circle .* in a function of it", err)
+        end]],
+        is_kept,
+        "state"
+      )
+    end
+  end)
 end)
 
 describe("a kept state", function()

@@ -481,7 +481,7 @@ static enum outcome run_in(struct state *state)
     bool has_run_out = outcome == OUTCOME_MEMORY && (!request->has_lost_state || !*state->failure);
     bool is_sound =
         state->stage == STAGE_READY && !state->library.is_spoiled && !guard_is_stopping(guard) &&
-        !has_run_out &&
+        !has_run_out && (outcome == OUTCOME_OK || !state_slot_flag(state->L, HAS_HALF_LOADED)) &&
         (outcome == OUTCOME_OK || !config->discards_on_error || request->has_lost_state);
     if (request->has_lost_state) {
         *request->has_lost_state = !is_sound;

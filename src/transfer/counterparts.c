@@ -16,8 +16,8 @@ struct binding {
     struct overlay *overlay;
     const struct description *description;
     bool keeps_own; /* the counterparts are not made equal to their records */
-    bool replaces_copies;
-    int list; /* of those that are bound */
+    bool replaces_copies, is_from_init;
+    int list; /* of those that are bound; it also has true at minus the number of a replaced copy */
     lua_Integer length;
 };
 
@@ -89,11 +89,15 @@ static bool bind_object(struct binding *binding, uint64_t number)
         return is_bound && is_taken;
     }
     overlay_note_copy(overlay, object, record);
-    if (binding->replaces_copies) {
+    if (binding->is_from_init) {
         state_table_push(L, OWN_OBJECTS);
         lua_pushboolean(L, true);
         raw_store(L, lua_gettop(L) - 1, object);
         lua_pop(L, 1);
+    }
+    if (is_taken) {
+        lua_pushboolean(L, true);
+        lua_rawseti(L, binding->list, -(lua_Integer)number);
     }
     lua_pushvalue(L, object);
     lua_rawseti(L, binding->list, ++binding->length);
@@ -155,12 +159,12 @@ static void finish_binding(struct binding *binding)
 }
 
 void counterparts_bind(struct overlay *overlay, uint64_t number, const struct description *as_of,
-                       bool replaces_copies)
+                       bool is_from_init)
 {
     lua_State *L = overlay->L;
     int own = lua_gettop(L);
     struct binding binding = open_binding(overlay, as_of);
-    binding.replaces_copies = replaces_copies;
+    binding.replaces_copies = binding.is_from_init = is_from_init;
     lua_pushvalue(L, own);
     bind_object(&binding, number);
     finish_binding(&binding);
@@ -214,20 +218,61 @@ void counterparts_unload(lua_State *L, int name)
     }
 }
 
+static bool is_replaced(const struct binding *binding, const struct token *token)
+{
+    lua_State *L = binding->overlay->L;
+    bool is_it = lua_rawgeti(L, binding->list, -(lua_Integer)token->number) != LUA_TNIL;
+    lua_pop(L, 1);
+    return is_it && token->tag == TAG_NUMBERED;
+}
+
+/* The module is on top of the stack. One that it requires may hold it, and has then brought a copy
+ * of the script's along. Whatever holds a part of that copy is marked for undo_changes. */
+static void bind_new_load(struct overlay *overlay, uint64_t root,
+                          const struct description *baseline)
+{
+    lua_State *L = overlay->L;
+    int own = lua_gettop(L);
+    struct binding binding = open_binding(overlay, baseline);
+    binding.replaces_copies = overlay_push_known(overlay, root) != LUA_TNIL;
+    lua_pushvalue(L, own);
+    bind_object(&binding, root);
+    finish_binding(&binding);
+    int holder = lua_gettop(L) + 1;
+    for (lua_pushnil(L); binding.replaces_copies && lua_next(L, overlay->digests);
+         lua_settop(L, holder)) {
+        for (struct slots slots = slots_of(record_of_copy(L, holder)); slots_next(&slots);) {
+            if (is_replaced(&binding, &slots.key) || is_replaced(&binding, &slots.value)) {
+                lua_pushinteger(L, ALWAYS_CHANGED);
+                raw_store(L, overlay->digests, holder);
+            }
+        }
+    }
+    lua_settop(L, own);
+}
+
 static void load_drawing_module(struct overlay *overlay, int name, uint64_t root,
                                 const struct description *baseline)
 {
     lua_State *L = overlay->L;
     overlay_accept_changes(L);
-    bool is_loaded = push_own_load(L, NULL);
-    if (!is_loaded) {
+    const char *problem = push_own_load(L, NULL) ? NULL : error_push_text(L, -1);
+    /* The copy of a module that requires this one would not do to it what its load did. */
+    if (!problem && state_table_get(L, STORED_EARLY, name + 1) != LUA_TNIL &&
+        overlay_push_known(overlay, root) != LUA_TNIL) {
+        problem = "it is in a circle of modules that require each other";
+    }
+    if (problem) {
+        counterparts_unload(L, name);
+        state_slot_set_flag(L, HAS_HALF_LOADED, true);
         error_raise(
             L, OUTCOME_TRANSFER,
             "module '%s' draws a random number as it loads, so each task loads it, and that "
             "has failed: %s; draw the number in a function of it",
-            lua_tostring(L, name), error_push_text(L, -1));
+            lua_tostring(L, name), problem);
     }
-    counterparts_bind(overlay, root, baseline, false);
+    lua_settop(L, name + 1);
+    bind_new_load(overlay, root, baseline);
     undo_changes(overlay);
     if (state_table_get(L, SERVED, name) != LUA_TNIL && (uint64_t)lua_tointeger(L, -1) != root) {
         counterparts_unload(L, name); /* the script has another under that name by now */

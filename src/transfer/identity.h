@@ -20,6 +20,7 @@ enum state_table {
     OWN_OBJECTS,   /* the set of those of the modules that `init` has loaded anew */
     ONCE_IN_WORLD, /* the set of a kept state's copies that its globals or modules may hold */
     JOINED_LOADS,  /* the set of the modules that this state loaded before the script did */
+    STORED_EARLY,  /* the set of the modules that stored themselves as they loaded */
     HOMES,         /* object -> its home; see homes.h */
     LAST_WEAK_KEYS = HOMES,
     OBJECTS,           /* number -> object; a cell's number -> a function that has it */
@@ -48,6 +49,7 @@ enum state_table {
     CURRENT_DESCRIPTION,
     CURRENT_KEEPER,
     MODULE_BEING_LOADED,
+    HAS_HALF_LOADED, /* a module that each task loads has failed to, so the state is not kept */
     MODULE_ERROR,    /* of the module that a task names, which must not run twice */
     KEEPS_BASELINES, /* a pool of this script's may load modules that it has yet to */
     DEFAULT_OUTPUT,  /* what io.output() is, if that is no file of this state's */

@@ -80,9 +80,9 @@ void counterparts_load(struct overlay *overlay, uint64_t number);
 
 /* Lets the state's own object, on top of the stack, stand for that number, and likewise whatever
  * the same paths lead to. With `as_of`, they stay as they are, but for what has changed since that.
- */
+ * Those from init replace the copies that the state has. */
 void counterparts_bind(struct overlay *overlay, uint64_t number, const struct description *as_of,
-                       bool replaces_copies);
+                       bool is_from_init);
 
 /* Takes a name out of package.loaded, so that the description's module is served for it. */
 void counterparts_unload(lua_State *L, int name);
