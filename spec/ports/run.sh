@@ -44,6 +44,8 @@ emulated() {
   export QEMU_LD_PREFIX=$root PATH=$root/lua:$PATH CC="$triplet-gcc --sysroot=$root"
   export PKG_CONFIG_SYSROOT_DIR=$root PKG_CONFIG_LIBDIR=$root/usr/lib/$triplet/pkgconfig
   export LDFLAGS=-Wl,-rpath-link,$root/usr/lib/$triplet STRIDE=11 SEEDS=30 ORACLE_SEEDS=4
+  # Otherwise qemu can fork while another thread holds the lock of GLib's allocator, and the child hangs.
+  export G_SLICE=always-malloc
   mkdir -p "$root/lua" && ln -sf "$root/usr/bin/lua5.4" "$root/lua"
   make -s -j2 specs
   unshare -rm sh -c "mount -t binfmt_misc none /proc/sys/fs/binfmt_misc &&
