@@ -10,14 +10,14 @@ describe("retries", function()
 
   it("are brought forward at random by retry_jitter, by no more than that fraction", function()
     local pool <close> = tidepool.new { retries = 1, retry_delay = 20, retry_jitter = 1 }
-    local tries, futures = tidepool.store(), {}
-    for id = 1, 1000 do
-      futures[id] = pool:submit(function() assert(tries:add(id) == 2) end)
-    end
     local began = tidepool.now()
     local halved = pool:with { retry_delay = 0.1, retry_jitter = 0.5 }
     helpers.failure(halved:submit(error))
     assert.is_true(tidepool.now() - began >= 0.05)
+    local tries, futures = tidepool.store(), {}
+    for id = 1, 1000 do
+      futures[id] = pool:submit(function() assert(tries:add(id) == 2) end)
+    end
     tidepool.any(futures)
     assert.is_true(pool:stats().cancelled > 0)
     helpers.refuses("from 0 to 1", pool.with, pool, { retry_jitter = 1.5 })
