@@ -110,9 +110,7 @@ static int store_module(lua_State *L)
     bool is_by_lua =
         lua_getstack(L, 1, &caller) && lua_getinfo(L, "S", &caller) && *caller.what != 'C';
     if (is_early && !lua_isnil(L, MODULE) && state_slot_flag(L, MODULE_BEING_LOADED)) {
-        state_table_push(L, STORED_EARLY);
-        lua_pushboolean(L, true);
-        raw_store(L, MODULE + 1, MODULE);
+        state_table_add(L, STORED_EARLY, MODULE);
     } else if (is_by_lua && !is_early && modules_are_loading(L)) {
         state_table_push(L, STORED_BY_MODULES);
         lua_pushvalue(L, MODULE);

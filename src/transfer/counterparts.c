@@ -90,10 +90,7 @@ static bool bind_object(struct binding *binding, uint64_t number)
     }
     overlay_note_copy(overlay, object, record);
     if (binding->is_from_init) {
-        state_table_push(L, OWN_OBJECTS);
-        lua_pushboolean(L, true);
-        raw_store(L, lua_gettop(L) - 1, object);
-        lua_pop(L, 1);
+        state_table_add(L, OWN_OBJECTS, object);
     }
     if (is_taken) {
         lua_pushboolean(L, true);

@@ -1,5 +1,6 @@
 #include "transfer/identity.h"
 
+#include "os/assertions.h"
 #include "transfer/weak_table.h"
 
 #include <stdatomic.h>
@@ -61,6 +62,15 @@ int state_table_get(lua_State *L, enum state_table which, int key)
     int type = raw_lookup(L, -2, key);
     lua_replace(L, -2);
     return type;
+}
+
+void state_table_add(lua_State *L, enum state_table which, int member)
+{
+    ASSERT(member > 0);
+    state_table_push(L, which);
+    lua_pushboolean(L, true);
+    raw_store(L, lua_gettop(L) - 1, member);
+    lua_pop(L, 1);
 }
 
 void *state_slot_pointer(lua_State *L, enum state_table which)

@@ -69,6 +69,9 @@ void state_slot_set_flag(lua_State *L, enum state_table which, bool flag);
 /* Pushes what one of the tables has for the value at `key`, or nil. */
 int state_table_get(lua_State *L, enum state_table which, int key);
 
+/* For one of the tables that is a set. */
+void state_table_add(lua_State *L, enum state_table which, int member);
+
 /* A function's upvalues are numbered after it. Those below this are standard.h's. */
 enum { NUMBER_STEP = 256, FIRST_NUMBER = 2 * NUMBER_STEP };
 

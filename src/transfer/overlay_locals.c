@@ -3,14 +3,6 @@
 
 #include "transfer/layout.h"
 
-static void note_in_world(lua_State *L, int object)
-{
-    state_table_push(L, ONCE_IN_WORLD);
-    lua_pushboolean(L, true);
-    raw_store(L, lua_gettop(L) - 1, object);
-    lua_pop(L, 1);
-}
-
 /* `due` is a list of records, and also the set of those that it has had. */
 static void add_local_parts(const struct overlay *overlay, const struct record *record, int due)
 {
@@ -48,7 +40,7 @@ static void note_locals_put_in_world(const struct overlay *overlay)
     for (lua_Integer i = 1; lua_istable(L, due) && lua_rawgeti(L, due, i) != LUA_TNIL; i++) {
         const struct record *record = lua_touserdata(L, -1);
         if (overlay_push_known(overlay, record->number) != LUA_TNIL) {
-            note_in_world(L, due + 2);
+            state_table_add(L, ONCE_IN_WORLD, due + 2);
         }
         lua_settop(L, due);
         add_local_parts(overlay, record, due);
@@ -63,7 +55,7 @@ static bool was_always_local(lua_State *L)
     int object = lua_gettop(L);
     const struct record *copied = record_of_copy(L, object);
     if (copied && copied->flags & IN_WORLD) {
-        note_in_world(L, object);
+        state_table_add(L, ONCE_IN_WORLD, object);
     }
     bool is_local = state_table_get(L, ONCE_IN_WORLD, object) == LUA_TNIL;
     lua_pop(L, 1);

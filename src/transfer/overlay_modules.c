@@ -191,9 +191,7 @@ static void join_own_load(struct overlay *overlay, int name, const struct token 
         return;
     }
     set_served(L, name, module);
-    state_table_push(L, JOINED_LOADS);
-    lua_pushboolean(L, true);
-    raw_store(L, lua_gettop(L) - 1, name + 1);
+    state_table_add(L, JOINED_LOADS, name + 1);
 }
 
 /* A module that `init` or an earlier task loaded before the script did gets the script's changes,
