@@ -116,7 +116,7 @@ end
 Client.STATS = { "workers", "queued", "scheduled", "active", "completed", "failed", "cancelled" }
 
 ---@return table<string, number> stats
----@return string[] workers
+---@return string[] consumers
 ---@return boolean has_inputs_to_pass_on
 function Client:stats()
   local figures, stats = self:run("stats", {}), {}

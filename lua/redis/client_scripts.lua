@@ -226,7 +226,7 @@ for _ = 1, 100 do -- priorities
   oldest, least = math.min(oldest, math.floor(first[1]:match('%d+') / 1000)), '(' .. first[2]
 end
 oldest = math.min(oldest, tonumber(call('ZRANGE', HELD, 0, 0, 'WITHSCORES')[2]) or oldest)
-return { call('ZRANGE', WORKERS, whole(now()), '+inf', 'BYSCORE'), waiting - active + call('ZCARD', RANKED) + call('ZCARD', HELD),
+return { call('ZRANGE', CONSUMERS, whole(now()), '+inf', 'BYSCORE'), waiting - active + call('ZCARD', RANKED) + call('ZCARD', HELD),
   call('ZCARD', DELAYED), active + call('XLEN', TAKEN), tonumber(counts[1]) or 0, tonumber(counts[2]) or 0,
   tonumber(counts[3]) or 0, whole(now() - oldest), call('ZCARD', ENDED) }
 ]=]

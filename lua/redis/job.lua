@@ -1,4 +1,4 @@
--- One job on a worker: from its stored fields to a task, and from that task's outcome to a report.
+-- One job on a consumer: from its stored fields to a task, and from that task's outcome to a report.
 ---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
 local core, native, import = ...
 local options, outcomes = core.import "options", import "outcomes"
@@ -12,7 +12,7 @@ local options, outcomes = core.import "options", import "outcomes"
 ---@field retries_used integer
 ---@field started_at number
 ---@field name string of its function
----@field losses integer of workers
+---@field losses integer of consumers
 ---@field stored { arguments: string, options: string, input_count: integer, inputs: string[], failure: string|false }
 ---@field index integer in its map, or 0
 ---@field ask? fun(err: table) starts the task of its retry_if
@@ -84,7 +84,7 @@ local function retry_delay(self)
   return math.ceil(1000 * seconds * (1 - (settings.retry_jitter or 0) * math.random()))
 end
 
----Another worker may have the module or the function, as in the middle of a deploy. If none has, a job
+---Another consumer may have the module or the function, as in the middle of a deploy. If none has, a job
 ---that is deferred uses a retry, and one that is declined fails.
 ---@param self tidepool.redis.Job
 ---@param err { kind: string, message: string }
@@ -97,7 +97,7 @@ local function decline(self, err)
   end
 end
 
----Ctrl-C is meant for the worker, and not for the job at hand.
+---Ctrl-C is meant for the consumer, and not for the job at hand.
 ---@param err any
 local function raise_if_interrupt(err)
   if core.is_interruption(err) then error(err, 0) end
@@ -120,7 +120,7 @@ local function options_reader(pool)
       settings = options.check("queue:with", known, nil, import "executor")
       settings.is_item, settings.kind, settings.retry_if =
         stored.is_item, stored.kind, stored.retry_if
-      -- The queue does the retries, so that they outlive this worker.
+      -- The queue does the retries, so that they outlive this consumer.
       local own = {
         name = known.name,
         timeout = known.timeout,

@@ -79,7 +79,7 @@ end
 ---@param fields table from the script `describe`
 ---@return table
 local function describe(id, fields)
-  local status, name, arguments, options, retries_used, worker, outcome, elapsed =
+  local status, name, arguments, options, retries_used, consumer, outcome, elapsed =
     table.unpack(fields)
   local settings = (outcomes.decode(options) or {})[1]
   local err = status == "failed" and outcomes.to_error(outcome) or nil
@@ -90,7 +90,7 @@ local function describe(id, fields)
     attempt = (math.tointeger(tonumber(retries_used or 0)) or 0) + 1,
     elapsed = math.max(tonumber(elapsed) or 0, 0) / 1000,
     arguments = outcomes.decode(arguments),
-    worker = status == "running" and worker and import("lease").shown_name(worker) or nil,
+    worker = status == "running" and consumer and import("lease").shown_name(consumer) or nil,
     error = err,
     traceback = err and err.traceback,
   }

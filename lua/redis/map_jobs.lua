@@ -102,7 +102,7 @@ return function(client, submit, window, id_of)
       indices[#indices + 1] = index
     end
     table.sort(indices)
-    for place = #indices, 1, -1 do -- the newest first, or a worker would start each in turn
+    for place = #indices, 1, -1 do -- the newest first, or a consumer would start each in turn
       local future = in_flight[indices[place]]
       is_reachable = is_reachable and pcall(future.cancel, future)
     end

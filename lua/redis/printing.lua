@@ -60,7 +60,7 @@ end
 ---@param client tidepool.redis.Client
 ---@param is_json? boolean
 function printing.queue(client, is_json)
-  local stats, workers = client:stats()
+  local stats, consumers = client:stats()
   local rate, is_paused = client:settings()
   local running, failures = listing.tasks(client, "running", math.huge), {}
   local latest = client:call { "ZRANGE", client.keys.failed, 0, LATEST_FAILURES - 1, "REV" }
@@ -82,8 +82,8 @@ function printing.queue(client, is_json)
   end
   print(("  %-10s %.1f s"):format("oldest", stats.oldest))
   io.write(rate and ("  %-10s %g\n"):format("rate", rate) or "", is_paused and "  paused\n" or "")
-  for _, worker in ipairs(workers) do
-    print("worker " .. import("lease").shown_name(worker))
+  for _, consumer in ipairs(consumers) do
+    print("worker " .. import("lease").shown_name(consumer))
   end
   for _, task in ipairs(table.move(failures, 1, #failures, #running + 1, running)) do
     printing.line(task)

@@ -1,7 +1,7 @@
 -- What all the scripts of scripts.lua start with: the steps by which a job changes its state. It is in
 -- Lua 5.1, runs on the server's clock, and touches only the keys that the script was given.
 return [=[
-local READY, DELAYED, FAILED, COUNTS, WORKERS, SETTINGS, RANKED, TAKEN, LINES, HELD, EDGES, ENDED, NONE = unpack(KEYS, 1, 13)
+local READY, DELAYED, FAILED, COUNTS, CONSUMERS, SETTINGS, RANKED, TAKEN, LINES, HELD, EDGES, ENDED, NONE = unpack(KEYS, 1, 13)
 local FIRST_JOB, PREFIX, GROUP, LARGEST_NOTICE, VERSION = 14, READY:sub(1, -6), 'workers', 8192, 3
 local call, clock, sequence, wakes, tallies, notices = redis.call, nil, nil, false, {}, {}
 local acknowledged = { [READY] = {}, [TAKEN] = {} }
@@ -56,7 +56,7 @@ end
 
 local function prefix_for(text) return #text .. ':' .. text .. ':' end
 
--- While any job is ranked, each worker that takes its fill wakes the next, so only the first needs to.
+-- While any job is ranked, each consumer that takes its fill wakes the next, so only the first needs to.
 local has_ranked
 local function rank(priority, place, id)
   wakes, has_ranked = wakes or not has_ranked and call('EXISTS', RANKED) == 0, true
@@ -162,7 +162,7 @@ end
 local function is_still_needed(key) return call('ZSCORE', ENDED, id_of(key)) end
 
 local function finish(result)
-  -- An entry with no job wakes a worker, which then looks at what has changed.
+  -- An entry with no job wakes a consumer, which then looks at what has changed.
   if wakes then
     acknowledge(call('HGET', COUNTS, 'wake') or '')
     call('HSET', COUNTS, 'wake', call('XADD', READY, '*', 'wake', ''))

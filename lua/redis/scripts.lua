@@ -6,7 +6,7 @@
 local _, _, import = ...
 
 local scripts = {}
-for _, file in ipairs { "client_scripts", "input_scripts", "worker_scripts" } do
+for _, file in ipairs { "client_scripts", "input_scripts", "consumer_scripts" } do
   for name, body in pairs(import(file)) do
     scripts[name] = import "script_common" .. body
   end

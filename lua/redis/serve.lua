@@ -2,17 +2,17 @@
 -- can keep it from renewing its lease.
 ---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
 local core, native, import = ...
-local Worker = import "worker"
+local Consumer = import "consumer"
 
 local LOOK_EVERY = 0.1 -- at the pool, and at a server that is away
 local STALLED_AFTER = 5
 
----@param workers tidepool.redis.Worker[]
+---@param consumers tidepool.redis.Consumer[]
 ---@return integer busy, integer unreported
-local function totals(workers)
+local function totals(consumers)
   local busy, unreported = 0, 0
-  for _, worker in ipairs(workers) do
-    busy, unreported = busy + worker.busy, unreported + #worker.reports
+  for _, consumer in ipairs(consumers) do
+    busy, unreported = busy + consumer.busy, unreported + #consumer.reports
   end
   return busy, unreported
 end
@@ -30,17 +30,17 @@ local function do_all_wait_for_jobs(pool)
 end
 
 ---A queue gets a turn only while those before it have nothing.
----@param workers tidepool.redis.Worker[]
+---@param consumers tidepool.redis.Consumer[]
 ---@param takes_jobs boolean
 ---@return number pause, (integer|false)[] descriptors
-local function step_all(workers, takes_jobs)
+local function step_all(consumers, takes_jobs)
   local pause, descriptors, is_its_turn = LOOK_EVERY, {}, true
-  for _, worker in ipairs(workers) do
-    worker.busy_elsewhere, worker.has_turn = totals(workers) - worker.busy, is_its_turn
-    if worker:step(takes_jobs) then pause = math.min(pause, worker:next_step() - core.now()) end
-    is_its_turn = is_its_turn and worker:is_dry()
-    descriptors[#descriptors + 1] = worker.inbox:descriptor()
-    descriptors[#descriptors + 1] = worker.read_at and worker.reader.socket:descriptor() or nil
+  for _, consumer in ipairs(consumers) do
+    consumer.busy_elsewhere, consumer.has_turn = totals(consumers) - consumer.busy, is_its_turn
+    if consumer:step(takes_jobs) then pause = math.min(pause, consumer:next_step() - core.now()) end
+    is_its_turn = is_its_turn and consumer:is_dry()
+    descriptors[#descriptors + 1] = consumer.inbox:descriptor()
+    descriptors[#descriptors + 1] = consumer.read_at and consumer.reader.socket:descriptor() or nil
   end
   return pause, descriptors
 end
@@ -52,17 +52,17 @@ return function(clients, pool, settings)
   if not core.is_pool(pool) or pool:options().isolation == "none" then
     core.raise_at_caller 'queue:serve takes a pool itself, whose isolation is not "none"'
   end
-  local workers <close> = setmetatable({}, {
+  local consumers <close> = setmetatable({}, {
     __close = function(all)
-      for _, worker in ipairs(all) do
-        worker:close()
+      for _, consumer in ipairs(all) do
+        consumer:close()
       end
     end,
   })
   for place, client in ipairs(clients) do
-    workers[place] = Worker.new(client, pool, settings)
+    consumers[place] = Consumer.new(client, pool, settings)
   end
-  local first, signals = workers[1], settings.signals
+  local first, signals = consumers[1], settings.signals
   local was_open, cancel_at, give_up_at = true, math.huge, math.huge
   local completed, looks_for_stall_at = 0, core.now() + STALLED_AFTER
   while true do
@@ -73,15 +73,15 @@ return function(clients, pool, settings)
     if core.now() >= cancel_at then pool:shutdown_now() end
     if was_open and not core.is_open(pool) then
       was_open = false
-      for _, worker in ipairs(workers) do
-        worker:stop_taking_jobs()
+      for _, consumer in ipairs(consumers) do
+        consumer:stop_taking_jobs()
       end
-      if signals and totals(workers) > 0 then
+      if signals and totals(consumers) > 0 then
         first:say "stopping once the running jobs have ended"
       end
     end
-    local pause, descriptors = step_all(workers, was_open)
-    local busy, unreported = totals(workers)
+    local pause, descriptors = step_all(consumers, was_open)
+    local busy, unreported = totals(consumers)
     if not was_open and busy == 0 then
       -- Its outcomes are worth waiting for the server, until others may have its jobs anyway.
       give_up_at = math.min(give_up_at, core.now() + first.lease.seconds, cancel_at + 1)

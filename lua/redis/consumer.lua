@@ -6,12 +6,12 @@ local Lease, Server, jobs = import "lease", import "server", import "job"
 local LOOK_EVERY = 0.1 -- at the pool
 local BLOCK, SILENCE = 10, 15 -- how long a read waits for a wake-up, and when it is given up
 local CANCEL_WITHIN = 1 -- how soon it hears that a running job was cancelled
-local AHEAD, MOST_AHEAD, MOST_WAIT = 0.01, 200, 0.1 -- see Worker:room
+local AHEAD, MOST_AHEAD, MOST_WAIT = 0.01, 200, 0.1 -- see Consumer:room
 local MOST_AT_ONCE, BYTES_AT_ONCE = 200, 1 << 20
 
 ---@alias tidepool.redis.ServeSettings { allow: string[], lease: number?, signals: tidepool.Channel?, grace: number?, logs: boolean? }
 
----@class tidepool.redis.Worker
+---@class tidepool.redis.Consumer
 ---@field busy_elsewhere integer jobs of other queues on its pool
 ---@field has_turn boolean
 ---@field takes_jobs? boolean
@@ -21,7 +21,7 @@ local MOST_AT_ONCE, BYTES_AT_ONCE = 200, 1 << 20
 ---@field has_inputs_to_pass_on? boolean
 ---@field was_dry? boolean at its last pull, so it waits to be woken
 ---@field shares_process boolean a job that crashes takes the others with it
----@field suspect? tidepool.redis.Job it has lost a worker, and so runs alone
+---@field suspect? tidepool.redis.Job it has lost a consumer, and so runs alone
 ---@field client tidepool.redis.Client
 ---@field pool tidepool.Pool
 ---@field lease tidepool.redis.Lease
@@ -41,19 +41,19 @@ local MOST_AT_ONCE, BYTES_AT_ONCE = 200, 1 << 20
 ---@field in_step_on? tidepool.redis.Socket on which it has read every entry that was delivered to it
 ---@field logs? boolean each job that fails for good
 ---@field said table<string, boolean>
-local Worker = {}
-Worker.__index = Worker
+local Consumer = {}
+Consumer.__index = Consumer
 
 ---@param message string
-function Worker:say(message)
+function Consumer:say(message)
   core.warn(self.pool, ("queue '%s': %s"):format(core.label(self.client.name), message))
 end
 
 ---@param client tidepool.redis.Client
 ---@param pool tidepool.Pool
 ---@param settings tidepool.redis.ServeSettings
----@return tidepool.redis.Worker
-function Worker.new(client, pool, settings)
+---@return tidepool.redis.Consumer
+function Consumer.new(client, pool, settings)
   client:check_open()
   return setmetatable({
     client = client,
@@ -77,12 +77,12 @@ function Worker.new(client, pool, settings)
     ahead = 0,
     pulls_at = 0,
     looked_at = -math.huge,
-  }, Worker)
+  }, Consumer)
 end
 
 ---For a job that has a task, or else its report.
 ---@param job tidepool.redis.Job
-function Worker:follow(job)
+function Consumer:follow(job)
   if job.action then return table.insert(self.reports, job) end
   self.started, self.busy = self.started + 1, self.busy + 1
   self.running[self.started] = job
@@ -90,7 +90,7 @@ function Worker:follow(job)
 end
 
 ---@param job tidepool.redis.Job
-function Worker:begin(job)
+function Consumer:begin(job)
   if self.suspect then
     job.action, job.detail = "release", 0
   elseif job.losses > 0 and self.shares_process then
@@ -105,8 +105,8 @@ end
 ---@param listed string[] ids
 ---@param entries string[] one for each id, and then those that have no job
 ---@param claimed? table what the script `claim` would give
-function Worker:claim(listed, entries, claimed)
-  local ids, arguments = {}, { self.lease.worker, native.most_bytes }
+function Consumer:claim(listed, entries, claimed)
+  local ids, arguments = {}, { self.lease.consumer, native.most_bytes }
   for place, entry in ipairs(entries) do
     if not self.held[entry] then
       ids[#ids + 1], arguments[#arguments + 1] = listed[place], entry
@@ -135,7 +135,7 @@ function Worker:claim(listed, entries, claimed)
   end
 end
 
-function Worker:collect()
+function Consumer:collect()
   for tag in self.inbox.take, self.inbox, 0 do
     local job = self.running[tag]
     self.running[tag], self.busy, self.ended = nil, self.busy - 1, self.ended + 1
@@ -157,15 +157,15 @@ function Worker:collect()
 end
 
 ---@param job tidepool.redis.Job
-function Worker:log_failure(job)
+function Consumer:log_failure(job)
   local label, failure = core.label, assert(job.failure)
   local message = "job '%s' (%s) failed: %s: %s"
   self:say(message:format(label(job.id), label(job.name), failure.kind, label(failure.message)))
 end
 
-function Worker:report()
+function Consumer:report()
   while #self.reports > 0 do
-    local ids, arguments, bytes, reports = {}, { self.lease.worker }, 0, self.reports
+    local ids, arguments, bytes, reports = {}, { self.lease.consumer }, 0, self.reports
     while #ids < math.min(#reports, MOST_AT_ONCE) and bytes < BYTES_AT_ONCE do
       local job, last = reports[#ids + 1], #arguments
       ids[#ids + 1], bytes = job.id, bytes + #tostring(job.detail)
@@ -188,7 +188,7 @@ end
 
 ---Cancels the tasks that have waited for a worker since before `time`, which hands their jobs back.
 ---@param time number
-function Worker:hand_back_waiting(time)
+function Consumer:hand_back_waiting(time)
   for _, job in pairs(self.running) do
     local future = job.future --[[@as tidepool.Future]]
     if job.started_at <= time and future:status() == "queued" then future:cancel() end
@@ -198,7 +198,7 @@ end
 ---It takes one job for each worker, and as many more as it has lately been ending in AHEAD seconds, which
 ---spares quick jobs a round trip each. One that then waits for MOST_WAIT is handed back.
 ---@return integer
-function Worker:room()
+function Consumer:room()
   local now = core.now()
   if now - self.looked_at >= LOOK_EVERY then
     self.slots = math.floor(math.min(assert(self.pool:options().max_workers), 10000))
@@ -212,7 +212,7 @@ function Worker:room()
   return room > self.ahead // 2 and math.min(room, MOST_AT_ONCE) or 0
 end
 
-function Worker:beat()
+function Consumer:beat()
   local held = {}
   for _, job in pairs(self.running) do
     held[#held + 1] = job
@@ -231,21 +231,21 @@ end
 ---A reply to a read may have been lost, with the entries in it. And a failover may lose the outcome
 ---of a job, and keep its delivery. Either needs a new connection, which may have opened with no error.
 ---@return boolean
-function Worker:is_in_step()
+function Consumer:is_in_step()
   return self.in_step_on ~= nil and self.in_step_on == self.client.server.socket
 end
 
-function Worker:catch_up()
+function Consumer:catch_up()
   local server = self.client.server
   local socket = server:check(server:open())
-  for items in self.lease:delivered_to(self.lease.worker) do
+  for items in self.lease:delivered_to(self.lease.consumer) do
     self:claim(Lease.split(items))
   end
   self.in_step_on = socket
 end
 
 ---A server may close a connection that is idle, which is no outage. The other connection will tell.
-function Worker:look_for_wake_up()
+function Consumer:look_for_wake_up()
   local kind, reply = assert(self.reader.socket):receive(0)
   if kind == "nothing" and core.now() - self.read_at < SILENCE then return end
   self.read_at, self.was_woken, self.pulls_at = nil, true, 0
@@ -257,8 +257,8 @@ function Worker:look_for_wake_up()
   end
 end
 
----The workers that sleep are one group, so that each entry wakes one of them.
-function Worker:sleep()
+---The consumers that sleep are one group, so that each entry wakes one of them.
+function Consumer:sleep()
   local reader = self.reader
   local words = {
     "XREADGROUP",
@@ -280,8 +280,8 @@ function Worker:sleep()
 end
 
 ---@param room integer
-function Worker:pull(room)
-  local arguments = { self.lease.worker, native.most_bytes, room, self.was_woken and 1 or 0 }
+function Consumer:pull(room)
+  local arguments = { self.lease.consumer, native.most_bytes, room, self.was_woken and 1 or 0 }
   local entries, ids, is_dry, wait, has_inputs, claimed =
     table.unpack(self.client:run("pull", self.woken_by or {}, arguments))
   self.woken_by = nil
@@ -290,12 +290,12 @@ function Worker:pull(room)
     return self.client:run("promote", ids)
   end
   self.was_woken, self.was_dry, self.has_inputs_to_pass_on = false, is_dry == 1, has_inputs == 1
-  -- A worker that sleeps pulls anyway when its read ends.
+  -- A consumer that sleeps pulls anyway when its read ends.
   self.pulls_at = core.now() + math.min(wait / 1000, self.was_dry and SILENCE or BLOCK)
   self:claim(ids, entries, claimed)
 end
 
-function Worker:read()
+function Consumer:read()
   if self.has_inputs_to_pass_on then
     self.has_inputs_to_pass_on, self.pulls_at = self.client:pass_on_inputs(), 0
   end
@@ -306,15 +306,15 @@ end
 
 ---Whether the queue had no job for it just now.
 ---@return boolean
-function Worker:is_dry() return self.said.away or self.was_dry == true end
+function Consumer:is_dry() return self.said.away or self.was_dry == true end
 
-function Worker:stop_reading()
+function Consumer:stop_reading()
   self.reader:close()
   self.read_at = nil
 end
 
 ---@return number
-function Worker:next_beat()
+function Consumer:next_beat()
   return math.min(
     self.lease.next_sweep,
     self.busy > 0 and self.lease.beat_at + CANCEL_WITHIN or math.huge
@@ -323,7 +323,7 @@ end
 
 ---When it has something to do even if nothing happens.
 ---@return number
-function Worker:next_step()
+function Consumer:next_step()
   if
     #self.reports > 0 or self.takes_jobs and (self.has_inputs_to_pass_on or not self:is_in_step())
   then
@@ -335,7 +335,7 @@ end
 
 ---Raises `unavailable` if the server fails it.
 ---@param takes_jobs boolean
-function Worker:exchange(takes_jobs)
+function Consumer:exchange(takes_jobs)
   if self.client.server:leave_if_moved() then self:lose_touch() end
   if self.read_at then self:look_for_wake_up() end
   if core.now() >= self:next_beat() then self:beat() end
@@ -344,7 +344,7 @@ function Worker:exchange(takes_jobs)
   if takes_jobs then self:read() end
 end
 
-function Worker:lose_touch()
+function Consumer:lose_touch()
   self:stop_reading()
   self.reader.node, self.in_step_on, self.pulls_at = nil, nil, 0
   self.lease.next_sweep, self.lease.beat_at = 0, -math.huge
@@ -352,7 +352,7 @@ end
 
 ---@param takes_jobs boolean
 ---@return boolean is_reachable
-function Worker:step(takes_jobs)
+function Consumer:step(takes_jobs)
   self.takes_jobs = takes_jobs
   self:collect()
   ---@type boolean, any
@@ -369,13 +369,13 @@ function Worker:step(takes_jobs)
   return ok
 end
 
-function Worker:stop_taking_jobs()
+function Consumer:stop_taking_jobs()
   self:stop_reading()
   self:hand_back_waiting(math.huge)
 end
 
 ---Whatever ends the loop, its jobs go back at once if the server is there, and else after the lease.
-function Worker:close()
+function Consumer:close()
   self:stop_reading()
   for _, job in pairs(self.running) do
     assert(job.future):cancel()
@@ -383,9 +383,9 @@ function Worker:close()
   pcall(function()
     self:collect()
     self:report()
-    self.lease:take_back_from(self.lease.worker)
+    self.lease:take_back_from(self.lease.consumer)
   end)
   self.inbox:close()
 end
 
-return Worker
+return Consumer

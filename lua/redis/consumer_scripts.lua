@@ -1,24 +1,24 @@
--- The scripts that a queue's workers run. See scripts.lua.
+-- The scripts that a queue's consumers run. See scripts.lua.
 local scripts = {}
 
--- Whether every worker that lives has found that it cannot run a job.
+-- Whether every consumer that lives has found that it cannot run a job.
 local DECLINED = [=[
 local live
 local function have_all_declined(declined)
-  live = live or call('ZRANGE', WORKERS, whole(now()), '+inf', 'BYSCORE')
-  for _, worker in ipairs(live) do
-    if not declined:find(' ' .. worker .. ' ', 1, true) then return false end
+  live = live or call('ZRANGE', CONSUMERS, whole(now()), '+inf', 'BYSCORE')
+  for _, consumer in ipairs(live) do
+    if not declined:find(' ' .. consumer .. ' ', 1, true) then return false end
   end
   return true
 end
 ]=]
 
 -- Gives a job's fields, or its version if that is newer, or false. An item that is like the one before
--- has only its index, a colon and its arguments. The entry and the worker are the fence: only the worker
+-- has only its index, a colon and its arguments. The entry and the consumer are the fence: only the consumer
 -- that has the job's present entry can end it.
 local CLAIM = DECLINED
   .. [=[
-local worker, most_bytes = ARGV[1], ARGV[2] + 4096
+local consumer, most_bytes = ARGV[1], ARGV[2] + 4096
 local last_name, last_options
 
 local function is_current(state, current, entry)
@@ -44,12 +44,12 @@ local function claim(key, entry)
     fail(key, 'transfer', 'the job is past the limit of 16 MiB')
   else
     if current ~= entry then acknowledge(current) end
-    if declined and declined:find(' ' .. worker .. ' ', 1, true) and not have_all_declined(declined) then
+    if declined and declined:find(' ' .. consumer .. ' ', 1, true) and not have_all_declined(declined) then
       call('HSET', key, 'state', 'scheduled', 'entry', '')
       delay(key, 100)
     else
       if current ~= entry then call('HSET', key, 'entry', entry) end
-      call('HSET', key, 'state', 'running', 'worker', worker)
+      call('HSET', key, 'state', 'running', 'worker', consumer)
       local is_plain = arguments and index and not (used or losses or inputs or failure)
       answer = is_plain and name == last_name and options == last_options and index .. ':' .. arguments
         or { name, arguments or '\144', options or '\144', counter(used), counter(losses), counter(inputs), index, not used and failure }
@@ -61,11 +61,11 @@ local function claim(key, entry)
 end
 ]=]
 
--- (worker, most bytes, most jobs, whether it was woken)
+-- (consumer, most bytes, most jobs, whether it was woken)
 -- Delivers jobs in the order of their priorities, as far as the
 -- settings allow. Gives their entries, their ids, whether it is to wait for a wake-up, in how many
 -- milliseconds to ask again anyway, and whether inputs have ended. While any delay has ended, it gives
--- only the ids of such jobs. If it delivers just the job that woke the worker, it claims that too.
+-- only the ids of such jobs. If it delivers just the job that woke the consumer, it claims that too.
 scripts.pull = CLAIM
   .. [=[
 work_even_if_full()
@@ -107,7 +107,7 @@ if has_any_ranked then
   if room > 0 then take_ranked(0, 0, arrival_of_next_plain_job()) end
 end
 while room > 0 do
-  local reply = redis.pcall('XREADGROUP', 'GROUP', GROUP, worker, 'COUNT', room, 'STREAMS', READY, '>')
+  local reply = redis.pcall('XREADGROUP', 'GROUP', GROUP, consumer, 'COUNT', room, 'STREAMS', READY, '>')
   if reply and reply.err and not reply.err:find('^NOGROUP') then return reply end
   if reply and reply.err then call('XGROUP', 'CREATE', READY, GROUP, 0, 'MKSTREAM') end
   if not reply then break end
@@ -121,7 +121,7 @@ while room > 0 do
   end
 end
 if has_any_ranked then take_ranked(0, '+inf') end
-if has_taken then call('XREADGROUP', 'GROUP', GROUP, worker, 'STREAMS', TAKEN, '>') end
+if has_taken then call('XREADGROUP', 'GROUP', GROUP, consumer, 'STREAMS', TAKEN, '>') end
 if period and #ids > 0 then
   next_start = next_start + #ids * period
   call('HSET', SETTINGS, 'next_start', string.format('%.3f', next_start))
@@ -130,13 +130,13 @@ end
 local is_dry = #ids < wanted
 if is_dry and period and room == 0 and not paused then wait = math.min(wait, math.ceil((next_start - microseconds()) / 1000)) end
 if is_dry and redis.pcall('XGROUP', 'SETID', READY, 'idle', '$').err then call('XGROUP', 'CREATE', READY, 'idle', '$', 'MKSTREAM') end
--- What is left may be for a worker that sleeps.
+-- What is left may be for a consumer that sleeps.
 wakes = not is_dry and (has_any_ranked and call('EXISTS', RANKED) == 1 and (#ids > 0 or was_woken) or was_woken and arrival_of_next_plain_job())
 local claimed = #ids == 1 and KEYS[FIRST_JOB] == PREFIX .. 'job:' .. ids[1] and { claim(KEYS[FIRST_JOB], entries[1]) }
 return finish({ entries, ids, is_dry and 1 or 0, wakes and claimed and 0 or wait, call('EXISTS', ENDED), claimed })
 ]=]
 
--- (worker, most bytes, an entry for each job..., entries with no job...)
+-- (consumer, most bytes, an entry for each job..., entries with no job...)
 scripts.claim = CLAIM
   .. [=[
 work_even_if_full()
@@ -146,12 +146,12 @@ for place = #KEYS - FIRST_JOB + 4, #ARGV do acknowledge(ARGV[place]) end
 return finish(claimed)
 ]=]
 
--- (worker, and for each job: its entry, what is to happen, and the outcome or the delay) Gives the
+-- (consumer, and for each job: its entry, what is to happen, and the outcome or the delay) Gives the
 -- places of the jobs that it declined and that have now failed, and whether there is more to do.
 scripts.report = DECLINED
   .. [=[
 work_even_if_full()
-local worker, given_up = ARGV[1], {}
+local consumer, given_up = ARGV[1], {}
 
 -- Periods that have passed meanwhile are skipped.
 local function await_next_period(key, period, since, is_from_its_end)
@@ -171,12 +171,12 @@ for place = FIRST_JOB, #KEYS do
   local entry, action, detail = ARGV[at], ARGV[at + 1], ARGV[at + 2]
   local state, current, owner, period, keep, clients, line, priority, its_place, is_awaited =
     read(key, 'state', 'entry', 'worker', 'period', unpack(CONCLUDING))
-  local is_mine = state == 'running' and current == entry and owner == worker
+  local is_mine = state == 'running' and current == entry and owner == consumer
   -- A server that lost its latest writes has delivered the entry again, while the job still ran here.
   local was_rolled_back = state == 'queued' and (not current or current == entry)
   if is_mine or was_rolled_back or current ~= entry then acknowledge(entry) end
   if is_mine and (action == 'decline' or action == 'defer') then
-    local declined = (read(key, 'declined') or ' ') .. worker .. ' '
+    local declined = (read(key, 'declined') or ' ') .. consumer .. ' '
     call('HSET', key, 'declined', declined:sub(-4096))
     if have_all_declined(declined) and action == 'defer' then
       call('HDEL', key, 'declined')
@@ -203,28 +203,28 @@ end
 return finish({ given_up, wakes and 1 or 0 })
 ]=]
 
--- (worker, lease, whether to look for dead workers, an entry for each job) Gives the places of the jobs
--- that are no longer its own, and workers that seem dead.
+-- (consumer, lease, whether to look for dead consumers, an entry for each job) Gives the places of the jobs
+-- that are no longer its own, and consumers that seem dead.
 scripts.beat = [=[
-local worker, lost, dead = ARGV[1], {}, {}
+local consumer, lost, dead = ARGV[1], {}, {}
 work_even_if_full()
-call('ZADD', WORKERS, whole(now() + ARGV[2]), worker)
+call('ZADD', CONSUMERS, whole(now() + ARGV[2]), consumer)
 for place = FIRST_JOB, #KEYS do
   local state, current, owner = read(KEYS[place], 'state', 'entry', 'worker')
-  if state ~= 'running' or owner ~= worker or current ~= ARGV[place - FIRST_JOB + 4] then
+  if state ~= 'running' or owner ~= consumer or current ~= ARGV[place - FIRST_JOB + 4] then
     lost[#lost + 1] = place - FIRST_JOB + 1
   end
 end
 if ARGV[3] == '1' then
-  local leases, known = call('ZRANGE', WORKERS, 0, -1, 'WITHSCORES'), {}
+  local leases, known = call('ZRANGE', CONSUMERS, 0, -1, 'WITHSCORES'), {}
   for place = 1, #leases, 2 do
     known[leases[place]] = true
     if tonumber(leases[place + 1]) < now() then dead[#dead + 1] = leases[place] end
   end
   for _, stream in ipairs({ READY, TAKEN }) do
     local pending = redis.pcall('XPENDING', stream, GROUP)
-    for _, consumer in ipairs(pending[4] or {}) do
-      if not known[consumer[1]] then dead[#dead + 1] = consumer[1] end
+    for _, holder in ipairs(pending[4] or {}) do
+      if not known[holder[1]] then dead[#dead + 1] = holder[1] end
     end
   end
 end
@@ -252,7 +252,7 @@ end
 return finish(1)
 ]=]
 
--- (worker, the entry after which to go on in each stream) Gives what has been delivered to it.
+-- (consumer, the entry after which to go on in each stream) Gives what has been delivered to it.
 scripts.delivered = [=[
 local items = {}
 for at, stream in ipairs({ READY, TAKEN }) do
@@ -264,17 +264,17 @@ end
 return items
 ]=]
 
--- (worker, whether it is leaving by itself, an entry for each job..., entries with no job...) Takes
+-- (consumer, whether it is leaving by itself, an entry for each job..., entries with no job...) Takes
 -- those back from it, and forgets it once it has none. Gives the ids of those that have failed, or
 -- false if it is alive after all.
 scripts.recover = [=[
-local worker, is_leaving, failed = ARGV[1], ARGV[2] == '1', {}
-if not is_leaving and (tonumber(call('ZSCORE', WORKERS, worker)) or 0) >= now() then return false end
+local consumer, is_leaving, failed = ARGV[1], ARGV[2] == '1', {}
+if not is_leaving and (tonumber(call('ZSCORE', CONSUMERS, consumer)) or 0) >= now() then return false end
 work_even_if_full()
 for at = 3, #ARGV do
   local key, entry = KEYS[FIRST_JOB + at - 3], ARGV[at]
   local stream, id = stream_of(entry)
-  if #call('XPENDING', stream, GROUP, id, id, 1, worker) > 0 then
+  if #call('XPENDING', stream, GROUP, id, id, 1, consumer) > 0 then
     acknowledge(entry)
     local version, state, current, losses
     if key then version, state, current, losses = read(key, 'version', 'state', 'entry', 'losses') end
@@ -296,11 +296,11 @@ wakes = wakes or is_leaving and call('EXISTS', DELAYED) == 1 -- another must tim
 finish()
 local left = 0
 for _, stream in ipairs({ READY, TAKEN }) do
-  local pending = redis.pcall('XPENDING', stream, GROUP, '-', '+', 1, worker)
-  if not pending.err and #pending == 0 then call('XGROUP', 'DELCONSUMER', stream, GROUP, worker) end
+  local pending = redis.pcall('XPENDING', stream, GROUP, '-', '+', 1, consumer)
+  if not pending.err and #pending == 0 then call('XGROUP', 'DELCONSUMER', stream, GROUP, consumer) end
   left = left + #pending
 end
-if left == 0 then call('ZREM', WORKERS, worker) end
+if left == 0 then call('ZREM', CONSUMERS, consumer) end
 return failed
 ]=]
 
