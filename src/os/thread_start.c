@@ -10,6 +10,7 @@ enum { HEADROOM = 32 << 20 }; /* address space that new threads leave to those t
 static struct exited_thread unjoined; /* under LOCK_EXITED_THREAD */
 
 static THREAD_LOCAL void *own_stack; /* if it is from the heap, for whoever joins this thread */
+static THREAD_LOCAL bool has_announced_exit;
 
 /* At the far end of such a stack. */
 struct start {
@@ -80,6 +81,7 @@ struct exited_thread thread_take_self(void)
 
 struct exited_thread thread_announce_exit(void)
 {
+    has_announced_exit = true;
     return exchange_exited(thread_take_self());
 }
 
@@ -91,7 +93,11 @@ void thread_join(struct exited_thread exited)
     }
 }
 
+/* A pool's last thread may close another pool, which an actor's state owns. The last thread is then
+ * that thread itself, or one that is waiting to join it. */
 void thread_join_last(void)
 {
-    thread_join(exchange_exited((struct exited_thread){0}));
+    if (!has_announced_exit) {
+        thread_join(exchange_exited((struct exited_thread){0}));
+    }
 }
