@@ -70,6 +70,36 @@ describe("a stop in luv", function()
     assert.same({ 0, "seen\n" }, { run.status, run.out })
   end)
 
+  it("lets a <close> handler run the loop, for as long as handlers have", function()
+    local run = helpers.script [[
+      local pool <close>, started = tidepool.single(), tidepool.channel()
+      local future = pool:submit(function()
+        local uv = require "luv"
+        uv.new_timer():start(1e6, 0, print)
+        local _ <close> = setmetatable({}, { __close = function()
+          uv.new_timer():close(function() print "closed" end)
+          uv.run()
+        end })
+        started:send(true)
+        tidepool.channel():receive()
+      end)
+      assert(started:receive() and future:cancel() and future:wait() and pool:stats().stuck == 0)
+    ]]
+    assert.same({ 0, "closed\n" }, { run.status, run.out })
+  end)
+
+  it("runs no close callback after one that has failed", function()
+    local run = helpers.script [[
+      local pool <close> = tidepool.single()
+      print((pool:submit(function()
+        local uv = require "luv"
+        for _ = 1, 3 do uv.new_timer():close(function() print "ran" error "failed" end) end
+        uv.run()
+      end):result()))
+    ]]
+    assert.same({ 0, "ran\nfalse\n" }, { run.status, run.out })
+  end)
+
   it("ends a chain of requests", function()
     local run = helpers.script [[
       local pool <close>, started = tidepool.single(), tidepool.channel()

@@ -34,8 +34,6 @@ static void abandon(struct task *task)
     if (task->kind->note_stuck) {
         task->kind->note_stuck(task);
     }
-    /* For commands that its <close> handlers started. */
-    interrupt_send(task->runner, pool->config.environment.interrupt_signal);
     scheduler_detach(task_retain(task));
     scheduler_finish(task, task_stop_reason(task), CAUSE_STUCK);
     if (task_has_key(task)) {
@@ -77,19 +75,18 @@ static int64_t grace_used(struct attempt *attempt)
     return before ? attempt->processor_time - before : 0;
 }
 
+/* Each step signals again: a <close> handler may wait past its time, in luv or for a command. */
 static void on_grace_step(struct timer *timer, int64_t now)
 {
     struct attempt *attempt = CONTAINER_OF(timer, struct attempt, timer);
     struct task *task = attempt->task;
-    if (task->runner->signal_expected) {
-        task->has_lost_signal =
-            !interrupt_send_again(task->runner, task->pool->config.environment.interrupt_signal);
-    }
+    int signal_number = task->pool->config.environment.interrupt_signal;
     attempt->grace_left -= grace_used(attempt);
-    if (attempt->grace_left <= 0 && attempt->stop.can_kill) {
-        attempt->stop.must_kill = true;
-        interrupt_send(attempt->task->runner,
-                       attempt->task->pool->config.environment.interrupt_signal);
+    attempt->stop.must_kill = attempt->grace_left <= 0 && attempt->stop.can_kill;
+    if (task->runner->signal_expected) {
+        task->has_lost_signal = !interrupt_send_again(task->runner, signal_number);
+    } else {
+        interrupt_send(task->runner, signal_number);
     }
     if (attempt->grace_left > 0 || attempt->stop.can_kill) {
         timer_set(attempt->task->pool, timer, now + GRACE_STEP, on_grace_step);

@@ -329,7 +329,7 @@ int thread_safety_adapt(lua_State *L)
         stand_in_for(L, "symlinkattributes", lfs_link_attributes);
     } else if (is_in_task && strcmp(name, "luv") == 0) {
         stand_in_for(L, "spawn", luv_spawn);
-        stand_in_for(L, "run", control_call_catching);
+        stand_in_for(L, "run", luv_run);
     } else if (strcmp(name, "socket.core") == 0 && lua_getfield(L, MODULE, "dns") == LUA_TTABLE) {
         stand_in_for(L, "toip", resolve_alone);
         stand_in_for(L, "tohostname", resolve_alone);

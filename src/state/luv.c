@@ -52,12 +52,18 @@ static void stop_loop(void *data)
     }
 }
 
-static int call_back(lua_State *L, int arguments, int results, int flags)
+static struct loop_control *control_of(lua_State *L)
 {
-    struct guard *guard = guard_current;
     lua_rawgetp(L, LUA_REGISTRYINDEX, &control_key);
     struct loop_control *control = lua_touserdata(L, -1);
     lua_pop(L, 1);
+    return control;
+}
+
+static int call_back(lua_State *L, int arguments, int results, int flags)
+{
+    struct guard *guard = guard_current;
+    struct loop_control *control = control_of(L);
     /* A stopped loop still finishes its round, and luv runs it to the end as the state closes. No
      * hook would stop those callbacks, which may make the next request. Those of <close> handlers
      * run. */
@@ -83,10 +89,24 @@ static int call_back(lua_State *L, int arguments, int results, int flags)
         guard->stop->source->request(guard->stop,
                                      status == LUA_ERRMEM ? OUTCOME_MEMORY : OUTCOME_ERROR);
         control->has_failed = true;
-        stop_loop(control);
+        control->stop(control->loop); /* also one that is no longer alive has callbacks left */
     }
     guard_switch(guard, running);
     return status == LUA_OK ? lua_gettop(L) - base + 1 : -status;
+}
+
+/* A stop that came while the loop did not run is still noted in it, and is not meant for a <close>
+ * handler. The end of the handlers' time is, and may come at any moment. */
+int luv_run(lua_State *L)
+{
+    const struct guard *guard = guard_current;
+    if (guard->wake && guard_is_cleaning_up(guard)) {
+        control_of(L)->loop->stop_flag = 0;
+        if (stop_is_due(guard->stop)) {
+            stop_loop(control_of(L));
+        }
+    }
+    return control_call_catching(L);
 }
 
 static bool has_closing_handle(const struct loop_control *control)
@@ -100,8 +120,7 @@ static bool has_closing_handle(const struct loop_control *control)
 
 int luv_finish_closing(lua_State *L)
 {
-    lua_rawgetp(L, LUA_REGISTRYINDEX, &control_key);
-    const struct loop_control *control = lua_touserdata(L, -1);
+    const struct loop_control *control = control_of(L);
     while (control->is_alive(control->loop) && has_closing_handle(control)) {
         control->run(control->loop, UV_RUN_NOWAIT);
     }

@@ -45,6 +45,9 @@ int luv_finish_closing(lua_State *L);
 /* Stands in for uv.spawn, so that a stop ends the command. */
 int luv_spawn(lua_State *L);
 
+/* Stands in for uv.run, which would keep a stop to itself. */
+int luv_run(lua_State *L);
+
 /* late_files.c: lua does not finalize what a finalizer makes while the state closes. A process
  * flushes such a file when it exits, but a task would lose its text and keep its descriptor. */
 void late_files_install(lua_State *L);
