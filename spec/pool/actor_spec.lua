@@ -211,7 +211,7 @@ describe("actors on threads #needs_pool_in_task", function()
     assert.equal(1, account:call("deposit", 1):get())
   end)
 
-  for _, case in ipairs { "is the second", "a full pool drops" } do
+  for _, case in ipairs { "is the second", "is the oldest in a full queue" } do
     it("finish their calls before a close returns that " .. case, function()
       local pool <close> = tidepool.single { queue_limit = 1, on_full = "drop_oldest" }
       local closers <close> = tidepool.new { max_workers = 2 }
@@ -226,14 +226,80 @@ describe("actors on threads #needs_pool_in_task", function()
       helpers.eventually(function() return pool:stats().queued == 1 end)
       if case == "is the second" then
         closer = closers:submit(close)
+        helpers.eventually(function() return closer:wait(0) or pool:stats().queued == 2 end)
       else
-        pool:submit(math.abs, 1)
+        assert.equal("rejected", failure(pool:submit(math.abs, 1)).kind)
       end
-      helpers.eventually(function() return closer:wait(0) or pool:stats().queued == 2 end)
       gate.open()
       assert.equal(1, select(2, closer:get()))
     end)
   end
+
+  it("are closed without a worker when they have no calls", function()
+    local pool <close>, log = tidepool.single(), tidepool.channel()
+    local closers <close> = tidepool.single()
+    local gate <close> = helpers.gate()
+    local account = pool:actor(Account.new, 0, log)
+    pool:submit(gate.pass)
+    gate.await_arrivals(1)
+    closers:submit(function() account:close() end):get(60)
+    assert.equal("closed", log:receive(0))
+  end)
+
+  it("leave time for the other handlers of a stopped task that closes one", function()
+    local pool <close>, log = tidepool.single(), tidepool.channel()
+    local owner = pool:submit(function()
+      local _ <close> = setmetatable({}, { __close = function() log:send "outer" end })
+      local account <close> = pool:actor(Account.new, 0, log)
+      log:send(account:call("deposit", 1):get())
+      tidepool.channel():receive()
+    end)
+    assert(log:receive(60) and owner:cancel() and owner:wait())
+    assert.same({ "closed", "outer" }, helpers.drain(log))
+  end)
+
+  for _, ending in ipairs { "shutdown", "shutdown_now" } do
+    it("have their states closed when a close returns after " .. ending, function()
+      local pool <close>, log = tidepool.single(), tidepool.channel()
+      local closers <close> = tidepool.single()
+      local gate <close> = helpers.gate()
+      local account = pool:actor(function()
+        return setmetatable({}, { __gc = function() return gate.pass(), log:send "closed" end })
+      end)
+      pool:wait_idle()
+      pool[ending](pool)
+      gate.await_arrivals(1)
+      local closer = closers:submit(function() return account:close(), log:receive(0) end)
+      helpers.eventually(
+        function() return closer:wait(0) or (closers:tasks("running")[1] or {}).waiting_for end
+      )
+      gate.open()
+      assert.equal("closed", (select(2, closer:get())))
+    end)
+  end
+
+  it("leave no thread unjoined when a pool's end closes one that owns a pool", function()
+    local run = helpers.script [[
+      local log = tidepool.channel()
+      local function stacks_after(rounds)
+        for _ = 1, rounds do
+          local pool = tidepool.single()
+          local owner = pool:actor(function()
+            local inner = tidepool.single()
+            inner:submit(math.abs, 1):get()
+            return setmetatable({}, { __gc = function() inner:close() log:send(true) end })
+          end)
+          pool:wait_idle()
+          pool:shutdown()
+          assert(log:receive() and owner)
+        end
+        return select(2, io.open("/proc/self/maps"):read("a"):gsub("%-%-%-p", ""))
+      end
+      local before = stacks_after(10)
+      print(stacks_after(60) - before < 30)
+    ]]
+    assert.equal("true\n", run.out)
+  end)
 
   it("do not make a close wait for a stuck call #needs_stuck_worker", function()
     local run = helpers.script [[

@@ -224,8 +224,8 @@ static int method_call(lua_State *L)
                                           : call_on_worker(L, callee, CALL_METHOD, 2);
 }
 
-/* The state is closed by a last call. Each closer waits for one of its own, and repeats one that a
- * full pool has dropped. A pool that takes none closes the state after the other calls. */
+/* The state is closed by a last call, and each closer waits for one of its own. A pool that is
+ * ending refuses or cancels that call, and closes the state after the others. */
 static int method_close(lua_State *L)
 {
     const struct callee *callee = handle_check(L, 1, actor_type.name);
@@ -237,16 +237,17 @@ static int method_close(lua_State *L)
         actor_close(actor);
         return call_inline(L, callee, "close");
     }
-    for (bool is_due = true; is_due; lua_pop(L, 1)) {
-        struct job *job = push_call(L, callee, CALL_CLOSE);
-        task_mark_read(&job->task);
-        enum admission admission;
-        bool is_accepted = submit_call(L, callee, job, NULL, &admission) && admission == ADMITTED;
-        actor_close(actor);
-        if (is_accepted) {
-            wait_for_task(L, &job->task, FOREVER, false);
+    struct job *job = push_call(L, callee, CALL_CLOSE);
+    task_mark_read(&job->task);
+    enum admission admission = REFUSED_SHUT_DOWN;
+    bool is_accepted = submit_call(L, callee, job, NULL, &admission) && admission == ADMITTED;
+    actor_close(actor);
+    if (is_accepted) {
+        wait_for_task(L, &job->task, FOREVER, false);
+    }
+    if (is_accepted ? task_status(&job->task) == TASK_CANCELLED : admission == REFUSED_SHUT_DOWN) {
+        while (must_wait_again(L, actor_wait_over(actor), NULL)) {
         }
-        is_due = is_accepted && task_finished(&job->task) && job->task.cause == CAUSE_DROPPED;
     }
     return 0;
 }

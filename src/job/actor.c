@@ -39,6 +39,7 @@ struct actor *actor_create(struct pool *pool, const char *name)
     }
     *actor = (struct actor){.references = 2, .uses = 1, .pool = pool_retain(pool)};
     memcpy(actor->name, name, strlen(name) + 1);
+    list_init(&actor->closers);
     pool_own(pool);
     actors_alive++;
     external_add(BARE_STATE);
@@ -67,10 +68,43 @@ static void drop_state(struct actor *actor)
     }
 }
 
+struct closer {
+    struct list link;
+    struct thread *thread;
+};
+
+/* The actors whose states this thread has yet to close, while it closes one. */
+static THREAD_LOCAL struct list *gathering;
+
+static void note_over(struct actor *actor)
+{
+    global_lock(LOCK_ACTORS);
+    actor->is_over = true;
+    LIST_EACH(link, &actor->closers) {
+        thread_wake(CONTAINER_OF(link, struct closer, link)->thread);
+    }
+    global_unlock(LOCK_ACTORS);
+}
+
+enum wait_result actor_wait_over(struct actor *actor)
+{
+    struct closer closer = {.thread = thread_self()};
+    enum wait_result result = WAIT_DONE;
+    global_lock(LOCK_ACTORS);
+    list_append(&actor->closers, &closer.link);
+    while (!actor->is_over && !gathering && result == WAIT_DONE) {
+        global_unlock(LOCK_ACTORS);
+        result = wait_for_wake(deadline_if_external(FOREVER, true), "an actor's end");
+        global_lock(LOCK_ACTORS);
+    }
+    list_remove(&closer.link);
+    global_unlock(LOCK_ACTORS);
+    return result;
+}
+
 /* A state may hold the last handle of another actor, and so on down a long chain. */
 static void finish(struct actor *actor)
 {
-    static THREAD_LOCAL struct list *gathering;
     struct list ended;
     list_init(&ended);
     list_append(gathering ? gathering : &ended, &actor->link);
@@ -81,6 +115,7 @@ static void finish(struct actor *actor)
     for (struct list *link; (link = list_pop(&ended));) {
         actor = CONTAINER_OF(link, struct actor, link);
         drop_state(actor);
+        note_over(actor);
         if (actor->making) {
             task_release(actor->making);
         }
@@ -263,6 +298,12 @@ static void settled(struct task *task)
     drop_use(call_of(task)->actor);
 }
 
+static void note_stuck(struct task *task)
+{
+    job_note_stuck(task);
+    note_over(call_of(task)->actor);
+}
+
 static void destroy(struct task *task)
 {
     struct call *call = call_of(task);
@@ -276,7 +317,7 @@ struct job *actor_create_call(struct actor *actor, enum call_kind kind,
 {
     static const struct task_kind task_kind = {run,       guard_interrupt, settled,
                                                job_label, job_report,      destroy,
-                                               true,      job_note_stuck,  .is_a_call = true};
+                                               true,      note_stuck,      .is_a_call = true};
     struct call *call = malloc(sizeof *call);
     if (call) {
         *call = (struct call){.job.body = kind == CALL_MAKE ? BODY_MAKE : BODY_METHOD,

@@ -11,6 +11,8 @@ struct actor {
     struct pool *pool;   /* a reference, and owned while it is open */
     struct list link;    /* among its pool's, under LOCK_ACTORS */
     struct task *making; /* a reference, until its state is closed */
+    bool is_over;        /* its state is closed, or a call is stuck; under LOCK_ACTORS */
+    struct list closers; /* who wait for that, under the same lock */
 
     /* For the call whose turn it is. */
     void *local; /* as a worker's: its state, or its process */
@@ -26,6 +28,10 @@ void actor_release(struct actor *actor);
 
 /* Takes no more calls. The state is closed after those that were accepted. */
 void actor_close(struct actor *actor);
+
+/* Until the state is closed or a call is stuck, for a closer whose own call the pool has not run.
+ */
+enum wait_result actor_wait_over(struct actor *actor);
 
 /* For a pool that has ended. */
 void actors_close_all(struct backend *backend);

@@ -60,7 +60,18 @@ static inline struct task *older_task(struct task *one, struct task *other)
     return !other || (one && one->waiting_since <= other->waiting_since) ? one : other;
 }
 
-static inline struct task *queue_oldest(const struct queue *queue)
+/* A warm-up is no user's task, and so is never dropped. */
+static inline struct task *first_droppable(const struct list *list)
 {
-    return older_task(first_task(&queue->plain), first_task(&queue->ranked));
+    LIST_EACH(link, list) {
+        if (!CONTAINER_OF(link, struct task, link)->is_warm_up) {
+            return CONTAINER_OF(link, struct task, link);
+        }
+    }
+    return NULL;
+}
+
+static inline struct task *queue_oldest_droppable(const struct queue *queue)
+{
+    return older_task(first_droppable(&queue->plain), first_droppable(&queue->ranked));
 }

@@ -160,7 +160,7 @@ static void overflow(struct pool *pool, struct task *task, int64_t now)
 {
     enum on_full on_full = pool->settings.limits.on_full;
     struct task *oldest =
-        older_task(queue_oldest(&pool->tasks.queue), first_task(&pool->tasks.held));
+        older_task(queue_oldest_droppable(&pool->tasks.queue), first_droppable(&pool->tasks.held));
     if (on_full == ON_FULL_CALLER) {
         attempt_run_here(task);
     } else if (on_full == ON_FULL_DROP_OLDEST && oldest) {
@@ -191,6 +191,18 @@ static void schedule(struct task *task, int64_t now)
         if (atomic_fetch_add(&gate->steps, 1) == 1) {
             scheduler_open_gate(task);
         }
+    }
+}
+
+/* An actor's close waits only for that actor's calls. With none left, it needs no worker: all of
+ * them may be stuck, or one may be the closer. */
+static void hasten_close(struct task *task)
+{
+    if (task_status(task) == TASK_QUEUED) {
+        scheduler_detach(task);
+        attempt_run_here(task);
+    } else {
+        scheduler_skip_closes_if_stuck(task);
     }
 }
 
@@ -229,7 +241,7 @@ static enum admission admit(struct pool *pool, struct task *task, int64_t now)
     } else {
         scheduler_dispatch(task, now);
         if (task->is_warm_up && task_has_key(task)) {
-            scheduler_skip_closes_if_stuck(task);
+            hasten_close(task);
         }
     }
     return ADMITTED;
@@ -261,7 +273,8 @@ static bool needs_nothing(struct task *task)
 {
     struct task_request *request = &task->plan->request;
     fill_in(&request->settings, &PLAIN_SETTINGS);
-    return !starts_scheduled(task) && !needs_timer(request) && request->settings.priority == 0;
+    return !starts_scheduled(task) && !needs_timer(request) && request->settings.priority == 0 &&
+           !task->is_warm_up;
 }
 
 enum admission pool_submit(struct pool *pool, struct task *task, const struct task_request *request,

@@ -66,7 +66,7 @@ void submit_stack_absorb(struct pool *pool, bool then_close)
         list_prepend(&arrivals, link);
         const struct task *task = CONTAINER_OF(link, struct task, link);
         has_keys |= task_has_key(task);
-        pool->counters.submitted += !task->is_warm_up;
+        pool->counters.submitted++;
     }
     size_t held = has_keys ? hold_back(pool, &arrivals) : 0;
     list_splice(&pool->tasks.queue.plain, &arrivals);
