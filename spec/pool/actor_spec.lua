@@ -259,7 +259,7 @@ describe("actors on threads #needs_pool_in_task", function()
   end)
 
   for _, ending in ipairs { "shutdown", "shutdown_now" } do
-    it("have their states closed when a close returns after " .. ending, function()
+    it("have their states closed when a close returns after " .. ending .. " #plain", function()
       local pool <close>, log = tidepool.single(), tidepool.channel()
       local closers <close> = tidepool.single()
       local gate <close> = helpers.gate()
