@@ -259,24 +259,55 @@ describe("actors on threads #needs_pool_in_task", function()
   end)
 
   for _, ending in ipairs { "shutdown", "shutdown_now" } do
-    it("have their states closed when a close returns after " .. ending .. " #plain", function()
+    it("have their states closed when the script's close returns after " .. ending, function()
       local pool <close>, log = tidepool.single(), tidepool.channel()
-      local closers <close> = tidepool.single()
       local gate <close> = helpers.gate()
-      local account = pool:actor(function()
-        return setmetatable({}, { __gc = function() return gate.pass(), log:send "closed" end })
-      end)
+      local function finalize()
+        gate.pass()
+        repeat
+          local stat <close> = io.open "/proc/self/stat"
+        until stat:read("a"):find "%) S"
+        log:send "closed"
+      end
+      local account = pool:actor(function() return setmetatable({}, { __gc = finalize }) end)
       pool:wait_idle()
       pool[ending](pool)
       gate.await_arrivals(1)
-      local closer = closers:submit(function() return account:close(), log:receive(0) end)
-      helpers.eventually(
-        function() return closer:wait(0) or (closers:tasks("running")[1] or {}).waiting_for end
-      )
       gate.open()
-      assert.equal("closed", (select(2, closer:get())))
+      account:close()
+      assert.equal("closed", log:receive(0))
     end)
   end
+
+  it("may be closed by a task that their finalizer waits for, as their pool ends", function()
+    local run = helpers.script [[
+      local pool, closers = tidepool.single(), tidepool.single()
+      local account = pool:actor(function()
+        return { keep = function(self, me)
+          local function close() me:close() return "closed" end
+          setmetatable(self, { __gc = function() print(closers:submit(close):get()) end })
+        end }
+      end)
+      account:call("keep", account):get()
+      pool:close()
+    ]]
+    assert.same({ 0, "closed\n" }, { run.status, run.out })
+  end)
+
+  it("leave time for the other handlers of a stopped call that closes its own actor", function()
+    local pool <close>, log = tidepool.single(), tidepool.channel()
+    local account = pool:actor(Account.new, 0)
+    local call = account:call("run", function()
+      local _ <close> = setmetatable({}, { __close = function() log:send "outer" end })
+      local _ <close> = account
+      log:send "started"
+      tidepool.channel():receive()
+    end)
+    assert(log:receive(60))
+    pool:shutdown_now()
+    call:wait()
+    assert.equal("outer", log:receive(0))
+  end)
 
   it("leave no thread unjoined when a pool's end closes one that owns a pool", function()
     local run = helpers.script [[

@@ -245,7 +245,9 @@ static int method_close(lua_State *L)
     if (is_accepted) {
         wait_for_task(L, &job->task, FOREVER, false);
     }
-    if (is_accepted ? task_status(&job->task) == TASK_CANCELLED : admission == REFUSED_SHUT_DOWN) {
+    bool is_left_to_pool =
+        is_accepted ? task_status(&job->task) == TASK_CANCELLED : admission == REFUSED_SHUT_DOWN;
+    if (is_left_to_pool && !is_task_state(L)) {
         while (must_wait_again(L, actor_wait_over(actor), NULL)) {
         }
     }

@@ -73,9 +73,6 @@ struct closer {
     struct thread *thread;
 };
 
-/* The actors whose states this thread has yet to close, while it closes one. */
-static THREAD_LOCAL struct list *gathering;
-
 static void note_over(struct actor *actor)
 {
     global_lock(LOCK_ACTORS);
@@ -92,7 +89,7 @@ enum wait_result actor_wait_over(struct actor *actor)
     enum wait_result result = WAIT_DONE;
     global_lock(LOCK_ACTORS);
     list_append(&actor->closers, &closer.link);
-    while (!actor->is_over && !gathering && result == WAIT_DONE) {
+    while (!actor->is_over && result == WAIT_DONE) {
         global_unlock(LOCK_ACTORS);
         result = wait_for_wake(deadline_if_external(FOREVER, true), "an actor's end");
         global_lock(LOCK_ACTORS);
@@ -105,6 +102,7 @@ enum wait_result actor_wait_over(struct actor *actor)
 /* A state may hold the last handle of another actor, and so on down a long chain. */
 static void finish(struct actor *actor)
 {
+    static THREAD_LOCAL struct list *gathering;
     struct list ended;
     list_init(&ended);
     list_append(gathering ? gathering : &ended, &actor->link);

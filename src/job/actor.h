@@ -29,8 +29,8 @@ void actor_release(struct actor *actor);
 /* Takes no more calls. The state is closed after those that were accepted. */
 void actor_close(struct actor *actor);
 
-/* Until the state is closed or a call is stuck, for a closer whose own call the pool has not run.
- */
+/* Until the state is closed or a call is stuck. No circle of waits is seen through this one, so it
+ * is not for a task: the actor's call or finalizer may be that task, or be waiting for it. */
 enum wait_result actor_wait_over(struct actor *actor);
 
 /* For a pool that has ended. */
