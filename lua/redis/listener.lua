@@ -3,9 +3,10 @@
 ---@type tidepool.Core, tidepool.redis.Native, fun(name: string): any
 local core, native, import = ...
 local Keys, Server, outcomes = import "keys", import "server", import "outcomes"
+local route = import "route"
 
 local QUIET, LOOK_EVERY, RETRY_AFTER, AUDIT_AFTER, PAGE = 5, 0.25, 0.1, 30, 200
-local SENDING_TAKES = 0.001
+local SENDING_TAKES, PATIENCE_WITH_FORMER = 0.001, 1
 
 ---What a queue shares with its listener.
 ---@class tidepool.redis.Watch
@@ -28,27 +29,16 @@ local function resolve(watch, key, state, bytes)
   if future and outcomes.resolve(future, state, bytes) then watch.futures:set(key, nil) end
 end
 
----Jobs that the server does not have. One that is not kept is deleted as its notice is sent, so each is
----lost only if no notice comes before the answer to a later PING.
----@alias tidepool.redis.Missing { key: string|integer, future: tidepool.Future }[]
+---@alias tidepool.redis.Notice { state: string?, bytes: string|false|nil }
 
----@type tidepool.redis.Missing, tidepool.redis.Missing
-local missing, missing_at_ping = {}, {}
+---Jobs that the server does not have, each with its last notice.
+---@type { key: string|integer, future: tidepool.Future, notice: tidepool.redis.Notice? }[]
+local missing = {}
 
----Jobs to ask about once they have been sent, by id, each with its last notice's state and outcome. That
----notice may be of an earlier job with the id, and the job's own may have come before we subscribed.
----@type table<string, any[]>
+---Jobs to ask about once they have been sent, by key, each with its last notice. That notice may be of
+---an earlier job with the id, and the job's own may have come before we subscribed.
+---@type table<string|integer, tidepool.redis.Notice>
 local unchecked = {}
-
----@param watch tidepool.redis.Watch
----@param jobs tidepool.redis.Missing
-local function fail_as_gone(watch, jobs)
-  for place, job in ipairs(jobs) do
-    outcomes.fail_as_gone(job.future, job.future:id())
-    watch.futures:set(job.key, nil)
-    jobs[place] = nil
-  end
-end
 
 ---@param watch tidepool.redis.Watch
 ---@param server tidepool.redis.Server
@@ -60,23 +50,24 @@ local function ask_about(watch, server, keys)
     for place = first, math.min(#keys, first + PAGE - 1) do
       local key = keys[place]
       local future = watch.futures:get(key)
-      if future then
+      if future and watch.sending:get(key) then
+        unchecked[key] = unchecked[key] or {}
+      elseif future then
         ids[#ids + 1] = future:id()
-        asked[#ids] = { key = key, future = future, was_sent = not watch.sending:get(key) }
-        asked[#ids].digest = watch.calls:get(ids[#ids])
+        asked[#ids] = { key = key, future = future, digest = watch.calls:get(ids[#ids]) }
+      else
+        unchecked[key] = nil
       end
     end
-    local found = server:try_script("watch", Keys.new(watch.name):with(ids), { watch.client })
+    local found = #ids == 0 and {}
+      or server:try_script("watch", Keys.new(watch.name):with(ids), { watch.client })
     if not found then return false end
     for place, job in ipairs(asked) do
-      if job.was_sent and outcomes.is_of_call(found[place], job.digest) then
+      job.notice, unchecked[job.key] = unchecked[job.key], nil
+      if outcomes.is_of_call(found[place], job.digest) then
         resolve(watch, job.key, found[place][1], found[place][2])
-      elseif job.was_sent then
-        local last = unchecked[ids[place]] -- a job that is not kept is gone at once
-        if last and last[2] then outcomes.resolve(job.future, last[1], last[2]) end
-        missing[#missing + 1] = job
       else
-        unchecked[ids[place]] = unchecked[ids[place]] or {}
+        missing[#missing + 1] = job
       end
     end
   end
@@ -97,39 +88,59 @@ local function audit(watch, server)
 end
 
 ---@param watch tidepool.redis.Watch
----@param server tidepool.redis.Server
 ---@param message string an id, a state and an outcome for each job; false for a large outcome
----@return boolean is_complete
-local function read_notice(watch, server, message)
-  local list, to_ask = native.decode(message) or { n = 0 }, {}
+local function read_notice(watch, message)
+  local list = native.decode(message) or { n = 0 }
   for at = 1, list.n - 2, 3 do
-    local id, state, bytes = tostring(list[at]), list[at + 1], list[at + 2]
-    if type(bytes) == "string" then
-      resolve(watch, id, state, bytes)
-    else
-      to_ask[#to_ask + 1] = id
-    end
-    unchecked[id] = watch.keys:get(id) and { state, bytes }
+    local id, state = tostring(list[at]), list[at + 1]
+    local key, bytes = watch.keys:get(id) or id, type(list[at + 2]) == "string" and list[at + 2]
+    if bytes then resolve(watch, id, state, bytes) end
+    if key ~= id or not bytes then unchecked[key] = { state = state, bytes = bytes } end
   end
-  return ask_about(watch, server, to_ask)
 end
 
 ---@param watch tidepool.redis.Watch
 ---@param server tidepool.redis.Server
 ---@return boolean answered
 local function check_notices(watch, server)
-  local ids, keys = {}, {}
-  for id in pairs(unchecked) do
-    local key = watch.keys:get(id) or id
-    if not watch.sending:get(key) then
-      ids[#ids + 1], keys[#ids + 1] = id, key
+  local keys = {}
+  for key in pairs(unchecked) do
+    keys[#keys + 1] = not watch.sending:get(key) and key or nil
+  end
+  return ask_about(watch, server, keys)
+end
+
+---Reads every notice that the server has sent so far: those come before its answer to a PING.
+---@param watch tidepool.redis.Watch
+---@param subscriber tidepool.redis.Server is closed if it does not answer
+---@param patience number
+local function catch_up(watch, subscriber, patience)
+  local socket = subscriber.socket
+  if not socket then return end
+  local kind, reply = route.exchange(socket, { "PING", "caught up" }, patience)
+  while kind == "reply" and reply[2] ~= "caught up" do
+    if reply[1] == "message" then read_notice(watch, reply[3]) end
+    kind, reply = route.receive(socket, patience)
+  end
+  if kind ~= "reply" then subscriber:close() end
+end
+
+---A job that is not kept is deleted as its notice is sent, so it is lost only if there is no notice.
+---@param watch tidepool.redis.Watch
+---@param subscriber tidepool.redis.Server
+local function end_missing(watch, subscriber)
+  if #missing == 0 then return end
+  catch_up(watch, subscriber, QUIET)
+  for _, job in ipairs(missing) do
+    local notice = unchecked[job.key] or job.notice
+    if
+      not (notice and notice.bytes and outcomes.resolve(job.future, notice.state, notice.bytes))
+    then
+      outcomes.fail_as_gone(job.future, job.future:id())
     end
+    watch.futures:set(job.key, nil)
   end
-  if not ask_about(watch, server, keys) then return false end
-  for _, id in ipairs(ids) do
-    unchecked[id] = nil
-  end
-  return true
+  missing = {}
 end
 
 ---@param watch tidepool.redis.Watch
@@ -155,31 +166,42 @@ local function warn_if_unserved(watch, server, pool)
   end
 end
 
----Returns when the connection fails, or the listener is not needed any more.
 ---@param watch tidepool.redis.Watch
----@param server tidepool.redis.Server
----@param pool tidepool.Pool
-local function listen_once(watch, server, pool)
-  local subscriber <close> = Server.new(watch.address)
-  local prefix = Keys.new(watch.name).prefix
+---@return tidepool.redis.Server?
+local function subscribe(watch)
+  local subscriber, prefix = Server.new(watch.address), Keys.new(watch.name).prefix
   -- In a Cluster, EXISTS leads to the node that sends the notices, so that PING cannot overtake them.
   local is_subscribed = subscriber:try { "EXISTS", prefix }
     and subscriber:try { "SUBSCRIBE", prefix .. watch.client }
-  watch.started:close()
-  local socket, is_sound = subscriber.socket, audit(watch, server) and is_subscribed
-  local heard_at, audited_at, has_pinged = core.now(), core.now(), false
-  local asking, checked_at = server.socket, 0
-  while socket and is_sound and is_needed(watch) do
-    if #missing > 0 and #missing_at_ping == 0 then
-      missing, missing_at_ping = missing_at_ping, missing
-      if not socket:send { "PING", "missing" } then break end
-    end
+  if is_subscribed then return subscriber end
+  subscriber:close()
+end
+
+---@param watch tidepool.redis.Watch
+---@param server tidepool.redis.Server
+---@return boolean
+local function reaches_primary(watch, server)
+  return server:try_script("check", Keys.new(watch.name):with {}, {}) ~= nil
+end
+
+---Returns when the subscriber may no longer be on the primary, or the listener is not needed any more.
+---@param watch tidepool.redis.Watch
+---@param server tidepool.redis.Server
+---@param subscriber tidepool.redis.Server
+---@param pool tidepool.Pool
+local function listen(watch, server, subscriber, pool)
+  local is_sound, asking = reaches_primary(watch, server), server.socket
+  local heard_at, audited_at, checked_at, has_pinged = core.now(), core.now(), 0, false
+  while is_sound and is_needed(watch) do
+    is_sound = check_notices(watch, server)
+    end_missing(watch, subscriber)
+    local socket = subscriber.socket
+    if not (is_sound and socket) then return end
     local kind, reply = socket:receive(0)
     if kind == "nothing" and core.now() - heard_at < (has_pinged and 2 * QUIET or QUIET) then
       -- A server that becomes a replica keeps its subscribers, and tells them nothing.
       if #watch.futures > 0 and core.now() - math.max(heard_at, checked_at) >= LOOK_EVERY then
-        is_sound, checked_at =
-          server:try_script("check", Keys.new(watch.name):with {}, {}), core.now()
+        is_sound, checked_at = reaches_primary(watch, server), core.now()
       end
       is_sound = is_sound and server.socket == asking and not subscriber:leave_if_moved()
       native.await(
@@ -188,14 +210,12 @@ local function listen_once(watch, server, pool)
         #watch.control == 0 and watch.control:pollfd() or nil
       )
     elseif kind == "nothing" then
-      is_sound, has_pinged = not has_pinged and socket:send { "PING" }, true
+      is_sound, has_pinged = not has_pinged and socket:send { "PING" } ~= nil, true
       warn_if_unserved(watch, server, pool)
     else
-      heard_at, has_pinged = core.now(), false
-      is_sound = kind == "reply" and (reply[1] ~= "message" or read_notice(watch, server, reply[3]))
-      if is_sound and reply[2] == "missing" then fail_as_gone(watch, missing_at_ping) end
+      is_sound, heard_at, has_pinged = kind == "reply", core.now(), false
+      if is_sound and reply[1] == "message" then read_notice(watch, reply[3]) end
     end
-    is_sound = is_sound and check_notices(watch, server)
     -- A job can also vanish, and nobody is told of that.
     if is_sound and core.now() - audited_at > AUDIT_AFTER + #watch.futures / 1000 then
       is_sound, audited_at = audit(watch, server), core.now()
@@ -207,10 +227,20 @@ end
 ---@param pool tidepool.Pool
 return function(watch, pool)
   local server <close> = Server.new(watch.address)
+  local subscriber = Server.new(watch.address)
   while is_needed(watch) do
-    listen_once(watch, server, pool)
-    fail_as_gone(watch, missing_at_ping)
-    fail_as_gone(watch, missing)
+    -- A job that is not kept has only its notice, so one subscription lasts until the next has begun.
+    local successor = subscribe(watch)
+    watch.started:close()
+    local has_answered = audit(watch, server)
+    if successor then
+      catch_up(watch, subscriber, PATIENCE_WITH_FORMER)
+      subscriber:close()
+      subscriber = successor
+      if has_answered then listen(watch, server, subscriber, pool) end
+    end
+    end_missing(watch, subscriber)
     if is_needed(watch) then native.await(RETRY_AFTER) end
   end
+  subscriber:close()
 end

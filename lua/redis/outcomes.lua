@@ -74,7 +74,8 @@ function outcomes.is_of_call(job, digest) return job and (not digest or job[3] =
 ---@param future tidepool.Future
 ---@param id string
 function outcomes.fail_as_gone(future, id)
-  local message = "the server no longer has job '%s': it has expired, or the server lost it"
+  local message = "the server no longer has job '%s': "
+    .. "it has expired, which a longer keep_results prevents, or the server lost it"
   core.fail(future, "unavailable", message:format(core.label(id)))
 end
 

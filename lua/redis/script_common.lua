@@ -2,7 +2,7 @@
 -- Lua 5.1, runs on the server's clock, and touches only the keys that the script was given.
 return [=[
 local READY, DELAYED, FAILED, COUNTS, CONSUMERS, SETTINGS, RANKED, TAKEN, LINES, HELD, EDGES, ENDED, NONE = unpack(KEYS, 1, 13)
-local FIRST_JOB, PREFIX, GROUP, LARGEST_NOTICE, VERSION = 14, READY:sub(1, -6), 'workers', 8192, 3
+local FIRST_JOB, PREFIX, GROUP, LARGEST_NOTICE, BRIEF, VERSION = 14, READY:sub(1, -6), 'workers', 8192, 1000, 3
 local call, clock, sequence, wakes, tallies, notices = redis.call, nil, nil, false, {}, {}
 local acknowledged = { [READY] = {}, [TAKEN] = {} }
 
@@ -140,11 +140,13 @@ local function conclude_with(key, state, outcome, keep, clients, line, priority,
     if not is_awaited then expire(key, keep) end
   end
   tallies[state] = (tallies[state] or 0) + 1
+  -- A large outcome is left for clients to ask for, unless it may expire before they can.
+  local is_sent = #outcome <= LARGEST_NOTICE or state ~= 'failed' and (tonumber(keep) or BRIEF) < BRIEF
   for client in (clients or ''):gmatch('%S+') do
     local list = notices[client] or {}
     local last = #list
     notices[client] = list
-    list[last + 1], list[last + 2], list[last + 3] = id, state, (#outcome <= LARGEST_NOTICE or keep == '0') and outcome
+    list[last + 1], list[last + 2], list[last + 3] = id, state, is_sent and outcome
   end
 end
 

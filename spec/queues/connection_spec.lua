@@ -40,6 +40,52 @@ local function relay(path, server_path, cuts, ready)
   end
 end
 
+describe("a result that is not kept #needs_own_executor", function()
+  it("reaches a client that has found reason to subscribe anew", function()
+    local site <close>, queue, server = open_site()
+    local view = queue:with { keep_results = 0 }
+    local futures = { view:submit(jobs.echo, 1), view:with({ id = 1 }):submit(jobs.echo, 2) }
+    helpers.eventually(function() return server:call("PUBSUB", "CHANNELS")[1] end)
+    server:call("ACL", "SETUSER", "default", "-subscribe", "-evalsha")
+    helpers.eventually(
+      function()
+        return server:call("INFO", "commandstats"):find "_subscribe:%C*rejected_calls=[1-9]"
+      end
+    )
+    server:call("ACL", "SETUSER", "default", "+evalsha") -- and only the first subscription can tell
+    site:serve()
+    assert.same({ 1, 2 }, { futures[1]:get(60), futures[2]:get(60) })
+  end)
+
+  it("is the last under its id, though an earlier job's notice is read late", function()
+    local _ <close>, queue, server = open_site()
+    local future = queue:with({ id = "again", keep_results = 0 }):submit(jobs.echo)
+    helpers.eventually(function() return server:call("PUBSUB", "CHANNELS")[1] end)
+    local both_end = [[
+      redis.call('DEL', KEYS[1])
+      for _, result in ipairs({ 'earlier', 'own' }) do
+        local notice = cmsgpack.pack({ 'again', 'done', cmsgpack.pack({ result }) })
+        redis.call('PUBLISH', redis.call('PUBSUB', 'CHANNELS')[1], notice)
+      end]]
+    server:call("EVAL", both_end, 1, "tidepool:{default}:job:again")
+    assert.equal("own", future:get(60))
+  end)
+
+  it("comes in its notice though it is large, as does one that is kept for a moment", function()
+    local site <close>, _, server = open_site()
+    server:call("ACL", "SETUSER", "client", "on", ">word", "~*", "&*", "+@all")
+    local queue <close> = redis.connect("unix://client:word@" .. server.path)
+    local large, futures = ("x"):rep(20000), {}
+    for place, seconds in ipairs { 0, 0.999 } do
+      futures[place] = queue:with({ keep_results = seconds }):submit(jobs.echo, large)
+    end
+    helpers.eventually(function() return server:call("PUBSUB", "CHANNELS")[1] end)
+    server:call("ACL", "SETUSER", "client", "-evalsha") -- so it cannot ask
+    site:serve()
+    assert.same({ large, large }, { futures[1]:get(60), futures[2]:get(60) })
+  end)
+end)
+
 describe("a queue's client #needs_own_executor", function()
   it("answers as if a reply that was lost had arrived", function()
     local site <close>, direct, server = open_site()
