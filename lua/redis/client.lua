@@ -197,8 +197,8 @@ end
 ---@param id string
 ---@return string? state
 function Client:settle(future, id)
-  local job = self:run("watch", { id }, { self.watch.client })[1]
-  if outcomes.is_of_call(job, self.watch.calls:get(id)) then
+  local job = self:run("watch", { id }, { self.watch.client, self.watch.calls:get(id) })[1]
+  if job then
     outcomes.resolve(future, job[1], job[2])
     return job[1]
   end

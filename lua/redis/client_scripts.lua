@@ -13,9 +13,9 @@ local function listening(clients)
   return table.concat(kept, ' ')
 end
 
-local function watch(key, client)
+local function watch(key, client, expected)
   local state, outcome, clients, digest = read(key, 'state', 'outcome', 'clients', 'call')
-  if not state and call('EXISTS', key) == 0 then return false end
+  if not state and call('EXISTS', key) == 0 or expected ~= '' and expected ~= digest then return false end
   if not is_over(state) and not (clients or ''):find(client, 1, true) then
     clients = clients and #clients > 512 and listening(clients) or clients
     redis.pcall('HSET', key, 'clients', (clients and clients .. ' ' or '') .. client)
@@ -103,7 +103,7 @@ for place = FIRST_JOB, #KEYS do
     elseif not answer then
       if fields.period then replace_repeating(key, arguments) end
       if state then redis.pcall('HSET', key, 'state', state) end -- so that WAIT has something to wait for
-      answer = watch(key, client)
+      answer = watch(key, client, '')
     end
   end
   if not exists then create(key, arguments, digest, first_index and first_index + place - FIRST_JOB) end
@@ -112,12 +112,13 @@ end
 return finish(found)
 ]=]
 
--- (client)
+-- (client, for each job the digest of its call, or '' for any...) An id that has been forgotten may stand
+-- for another call by now, whose outcome the client must not hear of.
 scripts.watch = WATCH
   .. [=[
 work_even_if_full()
 local found = {}
-for place = FIRST_JOB, #KEYS do found[#found + 1] = watch(KEYS[place], ARGV[1]) end
+for place = FIRST_JOB, #KEYS do found[#found + 1] = watch(KEYS[place], ARGV[1], ARGV[place - FIRST_JOB + 2] or '') end
 return found
 ]=]
 

@@ -29,15 +29,13 @@ local function resolve(watch, key, state, bytes)
   if future and outcomes.resolve(future, state, bytes) then watch.futures:set(key, nil) end
 end
 
----@alias tidepool.redis.Notice { state: string?, bytes: string|false|nil }
-
----Jobs that the server does not have, each with its last notice.
----@type { key: string|integer, future: tidepool.Future, notice: tidepool.redis.Notice? }[]
+---The futures of jobs that the server does not have, by key.
+---@type table<string|integer, tidepool.Future>
 local missing = {}
 
 ---Jobs to ask about once they have been sent, by key, each with its last notice. That notice may be of
 ---an earlier job with the id, and the job's own may have come before we subscribed.
----@type table<string|integer, tidepool.redis.Notice>
+---@type table<string|integer, { state: string?, bytes: string|false|nil }>
 local unchecked = {}
 
 ---@param watch tidepool.redis.Watch
@@ -46,28 +44,29 @@ local unchecked = {}
 ---@return boolean answered
 local function ask_about(watch, server, keys)
   for first = 1, #keys, PAGE do
-    local ids, asked = {}, {}
+    local ids, asked, arguments = {}, {}, { watch.client }
     for place = first, math.min(#keys, first + PAGE - 1) do
       local key = keys[place]
       local future = watch.futures:get(key)
-      if future and watch.sending:get(key) then
-        unchecked[key] = unchecked[key] or {}
-      elseif future then
-        ids[#ids + 1] = future:id()
-        asked[#ids] = { key = key, future = future, digest = watch.calls:get(ids[#ids]) }
-      else
+      if not future then
         unchecked[key] = nil
+      elseif watch.sending:get(key) then
+        unchecked[key] = unchecked[key] or {}
+      elseif not missing[key] then
+        ids[#ids + 1] = future:id()
+        asked[#ids] = { key = key, future = future }
+        arguments[#ids + 1] = watch.calls:get(ids[#ids]) or ""
       end
     end
     local found = #ids == 0 and {}
-      or server:try_script("watch", Keys.new(watch.name):with(ids), { watch.client })
+      or server:try_script("watch", Keys.new(watch.name):with(ids), arguments)
     if not found then return false end
     for place, job in ipairs(asked) do
-      job.notice, unchecked[job.key] = unchecked[job.key], nil
-      if outcomes.is_of_call(found[place], job.digest) then
+      if found[place] then
+        unchecked[job.key] = nil
         resolve(watch, job.key, found[place][1], found[place][2])
       else
-        missing[#missing + 1] = job
+        missing[job.key] = job.future
       end
     end
   end
@@ -115,30 +114,39 @@ end
 ---@param subscriber tidepool.redis.Server is closed if it does not answer
 ---@param patience number
 local function catch_up(watch, subscriber, patience)
-  local socket = subscriber.socket
-  if not socket then return end
-  local kind, reply = route.exchange(socket, { "PING", "caught up" }, patience)
-  while kind == "reply" and reply[2] ~= "caught up" do
-    if reply[1] == "message" then read_notice(watch, reply[3]) end
-    kind, reply = route.receive(socket, patience)
+  local socket, has_pinged = subscriber.socket, false
+  while socket do
+    -- What has arrived is read first, since a PING that cannot be sent closes the connection.
+    local kind, reply = socket:receive(0)
+    if kind == "nothing" and has_pinged then
+      kind, reply = route.receive(socket, patience)
+    end
+    if kind == "nothing" then
+      has_pinged = true
+      socket:send { "PING", "caught up" }
+    elseif kind ~= "reply" then
+      return subscriber:close()
+    elseif reply[1] == "message" then
+      read_notice(watch, reply[3])
+    elseif reply[2] == "caught up" then
+      return
+    end
   end
-  if kind ~= "reply" then subscriber:close() end
 end
 
 ---A job that is not kept is deleted as its notice is sent, so it is lost only if there is no notice.
 ---@param watch tidepool.redis.Watch
 ---@param subscriber tidepool.redis.Server
 local function end_missing(watch, subscriber)
-  if #missing == 0 then return end
+  if not next(missing) then return end
   catch_up(watch, subscriber, QUIET)
-  for _, job in ipairs(missing) do
-    local notice = unchecked[job.key] or job.notice
-    if
-      not (notice and notice.bytes and outcomes.resolve(job.future, notice.state, notice.bytes))
-    then
-      outcomes.fail_as_gone(job.future, job.future:id())
+  for key, future in pairs(missing) do
+    local notice = unchecked[key] or {}
+    if not (notice.bytes and outcomes.resolve(future, notice.state, notice.bytes)) then
+      outcomes.fail_as_gone(future, future:id())
     end
-    watch.futures:set(job.key, nil)
+    watch.futures:set(key, nil)
+    unchecked[key] = nil
   end
   missing = {}
 end
@@ -177,20 +185,15 @@ local function subscribe(watch)
   subscriber:close()
 end
 
----@param watch tidepool.redis.Watch
----@param server tidepool.redis.Server
----@return boolean
-local function reaches_primary(watch, server)
-  return server:try_script("check", Keys.new(watch.name):with {}, {}) ~= nil
-end
-
 ---Returns when the subscriber may no longer be on the primary, or the listener is not needed any more.
 ---@param watch tidepool.redis.Watch
 ---@param server tidepool.redis.Server
 ---@param subscriber tidepool.redis.Server
 ---@param pool tidepool.Pool
 local function listen(watch, server, subscriber, pool)
-  local is_sound, asking = reaches_primary(watch, server), server.socket
+  local keys = Keys.new(watch.name)
+  local is_sound = server:try { "EXISTS", keys.prefix } -- connects, so that a later change shows
+  local asking = server.socket
   local heard_at, audited_at, checked_at, has_pinged = core.now(), core.now(), 0, false
   while is_sound and is_needed(watch) do
     is_sound = check_notices(watch, server)
@@ -201,7 +204,7 @@ local function listen(watch, server, subscriber, pool)
     if kind == "nothing" and core.now() - heard_at < (has_pinged and 2 * QUIET or QUIET) then
       -- A server that becomes a replica keeps its subscribers, and tells them nothing.
       if #watch.futures > 0 and core.now() - math.max(heard_at, checked_at) >= LOOK_EVERY then
-        is_sound, checked_at = reaches_primary(watch, server), core.now()
+        is_sound, checked_at = server:try_script("check", keys:with {}, {}), core.now()
       end
       is_sound = is_sound and server.socket == asking and not subscriber:leave_if_moved()
       native.await(

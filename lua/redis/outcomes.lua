@@ -65,12 +65,6 @@ function outcomes.resolve(future, state, bytes)
   return true
 end
 
----An id that has been forgotten may stand for another call by now.
----@param job table|false what the script `watch` gave
----@param digest? string of the call that a future is of
----@return boolean
-function outcomes.is_of_call(job, digest) return job and (not digest or job[3] == digest) end
-
 ---@param future tidepool.Future
 ---@param id string
 function outcomes.fail_as_gone(future, id)

@@ -40,27 +40,65 @@ local function relay(path, server_path, cuts, ready)
   end
 end
 
+-- A queue whose rights a spec can take away, and the function that does so.
+local function connect_as_user(site)
+  local function set_rights(...) site.server:call("ACL", "SETUSER", "client", ...) end
+  set_rights("on", ">word", "~*", "&*", "+@all")
+  return redis.connect("unix://client:word@" .. site.server.path), set_rights
+end
+
+local function await_subscriber(server)
+  helpers.eventually(function() return server:call("PUBSUB", "CHANNELS")[1] end)
+  return server:call("PUBSUB", "CHANNELS")[1]
+end
+
 describe("a result that is not kept #needs_own_executor", function()
-  it("reaches a client that has found reason to subscribe anew", function()
-    local site <close>, queue, server = open_site()
-    local view = queue:with { keep_results = 0 }
-    local futures = { view:submit(jobs.echo, 1), view:with({ id = 1 }):submit(jobs.echo, 2) }
-    helpers.eventually(function() return server:call("PUBSUB", "CHANNELS")[1] end)
-    server:call("ACL", "SETUSER", "default", "-subscribe", "-evalsha")
-    helpers.eventually(
-      function()
-        return server:call("INFO", "commandstats"):find "_subscribe:%C*rejected_calls=[1-9]"
+  for _, trouble in ipairs { "none", "no second subscription", "the first is then closed" } do
+    it("reaches a client that subscribes anew; further trouble: " .. trouble, function()
+      local site <close>, direct, server = open_site()
+      local queue <close>, set_rights = connect_as_user(site)
+      local futures = {}
+      for place = 1, 4 do
+        local view = queue:with { keep_results = 0, id = place > 1 and place or nil }
+        futures[place] = view:submit(jobs.echo, place)
       end
-    )
-    server:call("ACL", "SETUSER", "default", "+evalsha") -- and only the first subscription can tell
-    site:serve()
-    assert.same({ 1, 2 }, { futures[1]:get(60), futures[2]:get(60) })
+      await_subscriber(server)
+      set_rights("-subscribe", "-evalsha") -- holds the listener between two subscriptions
+      helpers.eventually(
+        function()
+          return server:call("INFO", "commandstats"):find "_subscribe:%C*rejected_calls=[1-9]"
+        end
+      )
+      site:serve()
+      helpers.eventually(function() return direct:stats().completed == 4 end)
+      if trouble == "the first is then closed" then
+        server:call("CLIENT", "KILL", "TYPE", "pubsub")
+      end
+      set_rights(trouble == "no second subscription" and "+evalsha" or "+@all")
+      assert.same({ 1, 2, 3, 4 }, tidepool.all(futures, 60))
+    end)
+  end
+
+  it("is its own, though a later job has its id", function()
+    local site <close>, queue, server = open_site()
+    local key, other, first =
+      "tidepool:{default}:job:again", site:connect(), queue:submit(jobs.echo)
+    local channel = await_subscriber(server)
+    other:future(first:id()):cancel()
+    assert.is_true(first:wait(60)) -- so the listener has asked what it does as it starts
+    local future = queue:with({ id = "again", keep_results = 0 }):submit(jobs.echo, "own")
+    server:call("DEL", key)
+    other:with({ id = "again" }):submit(jobs.echo, "later")
+    local told = server:call("HGET", key, "clients")
+    server:call("PUBLISH", channel, "\x93\xa5again\xa4done\xa5\x91\xa3own")
+    assert.equal("own", future:get(60))
+    assert.equal(told, server:call("HGET", key, "clients"))
   end)
 
   it("is the last under its id, though an earlier job's notice is read late", function()
     local _ <close>, queue, server = open_site()
     local future = queue:with({ id = "again", keep_results = 0 }):submit(jobs.echo)
-    helpers.eventually(function() return server:call("PUBSUB", "CHANNELS")[1] end)
+    await_subscriber(server)
     local both_end = [[
       redis.call('DEL', KEYS[1])
       for _, result in ipairs({ 'earlier', 'own' }) do
@@ -73,14 +111,13 @@ describe("a result that is not kept #needs_own_executor", function()
 
   it("comes in its notice though it is large, as does one that is kept for a moment", function()
     local site <close>, _, server = open_site()
-    server:call("ACL", "SETUSER", "client", "on", ">word", "~*", "&*", "+@all")
-    local queue <close> = redis.connect("unix://client:word@" .. server.path)
+    local queue <close>, set_rights = connect_as_user(site)
     local large, futures = ("x"):rep(20000), {}
     for place, seconds in ipairs { 0, 0.999 } do
       futures[place] = queue:with({ keep_results = seconds }):submit(jobs.echo, large)
     end
-    helpers.eventually(function() return server:call("PUBSUB", "CHANNELS")[1] end)
-    server:call("ACL", "SETUSER", "client", "-evalsha") -- so it cannot ask
+    await_subscriber(server)
+    set_rights "-evalsha" -- so it cannot ask
     site:serve()
     assert.same({ large, large }, { futures[1]:get(60), futures[2]:get(60) })
   end)
