@@ -5,6 +5,13 @@ local Sentinels, route = import "sentinels", import "route"
 
 local SURVEY_EVERY, PATIENCE, STEP = 1, 3, 0.2 -- seconds
 local OPT_OUT = ", or add durable=no to the URL's query"
+local PASSES = ". After a failover, that passes: submit again"
+
+---@param setting string
+---@return string
+local function advise(setting)
+  return ("`config set %s` on it, and put that in its settings file"):format(setting) .. OPT_OUT
+end
 
 ---@class tidepool.redis.Durability
 ---@field server tidepool.redis.Server
@@ -41,7 +48,7 @@ function Durability:look_at_standbys()
       and select(2, route.exchange(assert(socket), { "INFO", "replication" }, STEP))
     if socket then socket:close() end
     if is_primary and info:match "master_replid:(%x+)" ~= self.replaced_history then
-      return ("its replica %s has taken over"):format(route.name_of(node))
+      return ("its replica %s has taken over"):format(route.name_of(node)) .. PASSES
     end
     if not is_primary and (socket or not node.is_disconnected) then standby = node end
   end
@@ -67,6 +74,7 @@ function Durability:count_replicas(info)
   local problem, standby = self:look_at_standbys()
   if problem or self.replicas > 0 or not standby then return problem end
   return ("its replica %s could take over, and is not following it"):format(route.name_of(standby))
+    .. PASSES
 end
 
 ---A server that will not say how it is set is taken as it is.
@@ -91,15 +99,13 @@ function Durability:survey()
     and not info:find "maxmemory_policy:noeviction"
     and info:find "maxmemory_policy"
   then
-    return "it may evict jobs. Run `redis-cli config set maxmemory-policy noeviction`" .. OPT_OUT,
-      true
+    return "it may evict jobs. Run " .. advise "maxmemory-policy noeviction", true
   end
   local problem = self:count_replicas(info)
   if problem or self.replicas > 0 or not info:find "aof_enabled:0" then return problem end
   return "it has no replica and appendonly is off, so a crash would lose jobs. "
-    .. (server.address.service and "After a failover, that passes. Otherwise run" or "Run")
-    .. " `redis-cli config set appendonly yes`"
-    .. OPT_OUT,
+    .. (server.address.service and "After a failover, that passes. Otherwise run " or "Run ")
+    .. advise "appendonly yes",
     true
 end
 

@@ -4,6 +4,7 @@ local core, native, import = ...
 local outcomes = import "outcomes"
 
 local A_DAY, LONGEST = 86400, 1e12 -- seconds
+local MAP_PATIENCE, RETRY_AFTER = 60, 0.1 -- seconds; a failover may take half a minute
 local LONGEST_KEY, HIGHEST_PRIORITY = 1 << 16, 1 << 53
 
 ---@class tidepool.redis.Submission
@@ -91,6 +92,20 @@ local function must_repeat(client, ids, arguments, found)
   return is_due
 end
 
+---A map that is under way would lose its results by raising, so it waits for a server that is away.
+---@param client tidepool.redis.Client
+---@param write fun(sequel: table?): any, string?
+---@param patience number
+---@return table?, string?
+local function store(client, write, patience)
+  local deadline = core.now() + patience
+  while true do
+    local found, reason = client.durability:store(write)
+    if found or core.now() >= deadline or (reason or ""):find "^OOM" then return found, reason end
+    native.await(RETRY_AFTER)
+  end
+end
+
 ---@param client tidepool.redis.Client
 ---@param settings table
 ---@param submission tidepool.redis.Submission
@@ -133,10 +148,11 @@ return function(client, settings, submission)
         end
       end
     end
+    local is_under_way = (particulars.index or 1) > 1 or particulars.failure
     return client:follow(
       settings.name or submission.name,
       ids,
-      function() return client.durability:store(write) end,
+      function() return store(client, write, is_under_way and MAP_PATIENCE or 0) end,
       settings.id and "named" or "fresh"
     )
   end

@@ -160,6 +160,31 @@ describe("a queue's job #needs_own_executor", function()
     assert.equal(1, gate.runs())
   end)
 
+  it("of a map that is under way is sent again while the server takes none", function()
+    for _, batch in ipairs { false, 1 } do
+      local site <close>, queue, server = open_site()
+      local pool, items = tidepool.new { isolation = "state" }, tidepool.channel()
+      local _ <close> = setmetatable({}, { __close = function() pool:close(0) end })
+      local map = pool:submit(function()
+        return queue
+          :with({ batch = batch })
+          :map("jobs.echo", function() return (items:receive(60)) end)
+      end)
+      items:send(1)
+      eventually(function() return queue:stats().queued == 1 end)
+      server:call("CONFIG", "SET", "min-replicas-to-write", 1)
+      items:send(2)
+      items:close()
+      eventually(function()
+        local refusals = server:call("INFO", "errorstats"):match "NOREPLICAS:count=(%d+)"
+        return map:wait(0) or tonumber(refusals or 0) > 5
+      end)
+      server:call("CONFIG", "SET", "min-replicas-to-write", 0)
+      site:serve()
+      assert.same({ 1, 2 }, map:get(60))
+    end
+  end)
+
   it("fails if the server has lost it, and later ones run", function()
     local site <close>, queue, server = open_site()
     site:serve()
