@@ -395,6 +395,7 @@ describe("a write that can only be lost", function()
           "the local '" .. name .. "'.*return it, use reduce, a store or an array, or return true",
           run.err
         )
+        assert.equal(name == "total" and 1 or 0, helpers.count(run.err, "tidepool.current().index"))
       end
       prints(
         "0\t0\n",

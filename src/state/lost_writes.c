@@ -314,16 +314,17 @@ void writes_check(lua_State *L, int list, write_warner *warn)
                         "make it a global, or return true if only tasks use it",
                         kind < GLOBAL_VALUE ? "assigned to" : "changed", name);
         }
-        const char *text =
-            lua_pushfstring(L,
-                            "a task %s its copy of %s%s%s and returned nothing, so the change is "
-                            "lost: return it, use "
-                            "reduce, a store or an array, or return true to drop it on purpose",
-                            kind <= GLOBAL_VALUE ? "assigned to" : "changed",
-                            is_local                 ? "the local '"
-                            : kind == ARGUMENT_TABLE ? ""
-                                                     : "the global '",
-                            name, kind == ARGUMENT_TABLE ? "" : "'");
+        bool may_count = kind <= GLOBAL_VALUE && lua_isinteger(L, watch.met + BEFORE);
+        const char *text = lua_pushfstring(
+            L,
+            "a task %s its copy of %s%s%s and returned nothing, so the change is lost: return it, "
+            "use reduce, a store or an array, or return true to drop it on purpose%s",
+            kind <= GLOBAL_VALUE ? "assigned to" : "changed",
+            is_local                 ? "the local '"
+            : kind == ARGUMENT_TABLE ? ""
+                                     : "the global '",
+            name, kind == ARGUMENT_TABLE ? "" : "'",
+            may_count ? ". To number a map's items, use tidepool.current().index" : "");
         if (fails) {
             error_raise(L, OUTCOME_TRANSFER, "%s", text);
         }
